@@ -1,0 +1,1 @@
+"""Feed PyTorch from images and volumes, inside a memory budget."""

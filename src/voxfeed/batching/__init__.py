@@ -1,0 +1,1 @@
+"""Collating, padding, and moving batches to a device."""

@@ -1,0 +1,1 @@
+"""Sources, tables, and the stages that the methods of Dataset describe."""

@@ -1,0 +1,1 @@
+"""One file a format, behind one Reader protocol, and the cache of decoded chunks."""

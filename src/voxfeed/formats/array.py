@@ -1,0 +1,55 @@
+"""Arrays, tensors, and any object with `shape`, `dtype` and slicing."""
+
+import math
+import sys
+from typing import Any
+
+import numpy as np
+
+from voxfeed.errors import ReadError
+from voxfeed.formats.axes import Axes, value_dtype
+from voxfeed.formats.reader import Header, Reader, naming_errors
+from voxfeed.formats.windows import Window, relative, size_of, tiles
+from voxfeed.memory.sizes import MIB
+
+_SLICE_BYTES = 4 * MIB
+
+
+class ArrayReader(Reader):
+    """Refers to the array; it does not copy it."""
+
+    def __init__(self, array: Any, axes: str | None = None) -> None:
+        self._array = array = as_numpy(array)
+        self.name = f"{type(array).__name__} of shape {tuple(array.shape)}"
+        self._axes = Axes(self.name, array.shape, axes)
+        with naming_errors(self.name):
+            dtype = value_dtype(self.name, array.dtype)
+        in_memory = isinstance(array, np.ndarray)
+        scratch = 0 if in_memory else min(_SLICE_BYTES, math.prod(array.shape) * dtype.itemsize)
+        self.header = Header(self._axes.shape, dtype, self._axes.planar, meta={"format": "array"}, scratch=scratch)
+
+    def fill(self, window: Window, out: np.ndarray) -> None:
+        for stored, target in self._axes.pieces(window, out):
+            if isinstance(self._array, np.ndarray):
+                target[...] = self._array[stored]
+                continue
+            for tile in tiles(stored, _SLICE_BYTES // out.itemsize):
+                values = np.asarray(as_numpy(self._array[tile]))
+                if values.shape != size_of(tile):
+                    raise ReadError(f"{self.name}: slicing gave shape {values.shape} where {size_of(tile)} was asked.")
+                target[relative(tile, stored)] = values
+
+
+def is_tensor(value: Any) -> bool:
+    """Whether it is a torch tensor, without importing torch."""
+    tensor = getattr(sys.modules.get("torch"), "Tensor", None)
+    return tensor is not None and isinstance(value, tensor)
+
+
+def as_numpy(value: Any) -> Any:
+    """A tensor as a NumPy array, sharing its memory where it can; anything else as it is."""
+    if not is_tensor(value):
+        return value
+    torch = sys.modules["torch"]
+    tensor = value.detach().as_subclass(torch.Tensor)
+    return (tensor.float() if tensor.dtype == torch.bfloat16 else tensor).numpy(force=True)

@@ -1,0 +1,127 @@
+"""From the axes of a stored array to (C, Z, Y, X)."""
+
+import math
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from voxfeed.errors import ReadError
+from voxfeed.formats.windows import Shape, Window, relative, size_of, tiles
+from voxfeed.memory.sizes import KIB
+
+_BARE = {2: "YX", 3: "ZYX", 4: "CZYX", 5: "TCZYX"}
+_REORDER_BYTES = 512 * KIB
+
+
+class Axes:
+    """Names each stored axis with a letter. Z, Y and X are space; all the others join in C, in stored order."""
+
+    def __init__(self, name: str, stored_shape: Sequence[int], letters: str | None = None) -> None:
+        self.stored_shape = stored = tuple(int(n) for n in stored_shape)
+        self.letters = letters = _checked_letters(name, stored, letters)
+        self._channel_axes = [axis for axis, letter in enumerate(letters) if letter not in "ZYX"]
+        self._space_axes = [letters.index(letter) for letter in "ZYX" if letter in letters]
+        self.planar = "Z" not in letters
+        self.shape: Shape = (math.prod(stored[axis] for axis in self._channel_axes), *self.spatial(stored, 1))
+        self._order = self._channel_axes + self._space_axes
+        long_axes = [axis for axis in self._order if stored[axis] > 1]
+        self.reorders = long_axes != sorted(long_axes)
+
+    def spatial(self, per_stored_axis: Sequence, missing: float) -> tuple:
+        """The (z, y, x) entries of something given for each stored axis, such as a spacing."""
+        return (missing,) * self.planar + tuple(per_stored_axis[axis] for axis in self._space_axes)
+
+    def unit(self, stored_chunk: Sequence[int]) -> Shape:
+        """The smallest (C, Z, Y, X) unit that is made of whole stored chunks."""
+        chunk = [min(int(c), n) for c, n in zip(stored_chunk, self.stored_shape, strict=True)]
+        channels = 1
+        for position, axis in enumerate(self._channel_axes):
+            if chunk[axis] > 1:
+                inner = math.prod(self.stored_shape[a] for a in self._channel_axes[position + 1 :])
+                outermost = all(self.stored_shape[a] == 1 for a in self._channel_axes[:position])
+                aligned = outermost or self.stored_shape[axis] % chunk[axis] == 0
+                channels = inner * (chunk[axis] if aligned else self.stored_shape[axis])
+                break
+        return (channels, *self.spatial(chunk, 1))
+
+    def scratch(self, dtype: np.dtype, unit: Shape | None) -> int:
+        """What `fill` allocates."""
+        if not self.reorders:
+            return 0
+        if unit:
+            return math.prod(unit) * dtype.itemsize
+        return min(_REORDER_BYTES, math.prod(self.shape) * dtype.itemsize)
+
+    def fill(
+        self, window: Window, out: np.ndarray, read: Callable[[Window, np.ndarray], None], *, decoded: bool = False
+    ) -> None:
+        """Fills `out` through `read(stored_window, buffer)`, whose buffer is C-contiguous in stored order.
+
+        Data that is `decoded` is asked for in as few calls as can be; raw data is reordered in small pieces.
+        """
+        for stored, target in self.pieces(window, out):
+            if not self.reorders:
+                read(stored, target)
+                continue
+            for tile in [stored] if decoded else tiles(stored, _REORDER_BYTES // out.itemsize):
+                buffer = np.empty(size_of(tile), out.dtype)
+                read(tile, buffer)
+                target[relative(tile, stored)] = buffer
+
+    def pieces(self, window: Window, out: np.ndarray) -> list[tuple[Window, np.ndarray]]:
+        """The stored windows that make up a window, each with its part of `out` viewed in stored order."""
+        space = window[2:] if self.planar else window[1:]
+        to_stored = sorted(range(len(self._order)), key=self._order.__getitem__)
+        pieces = []
+        done = 0
+        for channels in _boxes(window[0].start, window[0].stop, [self.stored_shape[a] for a in self._channel_axes]):
+            ordered = channels + space
+            count = math.prod(size_of(channels))
+            target = out[done : done + count].reshape(size_of(ordered)).transpose(to_stored)
+            pieces.append((tuple([ordered[position] for position in to_stored]), target))
+            done += count
+        return pieces
+
+
+def _boxes(start: int, stop: int, shape: Sequence[int]) -> list[Window]:
+    """A range of flat indices into `shape`, as boxes in order."""
+    if not shape:
+        return [()]
+    inner = math.prod(shape[1:])
+    boxes: list[Window] = []
+    while start < stop:
+        index, within = divmod(start, inner)
+        count = 1 if within else max(1, (stop - start) // inner)
+        end = min(stop, (index + count) * inner)
+        last = min(inner, end - index * inner)
+        boxes += [(slice(index, index + count), *box) for box in _boxes(within, last, shape[1:])]
+        start = end
+    return boxes
+
+
+def _checked_letters(name: str, shape: Shape, letters: str | None) -> str:
+    if not all(n > 0 for n in shape):
+        raise ReadError(f"{name}: the array of shape {shape} is empty, so there is no image to read.")
+    if letters is None:
+        if len(shape) not in _BARE:
+            raise ReadError(
+                f"{name}: shape {shape} is not that of an image. It needs 2 to 5 axes, or axes= to name them."
+            )
+        return _BARE[len(shape)]
+    upper = str(letters).upper()
+    if len(upper) != len(shape) or upper.count("Y") != 1 or upper.count("X") != 1 or upper.count("Z") > 1:
+        raise ReadError(
+            f"{name}: axes={letters!r} does not fit shape {shape}. Give one letter an axis, with one Y, one X and "
+            'at most one Z, such as "CYX", "YXC" or "XYZ".'
+        )
+    return upper
+
+
+def value_dtype(name: str, stored: np.dtype) -> np.dtype:
+    """The dtype in which stored values are given: native, with bool as uint8. Refuses what is not a real number."""
+    stored = np.dtype(stored)
+    if stored.kind == "b":
+        return np.dtype(np.uint8)
+    if stored.kind not in "iuf" or stored.itemsize > 8:
+        raise ReadError(f"{name}: holds {stored} values. Only integers and floats up to 64 bits can be read as voxels.")
+    return np.dtype(f"={stored.kind}{stored.itemsize}")

@@ -1,0 +1,110 @@
+"""The protocol behind every format: describe an image, and fill a window of it."""
+
+import abc
+import contextlib
+import importlib
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+
+from voxfeed.errors import ReadError, VoxfeedError
+from voxfeed.formats.files import File
+from voxfeed.formats.windows import Shape, Window
+
+
+@dataclass(frozen=True)
+class Header:
+    """What is known of an image without reading its voxels.
+
+    shape: (C, Z, Y, X). One 2D image has Z = 1 and `planar` set.
+    dtype: of the values that `fill` gives: an integer or float type in native byte order, never bool.
+    spacing: (z, y, x), with 1.0 where unknown.
+    affine: index (x, y, z) to RAS+ world, or None.
+    meta: small plain values. "format" names the format.
+    unit: the (C, Z, Y, X) block that must be decoded whole, or None if any window can be read at its own cost.
+    scratch: the most bytes that one `fill` allocates beside `out`.
+    """
+
+    shape: Shape
+    dtype: np.dtype
+    planar: bool = False
+    spacing: tuple[float, ...] = (1.0, 1.0, 1.0)
+    affine: np.ndarray | None = None
+    meta: Mapping[str, Any] = field(default_factory=dict)
+    unit: Shape | None = None
+    scratch: int = 0
+
+
+@dataclass(frozen=True)
+class Options:
+    """The arguments of `vf.open` that readers act on."""
+
+    series: str | int | None = None
+    key: str | int | None = None
+    level: int = 0
+    axes: str | None = None
+    channels: int | None = None
+    allow_uneven: bool = False
+
+
+@dataclass(frozen=True)
+class Source:
+    """What the user pointed at: one file, a folder, or several files from a glob or a list.
+
+    name: as messages should show it.
+    file, head: the file and its first bytes, if it is one file.
+    folder: its absolute path, if it is a folder.
+    paths: the visible files of the folder or glob in natural order, or those of the list in its order.
+    listed: the user listed `paths`, so their order stands and none may be left out silently.
+    """
+
+    name: str
+    file: File | None = None
+    head: bytes = b""
+    folder: str | None = None
+    paths: tuple[str, ...] = ()
+    listed: bool = False
+
+
+class Reader(abc.ABC):
+    """One opened image. Immutable, small when pickled, and safe to use from many threads."""
+
+    name: str
+    header: Header
+    files: tuple[File, ...] = ()  # every file that the values depend on
+
+    @classmethod
+    def open(cls, source: Source, options: Options) -> "Reader | None":
+        """Reads the headers. Returns None, cheaply, if the content is not of this format."""
+        return None
+
+    @abc.abstractmethod
+    def fill(self, window: Window, out: np.ndarray) -> None:
+        """Writes a window, which is in bounds and not empty, into a C-contiguous array of the header's dtype.
+
+        Where the header has a unit, the window is exactly one unit, cut short at the image's edge. The chunk
+        cache above decides what to keep.
+        """
+
+
+def require(module: str, name: str) -> ModuleType:
+    """Imports an optional library that is needed to handle the file `name`."""
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise ReadError(f'{name}: this format needs {module}. Run: pip install "voxfeed[formats]"') from error
+
+
+@contextlib.contextmanager
+def naming_errors(name: str) -> Iterator[None]:
+    """Gives the file's name to whatever a library raises while it parses or decodes."""
+    try:
+        yield
+    except VoxfeedError:
+        raise
+    except Exception as error:
+        cause = f"{type(error).__name__}: {error}"
+        raise ReadError(f"{name}: cannot be read ({cause}). If it is damaged or truncated, copy it again.") from error

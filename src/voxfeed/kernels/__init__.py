@@ -1,0 +1,20 @@
+"""Numba loops over plain arrays. All release the GIL.
+
+Importing Numba takes longer than the rest of voxfeed, so a kernel's module is imported on first use:
+write `kernels.copy.convert(...)` after `from voxfeed import kernels`.
+"""
+
+import importlib
+from types import ModuleType
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from voxfeed.kernels import copy, foreground, pread, resample, statistics
+
+__all__ = ["copy", "foreground", "pread", "resample", "statistics"]
+
+
+def __getattr__(name: str) -> ModuleType:
+    if name not in __all__:
+        raise AttributeError(name)
+    return importlib.import_module(f"{__name__}.{name}")

@@ -1,0 +1,1 @@
+"""The order, the scheduler, worker processes and DataLoader."""

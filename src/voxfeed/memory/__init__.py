@@ -1,0 +1,1 @@
+"""Sizes, system limits, the budget and buffer reuse."""

@@ -1,0 +1,1 @@
+"""Geometry and intensity, as edits to a plan."""

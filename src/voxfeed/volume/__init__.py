@@ -1,0 +1,1 @@
+"""Volume, its plan, Boxes, and rendering a plan into a buffer."""
