@@ -1,0 +1,58 @@
+"""A Dataset is a chain of stages, each of which makes its samples by asking the stage before it."""
+
+import abc
+import hashlib
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+
+if TYPE_CHECKING:
+    from voxfeed.datasets.runner import Runner
+
+Record = dict[str, Any]
+
+
+class Draw(NamedTuple):
+    """All that a sample's randomness depends on, beside its index. `repeat` counts its earlier uses this epoch."""
+
+    seed: int
+    epoch: int
+    repeat: int = 0
+
+    def number(self, *context: object) -> int:
+        """A 63-bit hash of this draw and some ints or strings."""
+        digest = hashlib.blake2b(repr((*self, *context)).encode(), digest_size=8).digest()
+        return int.from_bytes(digest, "little") >> 1
+
+    def rng(self, *context: object) -> np.random.Generator:
+        return np.random.Generator(np.random.PCG64(self.number(*context)))
+
+
+class Stage(abc.ABC):
+    """Immutable and picklable. The defaults are those of a stage that turns one sample into one sample."""
+
+    parents: tuple["Stage", ...] = ()
+
+    def __len__(self) -> int:
+        return len(self.parents[0])
+
+    @abc.abstractmethod
+    def make(self, index: int, draw: Draw, runner: "Runner") -> Any:
+        """The sample, with its Volumes unread. The caller may not change it, since it may be shared."""
+
+    def record(self, index: int) -> Record:
+        """The sample's fields as far as they are known without opening a file."""
+        return self.parents[0].record(index)
+
+    def group_starts(self) -> np.ndarray | None:
+        """Where each run of samples that share upstream work starts, then the length. None if all stand alone."""
+        return self.parents[0].group_starts() if self.parents else None
+
+    def open_group(self, index: int, draw: Draw, runner: "Runner") -> None:
+        """Does, ahead of need, the work that this sample shares with its group."""
+        if self.parents:
+            self.parents[0].open_group(index, draw, runner)
+
+    def walk(self) -> list["Stage"]:
+        """This stage and all before it."""
+        return [self, *(stage for parent in self.parents for stage in parent.walk())]
