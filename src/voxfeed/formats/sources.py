@@ -1,0 +1,121 @@
+"""From what the user typed to a Source, and why a Source holds no image."""
+
+import glob
+import os
+import re
+import stat
+from collections.abc import Sequence
+from typing import Any
+
+from voxfeed.errors import MissingFileError, ReadError, UsageError
+from voxfeed.formats.files import File, naming_os_errors
+from voxfeed.formats.listing import is_clutter, natural_key, some_names, visible_files
+from voxfeed.formats.reader import Source
+from voxfeed.memory.sizes import KIB
+
+_HEAD_BYTES = 4 * KIB
+_URL = re.compile(r"[A-Za-z][A-Za-z0-9+.-]+://")
+_UNPACK = "Unpack it first."
+_NOT_IMAGES = {
+    b"version https://git-lfs": "is a Git LFS pointer, not the image itself. Run: git lfs pull",
+    b"/annex/objects/": "is a git-annex pointer, not the image itself. Run: git annex get",
+    b"<!doctype html": "is an HTML page, probably an error or a login page saved by a download. Download it again.",
+    b"<html": "is an HTML page, probably an error or a login page saved by a download. Download it again.",
+    b"pk\x03\x04": f"is a ZIP archive without NumPy arrays. {_UNPACK}",
+    b"\x1f\x8b": f"is a gzip file that holds no NIfTI image. {_UNPACK}",
+    b"7z\xbc\xaf": f"is a 7-Zip archive. {_UNPACK}",
+    b"rar!": f"is a RAR archive. {_UNPACK}",
+}
+
+
+def is_path(value: Any) -> bool:
+    return isinstance(value, str | bytes | os.PathLike)
+
+
+def source_at(typed: Any) -> Source:
+    """A file, a folder or a glob. A path that exists is never taken for a glob."""
+    path = _local_path(typed)
+    if not os.path.lexists(path) and glob.has_magic(path):
+        return _matches_of(path)
+    if os.path.isdir(path):
+        folder = os.path.abspath(path)
+        return Source(folder, folder=folder, paths=visible_files(folder))
+    return file_source(path)
+
+
+def file_source(path: str) -> Source:
+    file = File.at(path)
+    if not file.size:
+        with naming_os_errors(file.path):
+            regular = stat.S_ISREG(os.stat(file.path).st_mode)
+        if not regular:
+            raise ReadError(f"{file.path}: is a pipe or a device, which cannot be read by window. Save it as a file.")
+    return Source(file.path, file, file.read(0, _HEAD_BYTES))
+
+
+def listed_source(items: Sequence[Any]) -> Source:
+    if not items:
+        raise UsageError("The list of slice files is empty. Check the pattern that made it.")
+    for item in items:
+        if not is_path(item):
+            raise UsageError(
+                f"A list given to vf.open must hold paths of slice files, not {type(item).__name__}. "
+                "Join arrays with np.stack, and Volumes with vf.concat."
+            )
+    paths = tuple([os.path.abspath(_local_path(item)) for item in items])
+    if len(paths) == 1 and os.path.isdir(paths[0]):
+        return source_at(paths[0])
+    return Source(f"{os.path.dirname(paths[0])} ({some_names(paths, 2)})", paths=paths, listed=True)
+
+
+def _local_path(typed: Any) -> str:
+    path = os.fsdecode(typed)
+    if not path or "\0" in path:
+        raise UsageError(f"{path!r} is not a path. Give a file, a folder or a glob.")
+    if _URL.match(path):
+        raise ReadError(f"{path}: URLs are not supported. Download the data, or mount its store, and open that path.")
+    return os.path.expanduser(path)
+
+
+def _matches_of(pattern: str) -> Source:
+    # Brackets in a folder that exists are part of its name.
+    root = os.path.dirname(pattern)
+    while root != os.path.dirname(root) and not os.path.isdir(root):
+        root = os.path.dirname(root)
+    rest = pattern[len(root) :].lstrip("/" + os.sep)
+    found = glob.glob(rest, root_dir=root or None, recursive=True)
+    visible = [match for match in found if not any(is_clutter(part) for part in match.split(os.sep))]
+    matches = [os.path.abspath(os.path.join(root, match)) for match in sorted(visible, key=natural_key)]
+    if not matches:
+        raise MissingFileError(f"{pattern}: no such file, and nothing matches it as a pattern. Check the path.")
+    paths = tuple([match for match in matches if not os.path.isdir(match)])
+    if paths:
+        return Source(pattern, paths=paths)
+    if len(matches) > 1:
+        raise ReadError(f"{pattern}: matches several folders ({some_names(matches)}). Open one, or use vf.from_files.")
+    return source_at(matches[0])
+
+
+def unreadable(source: Source) -> ReadError:
+    """The error for a source that no reader took."""
+    return ReadError(f"{source.name}: {_why_no_image(source)}")
+
+
+def _why_no_image(source: Source) -> str:
+    if source.file:
+        if not source.file.size:
+            return "the file is empty. Copy or download it again."
+        start = source.head.removeprefix(b"\xef\xbb\xbf").lstrip().lower()
+        for signature, cause in _NOT_IMAGES.items():
+            if start.startswith(signature):
+                return cause
+        return (
+            f"its content, which starts with {source.head[:16]!r}, is of no known image format. If it is damaged or "
+            "truncated, copy it again; for a format of your own, see vf.register_reader."
+        )
+    if source.paths:
+        return f"holds no image of a known format, only {some_names(source.paths)}. Check the path."
+    inner = sorted((name for name in os.listdir(source.folder) if not is_clutter(name)), key=natural_key)
+    if inner:
+        return f"holds no image, only folders ({some_names(inner)}). Open one of them, or use vf.from_files."
+    return "the folder is empty. Check the path."
