@@ -1,0 +1,41 @@
+"""The geometry that voxfeed stores beside TIFF and Zarr data, whose own metadata cannot hold a whole affine."""
+
+import dataclasses
+import json
+from typing import Any
+
+import numpy as np
+
+from voxfeed.errors import ReadError
+from voxfeed.formats.reader import Header
+
+ZARR_ATTRIBUTE = "voxfeed"
+TIFF_TAG = 65431  # from the range that TIFF leaves for private use
+_VERSION = 1
+
+
+def describe(header: Header) -> dict[str, Any]:
+    return {
+        "voxfeed_version": _VERSION,
+        "shape": [int(n) for n in header.shape],
+        "planar": bool(header.planar),
+        "spacing": [float(step) for step in header.spacing],
+        "affine": None if header.affine is None else np.asarray(header.affine, float).tolist(),
+    }
+
+
+def restore(name: str, header: Header, saved: Any) -> Header:
+    """`header` with the geometry that `describe` gave, as a dict or as JSON.
+
+    Anything else is ignored, and so is geometry that another program has copied to an image of another shape.
+    """
+    if isinstance(saved, str) and saved.startswith('{"voxfeed_version"'):
+        saved = json.loads(saved)
+    if not isinstance(saved, dict) or "voxfeed_version" not in saved:
+        return header
+    if saved["voxfeed_version"] != _VERSION:
+        raise ReadError(f"{name}: was saved by a newer voxfeed. Run: pip install --upgrade voxfeed")
+    if tuple(saved["shape"]) != tuple(header.shape):
+        return header
+    affine = None if saved["affine"] is None else np.array(saved["affine"], float).reshape(4, 4)
+    return dataclasses.replace(header, planar=saved["planar"], spacing=tuple(saved["spacing"]), affine=affine)
