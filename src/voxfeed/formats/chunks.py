@@ -1,0 +1,247 @@
+"""The cache of decoded units, which all threads share and the budget counts.
+
+A unit is in one of two states. An idle one is evicted, oldest first, whenever bytes are wanted. A held one belongs
+to an open volume: it is never lost, but can be spilled to the scratch file and read from there by window.
+"""
+
+import math
+from collections import Counter, OrderedDict
+from collections.abc import Hashable
+
+import numpy as np
+
+from voxfeed.formats.reader import Reader, naming_errors
+from voxfeed.formats.windows import Shape, Window, size_of
+from voxfeed.memory.budget import Budget
+from voxfeed.memory.buffers import allocate
+from voxfeed.memory.sizes import MIB
+from voxfeed.memory.spill import SpillFile
+
+_USE = "decoded volumes and chunks"
+
+
+class Chunk:
+    """A decoded block. Until it has an array or an offset in the scratch file, some thread is decoding it."""
+
+    __slots__ = ("array", "holders", "key", "nbytes", "offset", "readers", "shape")
+
+    def __init__(self, key: Hashable | None, shape: Shape, nbytes: int) -> None:
+        self.key, self.shape, self.nbytes = key, shape, nbytes
+        self.array: np.ndarray | None = None
+        self.offset: int | None = None
+        self.holders = 0
+        self.readers = 0
+
+
+def unit_bytes(reader: Reader) -> int:
+    header = reader.header
+    return math.prod(map(min, header.unit, header.shape)) * header.dtype.itemsize if header.unit else 0
+
+
+def decode(reader: Reader, unit: Window, out: np.ndarray | None = None) -> np.ndarray:
+    if out is None:
+        shape, dtype = size_of(unit), reader.header.dtype
+        nbytes = math.prod(shape) * dtype.itemsize
+        out = np.frombuffer(allocate(nbytes), dtype).reshape(shape) if nbytes >= 4 * MIB else np.empty(shape, dtype)
+    with naming_errors(reader.name):
+        reader.fill(unit, out)
+    return out
+
+
+class ChunkCache:
+    def __init__(self, budget: Budget, *, keeps_oversize: bool = False) -> None:
+        """With `keeps_oversize`, a unit larger than the whole budget stays until the next one is decoded."""
+        self.budget = budget
+        self.counts: Counter[str] = Counter()
+        self._keeps_oversize = keeps_oversize
+        self._chunks: dict[Hashable, Chunk] = {}
+        self._idle: OrderedDict[Chunk, None] = OrderedDict()
+        self._held: dict[Chunk, None] = {}  # those in memory
+        self._spill = SpillFile()
+        budget.evictors.insert(0, self._evict)
+
+    def copy(self, key: Hashable, reader: Reader, unit: Window, part: Window, out: np.ndarray) -> bool:
+        """Copies part of a unit, decoding it once however many threads ask. False if there is no room to keep it."""
+        with self.budget.changed:
+            chunk, new = self._find_or_begin(key, reader, unit, force=False)
+            if chunk is None:
+                return False
+            self._change(chunk, readers=1)
+        try:
+            if new:
+                self._finish(chunk, reader, unit)
+            self._copy(chunk, part, out)
+        finally:
+            self._done_reading(chunk)
+        return True
+
+    def read(self, chunk: Chunk, part: Window, out: np.ndarray) -> None:
+        """Copies part of a held chunk."""
+        with self.budget.changed:
+            self._change(chunk, readers=1)
+        try:
+            self._copy(chunk, part, out)
+        finally:
+            self._done_reading(chunk)
+
+    def is_held(self, key: Hashable) -> bool:
+        chunk = self._chunks.get(key)
+        return chunk is not None and chunk.holders > 0
+
+    def hold_if_present(self, key: Hashable) -> Chunk | None:
+        with self.budget.changed:
+            chunk = self._find(key)
+            if chunk is not None:
+                self._change(chunk, holders=1)
+            return chunk
+
+    def hold(self, key: Hashable, reader: Reader, unit: Window, granted: int, use: str) -> Chunk:
+        """Decodes a unit and holds it, in exchange for `granted` bytes that the caller has taken for `use`."""
+        with self.budget.changed:
+            try:
+                chunk, new = self._find_or_begin(key, reader, unit, force=True, exchange=(granted, use))
+            finally:
+                self.budget.changed.notify_all()
+            assert chunk is not None
+            self._change(chunk, holders=1)
+        if new:
+            try:
+                self._finish(chunk, reader, unit)
+            except BaseException:
+                self.let_go(chunk)
+                raise
+        return chunk
+
+    def adopt(self, array: np.ndarray) -> Chunk:
+        """Holds a C-contiguous (C, Z, Y, X) array that cannot be made again. Call with the budget's lock held."""
+        chunk = Chunk(None, array.shape, array.nbytes)
+        self.budget.take(chunk.nbytes, _USE)
+        chunk.array = array
+        self._change(chunk, holders=1)
+        return chunk
+
+    def let_go(self, chunk: Chunk) -> None:
+        with self.budget.changed:
+            self._change(chunk, holders=-1)
+            self.budget.changed.notify_all()
+
+    def spill_one(self) -> bool:
+        """Moves the held chunk that came last to disk. Call with the lock held; it is released while writing."""
+        chunk = next((c for c in reversed(self._held) if c.array is not None and not c.readers), None)
+        if chunk is None or chunk.array is None:
+            return False
+        changed = self.budget.changed
+        self._change(chunk, readers=1)
+        changed.release()
+        try:
+            chunk.offset = self._spill.write(chunk.array)
+        finally:
+            changed.acquire()
+            self._change(chunk, readers=-1)
+        self.counts["spills"] += 1
+        self.counts["spilled bytes"] += chunk.nbytes
+        return True
+
+    def forget(self, source_key: Hashable) -> None:
+        """Drops a source's idle chunks. Safe to call from a finalizer, where it must not wait for the lock."""
+        if self.budget.changed.acquire(blocking=False):
+            try:
+                for chunk in [c for c in self._idle if isinstance(c.key, tuple) and c.key[0] == source_key]:
+                    self._drop_idle(chunk)
+            finally:
+                self.budget.changed.release()
+
+    def _find(self, key: Hashable) -> Chunk | None:
+        while (chunk := self._chunks.get(key)) is not None:
+            if chunk.array is not None or chunk.offset is not None:
+                self.counts["hits"] += 1
+                break
+            self.budget.changed.wait()
+        return chunk
+
+    def _find_or_begin(
+        self, key: Hashable, reader: Reader, unit: Window, force: bool, exchange: tuple[int, str] | None = None
+    ) -> tuple[Chunk | None, bool]:
+        try:
+            chunk = self._find(key)
+        finally:
+            if exchange:
+                self.budget.give_back(*exchange)
+        if chunk is not None:
+            return chunk, False
+        self.counts["decodes"] += 1
+        shape = size_of(unit)
+        nbytes = math.prod(shape) * reader.header.dtype.itemsize
+        if not (force or self._keeps_oversize or self.budget.obtainable >= nbytes):
+            return None, False
+        self.budget.take(nbytes, _USE)
+        chunk = self._chunks[key] = Chunk(key, shape, nbytes)
+        return chunk, True
+
+    def _finish(self, chunk: Chunk, reader: Reader, unit: Window) -> None:
+        array = None
+        try:
+            array = decode(reader, unit)
+        finally:
+            with self.budget.changed:
+                chunk.array = array
+                if array is None:
+                    del self._chunks[chunk.key]
+                    self.budget.give_back(chunk.nbytes, _USE)
+                self.budget.changed.notify_all()
+
+    def _copy(self, chunk: Chunk, part: Window, out: np.ndarray) -> None:
+        if chunk.offset is None:
+            assert chunk.array is not None
+            out[...] = chunk.array[part]
+        else:
+            self._spill.read(chunk.offset, chunk.shape, part, out)
+
+    def _done_reading(self, chunk: Chunk) -> None:
+        with self.budget.changed:
+            self._change(chunk, readers=-1)
+
+    def _change(self, chunk: Chunk, holders: int = 0, readers: int = 0) -> None:
+        """Counts users in or out, and puts the chunk where its new state belongs."""
+        if chunk in self._idle:
+            del self._idle[chunk]
+            self.budget.evictable -= chunk.nbytes
+        chunk.holders += holders
+        chunk.readers += readers
+        if chunk.offset is not None and not chunk.readers:
+            self._free_memory(chunk)
+        if chunk.holders and chunk.offset is None:
+            self._held.setdefault(chunk)
+        else:
+            self._held.pop(chunk, None)
+        if chunk.holders or chunk.readers:
+            return
+        if chunk.array is not None and chunk.key is not None:
+            self._idle[chunk] = None
+            self.budget.evictable += chunk.nbytes
+        else:
+            self._discard(chunk)
+
+    def _free_memory(self, chunk: Chunk) -> None:
+        if chunk.array is not None:
+            chunk.array = None
+            self.budget.give_back(chunk.nbytes, _USE)
+
+    def _discard(self, chunk: Chunk) -> None:
+        self._free_memory(chunk)
+        if chunk.offset is not None:
+            self._spill.free(chunk.offset)
+            chunk.offset = None
+        if self._chunks.get(chunk.key) is chunk:
+            del self._chunks[chunk.key]
+
+    def _drop_idle(self, chunk: Chunk) -> None:
+        del self._idle[chunk]
+        self.budget.evictable -= chunk.nbytes
+        self._discard(chunk)
+
+    def _evict(self) -> bool:
+        if not self._idle:
+            return False
+        self._drop_idle(next(iter(self._idle)))
+        return True

@@ -1,0 +1,107 @@
+"""Reuse of batch buffers, which spares the page faults of fresh memory."""
+
+import ctypes
+import functools
+import mmap
+import weakref
+from collections.abc import Sequence
+
+import numpy as np
+
+from voxfeed.memory.budget import Budget
+from voxfeed.memory.sizes import KIB, MIB
+
+_WORTH_REUSING = 128 * KIB
+_SPARE = "spare buffers"
+
+
+def capacity(nbytes: int) -> int:
+    """What a buffer for `nbytes` takes: up to 3% more, so that batches of nearly one size share buffers."""
+    if nbytes < _WORTH_REUSING:
+        return nbytes
+    step = 1 << (nbytes.bit_length() - 6)
+    return -(-nbytes // step) * step
+
+
+class BufferPool:
+    """Lends buffers, and takes one back only when nothing refers to any part of it any more."""
+
+    def __init__(self, budget: Budget, most_spares: int = 16) -> None:
+        self._budget = budget
+        self._spares: list[mmap.mmap] = []
+        self._most_spares = most_spares
+        budget.evictors.append(self._evict)
+
+    def has_spares_for(self, sizes: Sequence[int]) -> bool:
+        """Call with the budget's lock held."""
+        largest = capacity(max(sizes, default=0))
+        return largest < _WORTH_REUSING or any(len(spare) == largest for spare in self._spares)
+
+    def lend(self, sizes: Sequence[int], use: str) -> list[np.ndarray]:
+        """Dirty uint8 arrays, whose `capacity` is counted under `use`. Call with the budget's lock held."""
+        spares = [self._take_spare(capacity(size)) for size in sizes]
+        self._budget.take(sum(map(capacity, sizes)), use)
+        return [self._lease(spare, size) for spare, size in zip(spares, sizes, strict=True)]
+
+    def close(self) -> None:
+        """Call with the budget's lock held."""
+        self._most_spares = 0
+        while self._evict():
+            pass
+
+    def _take_spare(self, nbytes: int) -> mmap.mmap | None:
+        for position in reversed(range(len(self._spares))):
+            if len(self._spares[position]) == nbytes:
+                return self._remove(position)
+        return None
+
+    def _remove(self, position: int) -> mmap.mmap:
+        spare = self._spares.pop(position)
+        self._budget.evictable -= len(spare)
+        self._budget.give_back(len(spare), _SPARE)
+        return spare
+
+    def _evict(self) -> bool:
+        return bool(self._spares) and self._remove(0) is not None
+
+    def _lease(self, memory: mmap.mmap | None, nbytes: int) -> np.ndarray:
+        if nbytes < _WORTH_REUSING:
+            return np.empty(nbytes, np.uint8)
+        if memory is None:
+            memory = allocate(capacity(nbytes))
+        # Every view and tensor keeps this one owner alive, which a weak reference to an array would not see.
+        owner = _owner_type(len(memory)).from_buffer(memory)
+        weakref.finalize(owner, self._take_back, memory).atexit = False
+        return np.frombuffer(owner, np.uint8, nbytes)
+
+    def _take_back(self, memory: mmap.mmap) -> None:
+        budget = self._budget
+        # The collector can call this inside the lock, so it must not wait for it.
+        if not budget.changed.acquire(blocking=False):
+            return
+        try:
+            if self._most_spares and budget.obtainable >= len(memory):
+                if len(self._spares) >= self._most_spares:
+                    self._evict()
+                budget.take(len(memory), _SPARE)
+                budget.evictable += len(memory)
+                self._spares.append(memory)
+                budget.changed.notify_all()
+        finally:
+            budget.changed.release()
+
+
+@functools.lru_cache(maxsize=256)
+def _owner_type(nbytes: int) -> type[ctypes.Array]:
+    return ctypes.c_uint8 * nbytes
+
+
+def allocate(nbytes: int) -> mmap.mmap:
+    """Private memory that goes back to the system when freed, where malloc might keep it."""
+    memory = mmap.mmap(-1, nbytes, access=mmap.ACCESS_COPY)
+    if nbytes >= 4 * MIB and hasattr(mmap, "MADV_HUGEPAGE"):
+        try:
+            memory.madvise(mmap.MADV_HUGEPAGE)
+        except OSError:  # a kernel without huge pages
+            return memory
+    return memory

@@ -1,0 +1,35 @@
+"""Checks that volumes lie on the same grid of voxels."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from voxfeed.errors import UsageError
+from voxfeed.volume.volume import Volume
+
+_TOLERANCE = 0.02  # of a voxel, anywhere in the volume: headers round their geometry
+
+
+def common_grid(volumes: Mapping[Any, Volume], step: object) -> Volume:
+    """The volume whose grid all share. A 2D field beside a 3D one has to line up in Y and X only."""
+    key, reference = max(volumes.items(), key=lambda item: (not item[1]._planar, item[1]._affine is not None))
+    for other_key, other in volumes.items():
+        if other is not reference and (difference := _difference(reference, other)):
+            raise UsageError(
+                f"{step} treats {key!r} ({reference._name}) and {other_key!r} ({other._name}) together, but "
+                f"{difference}. Put them on one grid first, with vf.Resample(like=)."
+            )
+    return reference
+
+
+def _difference(reference: Volume, other: Volume) -> str | None:
+    if reference.shape[1 - other.ndim :] != other.shape[1:]:
+        return f"their shapes are {reference.shape} and {other.shape}"
+    a, b = reference._affine, other._affine
+    if a is None or b is None or reference._planar != other._planar or a.tobytes() == b.tobytes():
+        return None
+    gap = np.abs(a - b)[:3] @ [*np.subtract(other._node.shape[:0:-1], 1), 1]
+    if gap.max() <= _TOLERANCE * min(reference.spacing):
+        return None
+    return f"their affines differ, by up to {gap.max():.3g} in world units"

@@ -1,0 +1,146 @@
+"""Making Volumes: from a source, or from other Volumes."""
+
+import dataclasses
+import hashlib
+import os
+import uuid
+from collections.abc import Hashable, Iterable, Sequence
+from typing import Any
+
+import numpy as np
+
+from voxfeed.errors import ReadError, UsageError
+from voxfeed.formats.opening import open_reader
+from voxfeed.formats.reader import Options, Reader
+from voxfeed.memory.memo import Memo
+from voxfeed.memory.sizes import MIB
+from voxfeed.volume.grids import common_grid
+from voxfeed.volume.node import Concat, Source
+from voxfeed.volume.volume import Volume
+from voxfeed.volume.workspace import common_cache
+
+_opened = Memo(24 * MIB)
+
+
+def open(
+    source: Any,
+    *,
+    label_map: bool = False,
+    series: str | int | None = None,
+    key: str | int | None = None,
+    level: int = 0,
+    axes: str | None = None,
+    channels: int | None = None,
+    spacing: Sequence[float] | float | None = None,
+    affine: Any = None,
+    allow_uneven: bool = False,
+) -> Volume:
+    """Opens a file, a folder, a glob, a list of slice files or an array, reading only headers.
+
+    label_map: values are classes, so geometry takes the nearest voxel and intensity steps leave them alone.
+    series, key, level: pick one of several series, datasets or pyramid levels.
+    axes: names the stored axes, such as "CYX", "YXC" or "XYZ".
+    channels: 3 or 1 converts grey, palette and RGBA pictures.
+    spacing, affine: replace the geometry in the file. Spacing is in the order of the shape, without C.
+    allow_uneven: accepts missing slices and uneven steps between slices.
+    """
+    if isinstance(source, Volume):
+        if Options(series, key, level, axes, None, allow_uneven) != Options() or channels not in (
+            None,
+            source.shape[0],
+        ):
+            raise UsageError(f"{source._name} is open already. Give these options where it is first opened.")
+        volume = dataclasses.replace(source, _label_map=True) if label_map else source
+    else:
+        options = Options(series, key, level, axes, channels, allow_uneven)
+        reader = open_reader(source, options)
+        volume = from_reader(reader, _identity(reader, options), label_map)
+    return volume if spacing is None and affine is None else _with_geometry(volume, spacing, affine)
+
+
+def from_reader(reader: Reader, key: Hashable, label_map: bool) -> Volume:
+    header = reader.header
+    if header.unit:
+        common_cache.forget_with(reader, key)
+    spacing = tuple(float(step) for step in header.spacing)
+    return Volume(Source(reader, key), reader.name, header.planar, spacing, header.affine, header.meta, label_map, key)
+
+
+def open_remembered(source: Any, **options: Any) -> Volume:
+    """As `open`, without parsing headers again while the files stay as they were."""
+    paths = source if isinstance(source, tuple | list) else (source,)
+    if not all(isinstance(path, str | os.PathLike) for path in paths):
+        return open(source, **options)
+    absolute = tuple(os.path.abspath(path) for path in paths)
+    # A folder's time changes when a file is added or removed.
+    folders = {path if os.path.isdir(path) else os.path.dirname(path) for path in absolute[:1]}
+    key = (absolute, paths is source, repr(sorted(options.items())), *map(_modified, folders))
+    volume = _opened.get(key)
+    if volume is None or not _is_unchanged(volume):
+        volume = open(source, **options)
+        _opened.put(key, volume, 2048 + 400 * len(volume._node.sources()[0].reader.files))
+    return volume
+
+
+def concat(volumes: Iterable[Volume]) -> Volume:
+    """Joins volumes that lie on one grid along C, without reading them."""
+    parts = list(volumes)
+    if not parts or not all(isinstance(part, Volume) for part in parts):
+        raise UsageError("concat takes a list of Volumes, as in vf.concat([vf.open(a), vf.open(b)]).")
+    for differs, kinds in (("_planar", "a 2D image to a 3D one"), ("_label_map", "a label map to an image")):
+        if len({getattr(part, differs) for part in parts}) > 1:
+            raise UsageError(f"concat cannot join {kinds}: {parts}.")
+    reference = common_grid(dict(enumerate(parts)), "concat")
+    keys = tuple(part._key for part in parts)
+    return dataclasses.replace(
+        reference,
+        _node=Concat([part._node for part in parts]),
+        _name=" + ".join(dict.fromkeys(part._name for part in parts)),
+        _key=None if None in keys else ("concat", keys),
+    )
+
+
+def _identity(reader: Reader, options: Options) -> str:
+    if not reader.files:
+        return uuid.uuid4().hex
+    described = repr((type(reader).__qualname__, reader.name, [tuple(file) for file in reader.files], options))
+    return hashlib.blake2b(described.encode(errors="surrogateescape"), digest_size=16).hexdigest()
+
+
+def _modified(path: str) -> int | None:
+    try:
+        return os.stat(path).st_mtime_ns
+    except OSError:
+        return None
+
+
+def _is_unchanged(volume: Volume) -> bool:
+    """Looks at the first file only: each read checks its own file, and says so if that has changed."""
+    try:
+        for file in volume._node.sources()[0].reader.files[:1]:
+            file.check()
+    except ReadError:
+        return False
+    return True
+
+
+def _with_geometry(volume: Volume, spacing: Any, affine: Any) -> Volume:
+    steps, matrix = np.array(volume._spacing), volume._affine
+    if affine is not None:
+        matrix = np.array(affine, np.float64)
+        if matrix.shape != (4, 4) or not np.isfinite(matrix).all() or not np.linalg.det(matrix[:3, :3]):
+            raise UsageError(f"{volume._name}: affine= must be an invertible 4 x 4 matrix, not {affine!r}.")
+        steps = np.linalg.norm(matrix[:3, :3], axis=0)[::-1]
+    if spacing is not None:
+        given = np.array(spacing, np.float64)
+        if given.shape not in ((), (volume.ndim - 1,)) or not (np.isfinite(given) & (given > 0)).all():
+            raise UsageError(
+                f"{volume._name}: spacing={spacing!r} must be {volume.ndim - 1} positive numbers, in the order of "
+                f"the shape {volume.shape} without C."
+            )
+        before, steps = steps, steps.copy()
+        steps[volume._planar :] = given
+        if matrix is not None and affine is None:
+            matrix = matrix * [*(steps / before)[::-1], 1]
+    key = volume._key and (volume._key, "geometry", steps.tobytes(), None if matrix is None else matrix.tobytes())
+    return dataclasses.replace(volume, _spacing=tuple(steps.tolist()), _affine=matrix, _key=key)

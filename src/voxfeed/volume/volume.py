@@ -1,0 +1,160 @@
+"""Volume: an image and the steps planned for it, without its voxels."""
+
+import dataclasses
+import math
+import operator
+import os
+from collections.abc import Hashable, Mapping
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from voxfeed.errors import OutOfRangeError, UsageError
+from voxfeed.formats.array import is_tensor
+from voxfeed.formats.reader import Header
+from voxfeed.formats.windows import Window, whole
+from voxfeed.memory.sizes import format_size
+from voxfeed.volume.node import Node
+from voxfeed.volume.render import render
+
+if TYPE_CHECKING:
+    import torch
+
+
+@dataclasses.dataclass(frozen=True, eq=False, repr=False, slots=True)
+class Volume:
+    """An image of shape (C, Z, Y, X), or (C, Y, X) in 2D, that is read only when and where it is asked for.
+
+    Made by `vf.open` and by transforms. Immutable, small when pickled, and safe to read from many threads.
+    """
+
+    _node: Node
+    _name: str
+    _planar: bool
+    _spacing: tuple[float, ...]  # (z, y, x), in 2D too
+    _affine: np.ndarray | None
+    _meta: Mapping[str, Any]
+    _label_map: bool
+    _key: Hashable | None  # equal for volumes with equal voxels; None after a random step
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        shape = self._node.shape
+        return (shape[0], *shape[2:]) if self._planar else shape
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def dtype(self) -> np.dtype:
+        return self._node.dtype
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self._node.shape) * self.dtype.itemsize
+
+    @property
+    def spacing(self) -> tuple[float, ...]:
+        """The size of a voxel, in the order of the shape without C. 1.0 where it is unknown."""
+        return self._spacing[self._planar :]
+
+    @property
+    def affine(self) -> np.ndarray | None:
+        """From index (x, y, z) to RAS+ world coordinates, as nibabel's."""
+        return None if self._affine is None else self._affine.copy()
+
+    @property
+    def meta(self) -> dict[str, Any]:
+        return dict(self._meta)
+
+    @property
+    def label_map(self) -> bool:
+        return self._label_map
+
+    def read(self, out: np.ndarray | None = None, dtype: Any = None) -> np.ndarray:
+        """All voxels, in a new array or in `out`."""
+        if out is None:
+            chosen = self.dtype if dtype is None else _numpy_dtype(dtype)
+            return render(self._node, whole(self._node.shape), self._name, None, chosen).reshape(self.shape)
+        target = out.numpy() if is_tensor(out) else out  # type: ignore[attr-defined]
+        if not isinstance(target, np.ndarray) or target.shape != self.shape or not target.flags.writeable:
+            raise UsageError(f"{self._name}: out= must be a writable array of shape {self.shape}.")
+        if dtype is not None and _numpy_dtype(dtype) != target.dtype:
+            raise UsageError(f"{self._name}: out= holds {target.dtype}, not dtype={dtype}. Give only one of the two.")
+        render(self._node, whole(self._node.shape), self._name, self._with_z(target), target.dtype)
+        return out
+
+    def tensor(self, dtype: Any = None) -> "torch.Tensor":
+        """All voxels, as a tensor of their own dtype or of a torch or NumPy `dtype`."""
+        import torch
+
+        if dtype is torch.bfloat16:
+            return torch.from_numpy(self.read(dtype=np.float32)).to(dtype)
+        return torch.from_numpy(self.read(dtype=dtype))
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        if copy is False:
+            raise UsageError(f"{self._name}: a Volume holds no voxels, so they cannot be had without a copy.")
+        return self.read(dtype=dtype)
+
+    def __getitem__(self, key: Any) -> Any:
+        """Reads just the window that ints and slices select."""
+        window, picks = self._select(key if isinstance(key, tuple) else (key,))
+        if self._planar:
+            window = (window[0], slice(0, 1), *window[1:])
+        values = render(self._node, window, self._name, None, self.dtype)
+        picked = (values[:, 0] if self._planar else values)[picks]
+        return picked.copy() if isinstance(picked, np.ndarray) and not picked.flags.c_contiguous else picked
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Streams to NIfTI, TIFF, OME-Zarr, .npy or PNG, as the suffix says. The file appears whole or not at all."""
+        from voxfeed.formats.writers import write
+
+        node, meta = self._node, {**self._meta, "label_map": self._label_map}
+        header = Header(node.shape, node.dtype, self._planar, self._spacing, self.affine, meta, node.grain)
+        write(path, header, lambda window: render(node, window, self._name, None, node.dtype))
+
+    def __repr__(self) -> str:
+        kind = ", label map" if self._label_map else ""
+        spacing = ", ".join(f"{step:.4g}" for step in self.spacing)
+        return (
+            f"Volume({self._name!r}, {self.shape} {self.dtype}{kind}, spacing ({spacing}), {format_size(self.nbytes)})"
+        )
+
+    def _with_z(self, array: np.ndarray) -> np.ndarray:
+        return array[:, None] if self._planar else array
+
+    def _changed(self, node: Node, step: Hashable | None) -> "Volume":
+        """The same geometry with new values. `step` describes the change, or is None for a random one."""
+        key = None if step is None or self._key is None else (self._key, step)
+        return Volume(node, self._name, self._planar, self._spacing, self._affine, self._meta, self._label_map, key)
+
+    def _select(self, key: tuple[Any, ...]) -> tuple[Window, tuple[Any, ...]]:
+        """The window that an index touches, and the index into that window."""
+        shape = self.shape
+        dots = [position for position, entry in enumerate(key) if entry is Ellipsis]
+        if len(dots) > 1 or len(key) - len(dots) > len(shape):
+            raise OutOfRangeError(f"{self._name}: too many indices for shape {shape}.")
+        at = dots[0] if dots else len(key)
+        key = (*key[:at], *[slice(None)] * (len(shape) - len(key) + len(dots)), *key[at + 1 :])
+        window, picks = [], list[Any]()
+        for entry, length in zip(key, shape, strict=True):
+            if isinstance(entry, slice):
+                chosen = range(length)[entry]
+                ends = sorted((chosen[0], chosen[-1])) if chosen else [0, -1]
+                window.append(slice(ends[0], ends[1] + 1))
+                picks.append(slice(None, None, chosen.step))
+                continue
+            if isinstance(entry, bool) or not hasattr(entry, "__index__") or getattr(entry, "ndim", 0):
+                raise UsageError(f"{self._name}: a Volume takes ints and slices, not {entry!r}. Use .read() first.")
+            index = operator.index(entry)
+            if not -length <= index < length:
+                raise OutOfRangeError(f"{self._name}: index {index} is outside shape {shape}, which starts with C.")
+            window.append(slice(index % length, index % length + 1))
+            picks.append(0)
+        return tuple(window), tuple(picks)
+
+
+def _numpy_dtype(dtype: Any) -> np.dtype:
+    return np.dtype(str(dtype).removeprefix("torch.") if type(dtype).__module__ == "torch" else dtype)

@@ -1,0 +1,57 @@
+"""What one thread renders with: the chunk cache, a size for its tiles, and the unit in its hand."""
+
+import os
+import weakref
+from collections.abc import Hashable
+
+import numpy as np
+
+from voxfeed.formats.chunks import ChunkCache, decode
+from voxfeed.formats.reader import Reader
+from voxfeed.formats.windows import Window, relative, size_of
+from voxfeed.memory.budget import Budget
+from voxfeed.memory.sizes import MIB
+
+LARGEST_TILE = 8 * MIB
+_COMMON_CACHE_BYTES = 256 * MIB
+
+
+class Workspace:
+    """`tile_bytes` bounds each temporary buffer. It changes speed and scratch, never a value."""
+
+    def __init__(self, chunks: ChunkCache, tile_bytes: int = LARGEST_TILE) -> None:
+        self.chunks = chunks
+        self.tile_bytes = tile_bytes
+        self._key_in_hand: Hashable = None
+        self._in_hand: np.ndarray | None = None
+
+    def read_unit(self, key: Hashable, reader: Reader, unit: Window, part: Window, out: np.ndarray) -> None:
+        """Copies part of a decode unit. One that the cache has no room for stays in hand, as scratch."""
+        if key != self._key_in_hand:
+            if self.chunks.copy(key, reader, unit, relative(part, unit), out):
+                return
+            self._key_in_hand = self._in_hand = None
+            if size_of(unit) == out.shape and out.flags.c_contiguous:
+                decode(reader, unit, out)
+                return
+            self._in_hand, self._key_in_hand = decode(reader, unit), key
+        assert self._in_hand is not None
+        out[...] = self._in_hand[relative(part, unit)]
+
+
+class _CommonCache:
+    """Serves reads made outside a loader, so that reading a compressed file piece by piece decodes it once."""
+
+    def __init__(self) -> None:
+        self._start()
+        if hasattr(os, "register_at_fork"):
+            os.register_at_fork(after_in_child=self._start)
+
+    def _start(self) -> None:
+        self.chunks = ChunkCache(Budget(_COMMON_CACHE_BYTES), keeps_oversize=True)
+
+    def forget_with(self, reader: Reader, key: Hashable) -> None:
+        weakref.finalize(reader, lambda: self.chunks.forget(key)).atexit = False
+
+
+common_cache = _CommonCache()
