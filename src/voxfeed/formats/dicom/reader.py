@@ -1,0 +1,181 @@
+"""The Reader: opens a source through the index, and fills windows."""
+
+import contextlib
+import itertools
+import warnings
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from voxfeed.errors import ReadError, VoxfeedWarning
+from voxfeed.formats.dicom import decoding, values
+from voxfeed.formats.dicom.arranging import ABSENT, Stack, arrange
+from voxfeed.formats.dicom.choosing import LEFT_OUT, Choice
+from voxfeed.formats.dicom.elements import Unreadable
+from voxfeed.formats.dicom.encoding import Encoding
+from voxfeed.formats.dicom.finding import find_files
+from voxfeed.formats.dicom.headers import Image, read_image
+from voxfeed.formats.dicom.index import Index
+from voxfeed.formats.files import File
+from voxfeed.formats.inflate import INFLATE_SCRATCH
+from voxfeed.formats.listing import some_names
+from voxfeed.formats.raw import RAW_SCRATCH, RawPlanes
+from voxfeed.formats.reader import Header, Options, Reader, Source, naming_errors
+from voxfeed.formats.windows import Shape, Window, relative, size_of, tiles, whole
+
+_PALETTE = "PALETTE COLOR"
+
+
+class DicomReader(Reader):
+    """A DICOM file or series. A plane is one frame; planes are numbered with Z fastest, then echo or time."""
+
+    @classmethod
+    def open(cls, source: Source, options: Options) -> Reader | None:
+        files = find_files(source)
+        if not files:
+            return None
+        stack = _stack_of(source, options, files)
+        for reason, numbers in stack.left_out.items():
+            names = some_names([files[number].path for number in numbers])
+            warnings.warn(f"{source.name}: {LEFT_OUT[reason]}: {names}.", VoxfeedWarning, stacklevel=2)
+        return cls(source, options, files, stack)
+
+    def __init__(self, source: Source, options: Options, files: Sequence[File], stack: Stack) -> None:
+        self.name = source.name
+        self._encodings = encodings = [Encoding(*fields) for fields in stack.encodings]
+        self._luts = [values.lut_of(encoding) if encoding.lut else None for encoding in encodings]
+        self._rescales = np.array(stack.planes[4:])
+        table = np.array(stack.planes[:4], np.int64)
+        self._plane_files = [None if number == ABSENT else files[number] for number in table[0].tolist()]
+        self.files = tuple([file for file in dict.fromkeys(self._plane_files) if file])
+        self._plane_encodings, self._spans = table[1].astype(np.int32), table[2:].copy()
+        first = encodings[0]
+        dtype = values.value_dtype(encodings, self._plane_encodings, *self._rescales)
+        self._samples, self._palettes = first.samples, {}
+        if options.channels and first.photometric == _PALETTE:
+            self._palettes = self._read_palettes()
+            self._samples, dtype = options.channels, np.dtype(np.uint8)
+        elif options.channels and first.samples > 1:
+            self._samples = options.channels
+        shape = (table.shape[1] // stack.depth * self._samples, stack.depth, first.rows, first.columns)
+
+        self._raw = None
+        plain = first.codec == "raw" and first.samples == 1 and first.allocated > 1 and not first.swapped_pairs
+        if plain and len(encodings) == 1 and not self._palettes and table[0].min() != ABSENT:
+            stored = first.dtype.newbyteorder("<" if first.order == "<" else ">")
+            self._raw = RawPlanes(
+                [file for file in self._plane_files if file], (table[2] // 8).tolist(), shape[2:], stored
+            )
+        self._identity = values.is_identity(*self._rescales) and dtype == first.dtype and not first.lut
+        self._in_place = self._identity or (
+            dtype.kind != "f" and dtype.itemsize == first.dtype.itemsize and not first.lut
+        )
+        unit, scratch = self._costs(shape)
+        photometric = "RGB" if first.photometric.startswith("YBR") else first.photometric
+        self.header = Header(
+            shape,
+            dtype,
+            planar=source.file is not None and table.shape[1] == 1,
+            spacing=tuple(stack.spacing),
+            affine=None if stack.affine is None else np.array(stack.affine),
+            meta={"format": "dicom", "modality": stack.modality, "photometric_interpretation": photometric},
+            unit=unit,
+            scratch=scratch,
+        )
+
+    def _read_palettes(self) -> dict[File, np.ndarray]:
+        palettes, distinct = {}, {}  # type: ignore[var-annotated]
+        for file in self.files:
+            with naming_errors(file.path):
+                palette = decoding.read_palette(file, self._encodings[0])
+            palettes[file] = distinct.setdefault(palette.tobytes(), palette)
+        return palettes
+
+    def _costs(self, shape: Shape) -> tuple[Shape | None, int]:
+        """The unit and the scratch."""
+        if self._raw:
+            return None, RAW_SCRATCH + (0 if self._in_place else values.TILE_SCRATCH)
+        frame = max([encoding.frame_bytes for encoding in self._encodings])
+        # The frame as read, as joined and as decoded; decoders keep up to an int32 a sample of their own.
+        packed = int(self._spans[1].max()) // (8 if all(e.codec in ("raw", "deflate") for e in self._encodings) else 1)
+        scratch = 2 * packed + 3 * frame + values.TILE_SCRATCH
+        if self._palettes or any(encoding.codec == "jpeg-2000" for encoding in self._encodings):
+            scratch += (12 if self._palettes else 4) * self._encodings[0].samples * shape[2] * shape[3]
+        if any(encoding.codec == "deflate" for encoding in self._encodings):
+            scratch += INFLATE_SCRATCH
+            if len(self.files) < len(self._plane_files):  # one stream holds many frames, and is inflated once
+                return shape, scratch + max([encoding.inflated_bytes for encoding in self._encodings])
+        return (self._samples, 1, *shape[2:]), scratch
+
+    def fill(self, window: Window, out: np.ndarray) -> None:
+        depth = self.header.shape[1]
+        if self._raw:
+            for channel, target in zip(range(window[0].start, window[0].stop), out, strict=True):
+                planes = slice(channel * depth + window[1].start, channel * depth + window[1].stop)
+                self._fill_raw(self._raw, (planes, *window[2:]), target)
+            return
+        inflated: dict[File, np.ndarray] = {}
+        channels = range(window[0].start, window[0].stop, self._samples)
+        for channel, z in itertools.product(channels, range(window[1].start, window[1].stop)):
+            target = out[channel - window[0].start :][: self._samples, z - window[1].start]
+            self._fill_decoded(channel // self._samples * depth + z, target, inflated)
+
+    def _fill_raw(self, raw: RawPlanes, window: Window, out: np.ndarray) -> None:
+        encoding = self._encodings[0]
+        for tile in [window] if self._in_place else tiles(window, values.TILE_VOXELS):
+            target = out[relative(tile, window)]
+            stored = target.view(encoding.dtype) if self._in_place else np.empty(size_of(tile), encoding.dtype)
+            raw.read(tile[0], tile[1], tile[2], stored)
+            values.keep_stored_bits(stored, encoding)
+            if not self._identity:
+                self._convert(stored, 0, tile[0], target)
+
+    def _fill_decoded(self, plane: int, out: np.ndarray, inflated: dict[File, np.ndarray]) -> None:
+        file, number = self._plane_files[plane], self._plane_encodings[plane]
+        if file is None:
+            out[...] = 0
+            return
+        encoding, (start, length) = self._encodings[number], self._spans[:, plane].tolist()
+        with _naming_problems(file):
+            stored, is_ybr = decoding.read_frame(file, encoding, start, length, inflated)
+            values.keep_stored_bits(stored, encoding)
+            if is_ybr:
+                decoding.ybr_to_rgb(stored, encoding.stored)
+            if self._palettes:
+                stored = self._palettes[file].take(stored[0], axis=1, mode="clip")
+        stored = decoding.to_grey(stored) if len(stored) > len(out) == 1 else stored[: len(out)]
+        for tile in tiles(whole(out.shape), values.TILE_VOXELS):
+            self._convert(stored[tile], number, slice(plane, plane + 1), out[tile])
+
+    def _convert(self, stored: np.ndarray, number: int, planes: slice, out: np.ndarray) -> None:
+        if (lut := self._luts[number]) is not None:
+            stored = values.look_up(stored, self._encodings[number], lut)
+        values.rescale(stored, self._rescales[0, planes], self._rescales[1, planes], out)
+
+
+@contextlib.contextmanager
+def _naming_problems(file: File) -> Iterator[None]:
+    with naming_errors(file.path):
+        try:
+            yield
+        except Unreadable as problem:
+            raise ReadError(f"{file.path}: {problem}.") from None
+
+
+def _stack_of(source: Source, options: Options, files: tuple[File, ...]) -> Stack:
+    index = Index(source.folder, files)
+    question = ("stack", None if options.series is None else str(options.series), options.allow_uneven, source.listed)
+    if known := index.load(*question):
+        return Stack(*known)
+    parsed = index.load("headers")
+    images = list(map(Image.from_json, parsed) if parsed else map(read_image, files))
+    stack = None
+    try:
+        stack = arrange(Choice(source, options, files, images))
+    finally:
+        # After a refusal, or with series=, the same files are likely to be opened with other arguments.
+        if not parsed and len(files) > 1 and (stack is None or options.series is not None):
+            index.save(images, "headers")
+    if len(files) > 1 or len(stack.planes[0]) > 1:  # for one frame, the index is no quicker than its header
+        index.save(stack, *question)
+    return stack
