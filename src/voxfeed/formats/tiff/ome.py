@@ -1,0 +1,55 @@
+"""The parts of OME-XML that tifffile leaves to its callers."""
+
+import os
+from typing import Any
+from xml.etree import ElementTree
+
+from voxfeed.formats.files import File
+
+_MICROMETRES = {"pm": 1e-6, "Å": 1e-4, "nm": 1e-3, "µm": 1.0, "um": 1.0, "mm": 1e3, "cm": 1e4, "m": 1e6}
+
+
+def _elements(tiff: Any, tag: str) -> list[ElementTree.Element]:
+    xml = tiff.ome_metadata or ""
+    try:
+        return ElementTree.fromstring(xml).findall(f".//{{*}}{tag}") if tag in xml else []
+    except ElementTree.ParseError:
+        return []
+
+
+def metadata_file(tiff: Any) -> str | None:
+    """The file that describes the set, if this one only points to it and it is there."""
+    for pointer in _elements(tiff, "BinaryOnly"):
+        path = os.path.join(tiff.filehandle.dirname, pointer.get("MetadataFile", ""))
+        if os.path.isfile(path):
+            return path
+    return None
+
+
+def for_member(companion: File, member: File) -> str:
+    """A companion file's XML, as it would be inside one file of the set."""
+    root = ElementTree.fromstring(companion.read(0, companion.size))
+    for uuid in root.findall(".//{*}UUID"):
+        if uuid.get("FileName") == os.path.basename(member.path):
+            root.set("UUID", uuid.text or "")
+    ElementTree.register_namespace("", root.tag[1:].partition("}")[0])
+    return ElementTree.tostring(root, encoding="unicode")
+
+
+def member_files(tiff: Any) -> list[str]:
+    names = [uuid.get("FileName") for uuid in _elements(tiff, "UUID")]
+    return [os.path.join(tiff.filehandle.dirname, name) for name in dict.fromkeys(names) if name]
+
+
+def spacing(tiff: Any, number: int) -> tuple[dict[str, float], str | None]:
+    """The steps of one image by axis letter, all in the unit of X, and that unit."""
+    images = [pixels for pixels in _elements(tiff, "Pixels") if pixels.find("{*}TiffData") is not None]
+    if number >= len(images):
+        return {}, None
+    given = images[number].attrib
+    units = {axis: given.get(f"PhysicalSize{axis}Unit", "µm") for axis in "XYZ"}
+    scales = {axis: _MICROMETRES.get(unit, 1.0) for axis, unit in units.items()}
+    steps = {
+        axis: float(size) * (scales[axis] / scales["X"]) for axis in "XYZ" if (size := given.get(f"PhysicalSize{axis}"))
+    }
+    return steps, units["X"] if steps else None

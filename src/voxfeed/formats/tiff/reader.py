@@ -1,0 +1,169 @@
+"""From a TIFF's pages to (C, Z, Y, X)."""
+
+import dataclasses
+import functools
+import math
+import os
+from typing import Any
+
+import numpy as np
+
+from voxfeed.errors import ReadError
+from voxfeed.formats.axes import Axes, value_dtype
+from voxfeed.formats.channels import with_channels
+from voxfeed.formats.files import File
+from voxfeed.formats.planes import PlanesReader
+from voxfeed.formats.raw import RAW_SCRATCH, RawPlanes
+from voxfeed.formats.reader import Header, Options, Reader, Source
+from voxfeed.formats.tiff import describe
+from voxfeed.formats.tiff.pages import CodedPages, raw_places
+from voxfeed.formats.tiff.series import SIGNATURES, Choice, Level, chosen_image
+from voxfeed.formats.windows import Shape, Window, relative, size_of, tiles
+from voxfeed.memory.sizes import KIB
+
+_INTERLEAVED_BYTES = 256 * KIB
+
+
+class TiffReader(Reader):
+    """Any layout of pages. Plain raw planes are handed to the quicker PlanesReader instead."""
+
+    @classmethod
+    def open(cls, source: Source, options: Options) -> Reader | None:
+        if not source.file or not source.head.startswith(SIGNATURES):
+            return None
+        choice = Choice(source.file, options.series, options.level, alone=source.listed)
+        with chosen_image(choice) as image:
+            level, page = image.level, image.level.pages[0].keyframe
+            if page.dtype is None:
+                raise ReadError(f"{source.name}: its {page.bitspersample}-bit samples are of no known number type.")
+            axes = Axes(source.name, level.shape, options.axes or describe.axis_letters(level))
+            spacing, meta = describe.spacing_and_meta(image)
+            header = Header(axes.shape, value_dtype(source.name, page.dtype), axes.planar, spacing, meta=meta)
+            reader = _reader_of(choice, level, axes, header)
+            is_picture = options.channels and axes.shape[0] == page.samplesperpixel and not options.axes
+            return with_channels(reader, options.channels, describe.colours(page) if is_picture else None)
+
+    def __init__(self, choice: Choice, axes: Axes, header: Header, page_shape: Shape, files: list[File]) -> None:
+        self.name, self.files, self.header = choice.file.path, tuple(dict.fromkeys(files)), header
+        self._choice, self._axes = choice, axes
+        self._grid = _Grid(axes.stored_shape, page_shape)
+
+    def attach(self, pages: "CodedPages | _RawPages") -> "TiffReader":
+        unit = self._axes.unit(self._grid.stored_chunk(pages.unit)) if pages.unit else None
+        scratch = pages.scratch + self._axes.scratch(self.header.dtype, unit)
+        self.header = dataclasses.replace(self.header, unit=unit, scratch=scratch)
+        self._pages: CodedPages | _RawPages | None = pages
+        return self
+
+    def __getstate__(self) -> dict[str, Any]:
+        # The table of strips is large and the decoders cannot be pickled, so a copy finds them again.
+        return self.__dict__ | {"_pages": None}
+
+    def fill(self, window: Window, out: np.ndarray) -> None:
+        self._axes.fill(window, out, self._read, decoded=bool(self.header.unit))
+
+    def _read(self, stored: Window, out: np.ndarray) -> None:
+        if self._pages is None:
+            self._pages = _pages_again(self._choice, self.files)
+        numbers, window = self._grid.locate(stored)
+        self._pages.read(numbers, window, out.reshape(len(numbers), *size_of(window)))
+
+
+class _Grid:
+    """Matches the axes of the stored array with the pages, and with the five axes of a page."""
+
+    def __init__(self, stored_shape: Shape, page_shape: Shape) -> None:
+        self._stored_shape = stored_shape
+        long_axes = [axis for axis, n in enumerate(stored_shape) if n > 1]
+        self._page_axes = [long_axes.pop() if n > 1 else None for n in reversed(page_shape)][::-1]
+        self._outer_axes = long_axes
+
+    def stored_chunk(self, page_chunk: Shape) -> list[int]:
+        sizes = dict(zip(self._page_axes, page_chunk, strict=True))
+        return [sizes.get(axis, 1) for axis in range(len(self._stored_shape))]
+
+    def locate(self, stored: Window) -> tuple[np.ndarray, Window]:
+        """The page numbers of a stored window, and its window in each of them."""
+        numbers = np.zeros(1, np.int64)
+        for axis in self._outer_axes:
+            numbers = np.add.outer(numbers * self._stored_shape[axis], np.arange(stored[axis].start, stored[axis].stop))
+        return numbers.ravel(), tuple([slice(0, 1) if axis is None else stored[axis] for axis in self._page_axes])
+
+
+class _RawPages:
+    """Raw pages whose samples are interleaved, or whose axes the user has renamed."""
+
+    unit = None
+    scratch = RAW_SCRATCH + 4 * _INTERLEAVED_BYTES
+
+    def __init__(self, places: list[tuple[File, int]], page_shape: Shape, stored: np.dtype) -> None:
+        *outer, rows, columns, self._samples = page_shape
+        files, offsets = zip(*places, strict=True)
+        self._planes = RawPlanes(files, offsets, (rows, columns * self._samples), stored)
+        self._numbers = np.arange(len(places)).reshape(-1, *outer)
+
+    def read(self, numbers: np.ndarray, window: Window, out: np.ndarray) -> None:
+        planes = self._numbers[numbers, window[0], window[1]].ravel()
+        pixels = (slice(0, len(planes)), *window[2:4])
+        out = out.reshape(*size_of(pixels), -1)
+        for tile in tiles(pixels, max(1, _INTERLEAVED_BYTES // (self._samples * out.itemsize))):
+            buffer = np.empty((*size_of(tile), self._samples), out.dtype)
+            columns = slice(tile[2].start * self._samples, tile[2].stop * self._samples)
+            self._planes.read(planes[tile[0]], tile[1], columns, buffer)
+            out[relative(tile, pixels)] = buffer[..., window[4]]
+
+
+def _reader_of(choice: Choice, level: Level, axes: Axes, header: Header) -> Reader:
+    page = level.pages[0].keyframe
+    files = _files_of(choice, level)
+    places = raw_places(level, files)
+    long_letters = "".join(letter for letter, n in zip(axes.letters, level.shape, strict=True) if n > 1)
+    if places and page.shaped[2:] == (*axes.shape[2:], 1) and long_letters.endswith("YX"):
+        numbers = np.arange(len(places)).reshape([n for n in level.shape if n > 1][:-2])
+        if "Z" in long_letters:
+            numbers = np.moveaxis(numbers, long_letters.index("Z"), -1)
+        return PlanesReader(choice.file.path, header, [places[n] for n in numbers.ravel()], _stored_dtype(page))
+    return TiffReader(choice, axes, header, page.shaped, files).attach(_pages_of(level, files, places))
+
+
+def _files_of(choice: Choice, level: Level) -> list[File]:
+    """The file of each page. All pages must be alike, which tifffile does not check across files."""
+    first = level.pages[0].keyframe
+    folder = os.path.dirname(choice.file.path)
+    known = {os.path.realpath(choice.file.path): choice.file}
+    files = []
+    for page in level.pages:
+        path = page.parent.filehandle.path
+        if path not in known:
+            beside = os.path.join(folder, os.path.basename(path))
+            same = os.path.exists(beside) and os.path.samefile(beside, path)
+            known[path] = choice.file if os.path.samefile(path, choice.file.path) else File.at(beside if same else path)
+        if (page.keyframe.shaped, page.keyframe.dtype) != (first.shaped, first.dtype):
+            raise ReadError(
+                f"{path}: has a page of {page.shape} {page.dtype} in an image of {first.shape} {first.dtype} pages. "
+                "Restore the file that belongs there."
+            )
+        files.append(known[path])
+    return files
+
+
+def _stored_dtype(page: Any) -> np.dtype:
+    return page.dtype.newbyteorder(page.parent.byteorder)
+
+
+def _pages_of(level: Level, files: list[File], places: list[tuple[File, int]] | None) -> CodedPages | _RawPages:
+    page = level.pages[0].keyframe
+    if places:
+        return _RawPages(places, page.shaped, _stored_dtype(page))
+    if len(level.pages) * page.size != math.prod(level.shape):
+        raise ReadError(f"{files[0].path}: the file is damaged: it locates too few of its pages. Copy it again.")
+    return CodedPages(level, files)
+
+
+@functools.lru_cache(maxsize=32)
+def _pages_again(choice: Choice, files: tuple[File, ...]) -> CodedPages | _RawPages:
+    for file in files:
+        file.check()
+    with chosen_image(choice) as image:
+        page_files = _files_of(choice, image.level)
+        return _pages_of(image.level, page_files, raw_places(image.level, page_files))

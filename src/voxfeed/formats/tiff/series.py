@@ -1,0 +1,210 @@
+"""Which pages of which files make the image that was asked for.
+
+tifffile reads past damage: it logs it, drops pages or fills them with zeros. Here each of those is an error.
+"""
+
+import contextlib
+import math
+import os
+import struct
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from voxfeed.errors import ReadError
+from voxfeed.formats.files import File
+from voxfeed.formats.listing import some_names
+from voxfeed.formats.reader import naming_errors
+from voxfeed.formats.sources import file_source
+from voxfeed.formats.tiff import ome
+from voxfeed.formats.windows import Shape
+
+SIGNATURES = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
+_SIDE_PICTURES = ("thumbnail", "label", "macro", "overview")
+# Sample size and format, the description, and where strips, tiles, JPEG tables and the palette are.
+_VITAL_TAGS = {258, 270, 273, 279, 320, 324, 325, 339, 347}
+
+
+class Choice(NamedTuple):
+    """An image of a TIFF file. `alone` ignores the other files of an OME set."""
+
+    file: File
+    series: str | int | None
+    level: int
+    alone: bool
+
+
+class Level(NamedTuple):
+    """tifffile's pages, in the C order of `shape`. In a `run`, there is one page, and the others' data follows its."""
+
+    pages: list[Any]
+    shape: Shape
+    axes: str
+    run: bool = False
+
+
+class Image(NamedTuple):
+    """number: its place among the file's series. full: its first page at level 0."""
+
+    tiff: Any
+    number: int
+    levels: int
+    full: Any
+    level: Level
+
+
+@contextlib.contextmanager
+def chosen_image(choice: Choice) -> Iterator[Image]:
+    with naming_errors(choice.file.path), contextlib.ExitStack() as stack:
+        tiff = _parse(stack, choice.file, _multifile=not choice.alone)
+        if not choice.alone and (described_in := ome.metadata_file(tiff)):
+            source = file_source(described_in)
+            assert source.file
+            if source.head.startswith(SIGNATURES):
+                tiff = _parse(stack, source.file)
+            else:
+                tiff = _parse(stack, choice.file, omexml=ome.for_member(source.file, choice.file))
+        groups = _groups(tiff)
+        number = _chosen_number(choice, groups)
+        group = groups[number]
+        levels = min(len(series.levels) for series in group)
+        if choice.level >= levels:
+            raise ReadError(f"{choice.file.path}: has no level={choice.level}. Its levels run from 0 to {levels - 1}.")
+        level = _level(choice, tiff, [series.levels[choice.level] for series in group])
+        yield Image(tiff, number, levels, group[0].keyframe, level)
+
+
+def _parse(stack: contextlib.ExitStack, file: File, **options: Any) -> Any:
+    import tifffile
+
+    stream = stack.enter_context(file.open())
+    stack.enter_context(naming_errors(file.path))  # or an OSError of the parser would pass for one of the disk
+    tiff = stack.enter_context(tifffile.TiffFile(stream, **options))
+    if not len(tiff.pages) or not _directories_are_whole(tiff):
+        raise _truncated(file)
+    return tiff
+
+
+def _directories_are_whole(tiff: Any) -> bool:
+    if tiff.is_ndpi or (tiff.is_scanimage and not tiff.is_bigtiff):
+        return True  # their offsets overflow by design
+    first = tiff.pages.first
+    codes, following = _directory(tiff, first.offset)
+    if len(tiff.pages) > 1:
+        following = _directory(tiff, tiff.pages[-1].offset)[1]
+    return following == 0 and all(code in first.tags for code in _VITAL_TAGS.intersection(codes))
+
+
+def _directory(tiff: Any, offset: int) -> tuple[list[int], int | None]:
+    """The tag codes that a directory declares, and the offset of the next."""
+    form, handle = tiff.tiff, tiff.filehandle
+    handle.seek(offset)
+    size = struct.unpack(form.tagnoformat, handle.read(form.tagnosize))[0] * form.tagsize
+    data = handle.read(size + form.offsetsize)
+    if len(data) < size + form.offsetsize:
+        return [], None
+    codes = [code for (code,) in struct.iter_unpack(f"{tiff.byteorder}H{form.tagsize - 2}x", data[:size])]
+    return codes, struct.unpack(form.offsetformat, data[size:])[0]
+
+
+def _groups(tiff: Any) -> list[list[Any]]:
+    """tifffile's series, with those joined that are only pages of one size, written or compressed one by one."""
+    if len(tiff.pages) > 1 and not tiff.is_ome:
+        tiff.is_uniform = False  # its guess looks at three pages, and would decode the others as if they were alike
+    groups: dict[Any, list[Any]] = {}
+    for number, series in enumerate(tiff.series):
+        page = series.keyframe
+        loose = series.kind == "generic" or (series.kind == "shaped" and not series.name and series.size == page.size)
+        key = (page.shape, page.axes, page.dtype, page.is_reduced, page.is_mask) if loose else number
+        groups.setdefault(key, []).append(series)
+    return list(groups.values())
+
+
+def _chosen_number(choice: Choice, groups: list[list[Any]]) -> int:
+    names = [group[0].name for group in groups]
+    wanted = choice.series
+    if wanted is None:
+        largest = max(groups, key=lambda group: group[0].keyframe.size)
+        main = [number for number, group in enumerate(groups) if group is largest or not _is_aside(group, largest)]
+        if len(main) == 1:
+            return main[0]
+    elif wanted and names.count(wanted) == 1:
+        return names.index(wanted)
+    elif str(wanted).isdecimal() and int(wanted) < len(groups):
+        return int(wanted)
+    listing = [
+        f"{number}: {f'{group[0].name!r} ' if group[0].name else ''}{_shape_of(group)} {group[0].dtype}"
+        for number, group in enumerate(groups[:12])
+    ]
+    problem = "holds" if wanted is None else f"has no series={wanted!r}. It holds"
+    raise ReadError(
+        f"{choice.file.path}: {problem} {len(groups)} series ({'; '.join(listing)}). Pick one, as in series=0."
+    )
+
+
+def _shape_of(group: list[Any]) -> Shape:
+    return group[0].shape if len(group) == 1 else (sum(map(len, group)), *group[0].keyframe.shape)
+
+
+def _is_aside(group: list[Any], largest: list[Any]) -> bool:
+    """Whether it is a thumbnail, a slide's label, a transparency mask or the like."""
+    series, page, main = group[0], group[0].keyframe, largest[0].keyframe
+    if page.is_reduced or page.is_mask or (series.name.lower() in _SIDE_PICTURES and page.size < main.size):
+        return True
+    small = 4 * page.imagewidth <= main.imagewidth and 4 * page.imagelength <= main.imagelength
+    at_an_end = page.index in (0, len(page.parent.pages) - 1)
+    return small and at_an_end and page.bitspersample == 8 and not series.name and len(group) == len(series) == 1
+
+
+def _level(choice: Choice, tiff: Any, parts: list[Any]) -> Level:
+    series, page = parts[0], parts[0].keyframe
+    if len(parts) > 1:
+        return _plain(sorted((page for part in parts for page in part), key=lambda page: page.treeindex))
+    if series.kind != "imagej" and (tiff.imagej_metadata or {}).get("images", 1) > 1 and _is_cut_run(choice, tiff):
+        raise _truncated(choice.file)
+    count = series.size // page.size
+    if count > 1 and not series.is_multifile and series.dataoffset is not None:
+        if series.dataoffset + series.nbytes <= page.parent.filehandle.size:
+            return Level([page], series.shape, series.axes, run=True)
+        if len(tiff.pages) > 1 or _is_cut_run(choice, tiff):
+            raise _truncated(choice.file)
+    pages = []
+    with contextlib.suppress(IndexError):
+        for found in series:
+            pages.append(found)
+    present = [found for found in pages if found is not None]
+    if len(present) == count and _ends_with(series.shape, page.shape):
+        return Level(present, series.shape, series.axes)
+    if len(pages) > len(present) and not choice.alone:
+        read = {found.parent.filehandle.path for found in present}
+        lost = [path for path in ome.member_files(tiff) if os.path.realpath(path) not in read]
+        cause = f"{some_names(lost)} is missing or damaged" if lost else "the file is truncated or was left unfinished"
+        raise ReadError(
+            f"{choice.file.path}: has {len(present)} of the {count} planes that its metadata declares: {cause}. "
+            "Restore them, or pass a list of files to read only their own pages."
+        )
+    # The description was copied from another image, as tools do when they crop a stack or split it.
+    return _plain(present)
+
+
+def _is_cut_run(choice: Choice, tiff: Any) -> bool:
+    """Whether a lone page that claims more planes is followed by part of them, rather than by nothing."""
+    page = tiff.pages.first
+    if len(tiff.pages) > 1 or not page.is_final:
+        return False
+    return page.offset < page.dataoffsets[0] and page.dataoffsets[0] + page.nbytes + 16 < choice.file.size
+
+
+def _plain(pages: list[Any]) -> Level:
+    page = pages[0].keyframe
+    if len(pages) == 1:
+        return Level(pages, page.shape, page.axes)
+    return Level(pages, (len(pages), *page.shape), "I" + page.axes)
+
+
+def _ends_with(shape: Shape, end: Shape) -> bool:
+    shape, end = (tuple(n for n in sizes if n > 1) for sizes in (shape, end))
+    return math.prod(end) == 1 or shape[-len(end) :] == end
+
+
+def _truncated(file: File) -> ReadError:
+    return ReadError(f"{file.path}: the file is truncated or damaged: some of its pages are cut off. Copy it again.")
