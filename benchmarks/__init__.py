@@ -1,0 +1,1 @@
+"""voxfeed beside its peers. docs/benchmarks.md gives the method."""

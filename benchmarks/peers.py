@@ -1,0 +1,48 @@
+"""The loaders that peers run under, set up for speed. A `batch_size` of None means that items are whole batches."""
+
+import os
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import DataLoader, default_collate
+
+from benchmarks.workload import Batch
+
+CORES = len(os.sched_getaffinity(0))
+
+
+def torch_loader(dataset: Any, batch_size: int | None, collate_fn: Callable[..., Any] | None = None) -> DataLoader:
+    """A lasting worker for each core. torch itself limits each to one thread."""
+    torch.set_num_threads(1)
+    return DataLoader(
+        dataset, batch_size, shuffle=True, num_workers=CORES, persistent_workers=True, collate_fn=collate_fn
+    )
+
+
+class SpdlLoader:
+    """One SPDL pipeline, with a thread for each core, that reads ahead across epochs."""
+
+    def __init__(self, dataset: Any, batch_size: int | None) -> None:
+        from spdl.pipeline import PipelineBuilder
+
+        def indices() -> Iterator[int]:
+            rng = np.random.default_rng(0)
+            while True:
+                yield from rng.permutation(len(dataset)).tolist()
+
+        torch.set_num_threads(1)
+        builder = PipelineBuilder().add_source(indices()).pipe(dataset.__getitem__, concurrency=CORES)
+        if batch_size:
+            builder = builder.aggregate(batch_size).pipe(default_collate)
+        self._pipeline = builder.add_sink(2).build(num_threads=CORES + 1)  # the extra thread collates
+        self._pipeline.start()
+        self._steps = len(dataset) // (batch_size or 1)
+
+    def __iter__(self) -> Iterator[Batch]:
+        for _ in range(self._steps):
+            yield self._pipeline.get_item()
+
+    def close(self) -> None:
+        self._pipeline.stop()

@@ -1,0 +1,159 @@
+"""Rotated and scaled patches from labelled .npy volumes."""
+
+import itertools
+import math
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from benchmarks.data import Data, noisy, smooth
+from benchmarks.peers import SpdlLoader, torch_loader
+from benchmarks.results import MIB
+from benchmarks.targets import faster
+from benchmarks.workload import Batch, Workload
+
+COUNT, SHAPE = 10, (72, 580, 640)
+PATCH = (32, 128, 128)
+PER_VOLUME, BATCH, BUDGET = 20, 4, 128 * MIB
+DEGREES, SCALE = 15, 0.1
+RADIANS = math.radians(DEGREES)
+
+
+def write(folder: Path, rng: np.random.Generator) -> None:
+    import nibabel
+
+    for number in range(COUNT):
+        anatomy = smooth(rng, SHAPE, 36)
+        label = (anatomy > 0.6).astype(np.uint8) + (anatomy > 1.1)
+        image = noisy(rng, 300 * anatomy + 150 * label.astype(np.float32), 20, np.int16)
+        for name, array in ("image", image), ("label", label):
+            np.save(folder / f"{name}_{number}.npy", array)
+            nibabel.Nifti1Image(array.T, np.eye(4)).to_filename(folder / f"{name}_{number}.nii.gz")
+
+
+def files(folder: Path, suffix: str) -> list[dict[str, Path]]:
+    return [{name: folder / f"{name}_{number}{suffix}" for name in ("image", "label")} for number in range(COUNT)]
+
+
+def rotated_patches(folder: Path, suffix: str) -> Any:
+    import voxfeed as vf
+
+    samples = [
+        {"image": vf.open(paths["image"]), "label": vf.open(paths["label"], label_map=True)}
+        for paths in files(folder, suffix)
+    ]
+    return (
+        vf.Dataset(samples)
+        .map(vf.Normalize())
+        .patches(PATCH, per_volume=PER_VOLUME)
+        .map(vf.RandomAffine(degrees=DEGREES, scale=SCALE))
+    )
+
+
+def voxfeed(folder: Path) -> Iterable[Batch]:
+    import voxfeed as vf
+
+    return vf.DataLoader(rotated_patches(folder, ".npy"), batch_size=BATCH, shuffle=True, memory=BUDGET)
+
+
+class MappedVolumes:
+    """Memory maps whose statistics are found once. `cut(image, label, mean, std)` makes a patch from one."""
+
+    def __init__(self, folder: Path, cut: Callable[[np.ndarray, np.ndarray, float, float], Batch]) -> None:
+        self.cut = cut
+        self.volumes = []
+        for paths in files(folder, ".npy"):
+            image, label = (np.asarray(np.load(path, mmap_mode="r")) for path in paths.values())
+            mean = float(image.mean())
+            variance = np.mean([np.square(plane - np.float32(mean)).mean() for plane in image])
+            self.volumes.append((image, label, mean, math.sqrt(variance)))
+
+    def __len__(self) -> int:
+        return COUNT * PER_VOLUME
+
+    def __getitem__(self, index: int) -> Batch:
+        return self.cut(*self.volumes[index % COUNT])
+
+
+def simpleitk(folder: Path) -> Iterable[Batch]:
+    import SimpleITK as sitk
+
+    sitk.ProcessObject.SetGlobalDefaultNumberOfThreads(1)
+    size, extent = np.array(PATCH[::-1]), np.array(SHAPE[::-1])  # SimpleITK counts x, y, z
+    half = (size - 1) / 2
+    corners = np.array(list(itertools.product(*zip(-half, half, strict=True))))
+
+    def cut(image: np.ndarray, label: np.ndarray, mean: float, std: float) -> Batch:
+        rng = np.random.default_rng()
+        rotation = sitk.Euler3DTransform((0, 0, 0), *rng.uniform(-RADIANS, RADIANS, 3)).GetMatrix()
+        matrix = np.reshape(rotation, (3, 3)) * rng.uniform(1 - SCALE, 1 + SCALE)
+        centre = rng.integers(extent - size + 1) + half
+        # Only the box that the patch reaches is handed to SimpleITK, which copies what it is given.
+        reach = (corners @ matrix.T).max(axis=0)
+        low = np.maximum(np.floor(centre - reach), 0).astype(int)
+        window = tuple(map(slice, low, np.ceil(centre + reach).astype(int) + 1))[::-1]
+        transform = sitk.AffineTransform(matrix.ravel().tolist(), (centre - low - matrix @ half).tolist())
+
+        def resample(array: np.ndarray, interpolator: int, fill: float, pixel_type: int) -> Any:
+            source = sitk.GetImageFromArray(array[window])
+            return sitk.Resample(
+                source, size.tolist(), transform, interpolator, defaultPixelValue=fill, outputPixelType=pixel_type
+            )
+
+        moved = resample(image, sitk.sitkLinear, mean, sitk.sitkFloat32)
+        patch = sitk.GetArrayViewFromImage(moved) - np.float32(mean)
+        patch /= np.float32(std)
+        labels = sitk.GetArrayFromImage(resample(label, sitk.sitkNearestNeighbor, 0, sitk.sitkUInt8))
+        return {"image": torch.from_numpy(patch)[None], "label": torch.from_numpy(labels)[None]}
+
+    return SpdlLoader(MappedVolumes(folder, cut), BATCH)
+
+
+def batchgenerators_loader(folder: Path, then: Callable[..., Batch] = dict, **elastic: Any) -> Iterable[Batch]:
+    """As nnU-Net does it: an oversized crop of a memory map, from which SpatialTransform samples the patch."""
+    from batchgeneratorsv2.transforms.spatial.spatial import SpatialTransform
+
+    margin = 28
+    width = PATCH[1] + 2 * margin
+    spatial = SpatialTransform(
+        PATCH,
+        patch_center_dist_from_border=(PATCH[0] // 2, width // 2, width // 2),
+        random_crop=True,
+        p_rotation=1,
+        rotation=(-RADIANS, RADIANS),
+        p_scaling=1,
+        scaling=(1 - SCALE, 1 + SCALE),
+        p_synchronize_scaling_across_axes=1,
+        mode_seg="nearest",
+        **elastic,
+    )
+
+    def cut(image: np.ndarray, label: np.ndarray, mean: float, std: float) -> Batch:
+        y, x = (np.random.randint(length - width + 1) for length in SHAPE[1:])
+        window = np.s_[None, :, y : y + width, x : x + width]
+        crop = np.subtract(image[window], mean, dtype=np.float32)
+        sample = spatial(image=torch.from_numpy(crop), segmentation=torch.from_numpy(label[window].copy()))
+        sample["image"] /= std
+        sample = then(**sample)
+        return {"image": sample["image"], "label": sample["segmentation"]}
+
+    return torch_loader(MappedVolumes(folder, cut), BATCH)
+
+
+def batchgenerators(folder: Path) -> Iterable[Batch]:
+    return batchgenerators_loader(folder)
+
+
+WORKLOAD = Workload(
+    name="volumes",
+    summary="10 labelled int16 .npy of 72x580x640; z-score, 20 patches of 32x128x128 each, ±15°, ±10%; batch 4.",
+    data=Data("volumes", write),
+    unit="patches",
+    batch={"image": ("float32", (BATCH, 1, *PATCH)), "label": ("uint8", (BATCH, 1, *PATCH))},
+    sides=[voxfeed, simpleitk, batchgenerators],
+    targets=[faster(3, "simpleitk", "batchgenerators")],
+    budget=BUDGET,
+)
