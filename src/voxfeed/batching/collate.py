@@ -1,0 +1,266 @@
+"""Samples into a batch, as torch's default_collate makes it, with the large arrays written in place."""
+
+import contextlib
+import functools
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data._utils import collate as stock
+
+from voxfeed.batching.block import (
+    Block,
+    Render,
+    Shape,
+    checked_pad_value,
+    is_bare,
+    is_numeric,
+    largest_shape,
+    stack_alike,
+    to_tensor,
+)
+from voxfeed.batching.containers import contents, is_container, is_named_tuple, is_sequence
+from voxfeed.batching.nodes import Branch, Large, Listed, Node, Ready
+from voxfeed.batching.ragged import Field, Ragged
+from voxfeed.batching.split import uncollate
+from voxfeed.errors import UsageError
+from voxfeed.memory.sizes import KIB
+from voxfeed.volume.boxes import Boxes
+from voxfeed.volume.volume import Volume
+
+__all__ = ["Assembly", "Layout", "collate", "uncollate"]
+
+SMALL_BYTES = 64 * KIB  # Up to this, an array costs less to allocate than to account for.
+_ARRAY_FUNCTIONS = (stock.collate_tensor_fn, stock.collate_numpy_array_fn)
+_SCALAR_FUNCTIONS = (stock.collate_numpy_scalar_fn, stock.collate_float_fn, stock.collate_int_fn, stock.collate_str_fn)
+_PLAIN = ({torch.Tensor}, {np.ndarray})
+_SCALARS = (int, float, str, bytes, np.generic)
+
+
+def collate(samples: Sequence[Any], indices: Sequence[Any], rules: Ragged, shapes: bool = True) -> tuple[Any, Any]:
+    """The batch in memory of its own, and its true shapes (None with `shapes=False`)."""
+    layout = Layout(samples, indices, rules, small=math.inf)
+    assembly = layout.bind([np.empty(size, np.uint8) for size in layout.sizes])
+    if layout.sizes:
+        for k in range(len(samples)):
+            assembly.write(k, _read)
+    return assembly.batch, assembly.shapes if shapes else None
+
+
+class Layout:
+    """The plan of one batch, made from shapes alone. `indices` name the samples in errors.
+
+    Arrays of up to `small` bytes are stacked at once. Larger ones, and all Volumes, wait for the caller's buffers.
+    """
+
+    def __init__(
+        self, samples: Sequence[Any], indices: Sequence[Any], rules: Ragged, small: float = SMALL_BYTES
+    ) -> None:
+        if len(samples) == 0:
+            raise UsageError("A batch needs at least one sample. Does the batch_sampler yield an empty list?")
+        rules.check_keys(samples)
+        self._indices, self._rules, self._small = indices, rules, small
+        self._blocks: list[tuple[Block, int | None]] = []  # Each with its only sample, or None if it stacks them all.
+        self._root = self._plan(samples, rules.root)
+        self.sizes = [block.nbytes for block, _ in self._blocks]
+
+    def bind(self, buffers: Sequence[np.ndarray]) -> "Assembly":
+        """Lay the batch over one uint8 array for each of `sizes`."""
+        return Assembly(self._root, self._blocks, buffers)
+
+    def volumes(self, k: int) -> list[Volume]:
+        """The Volumes that writing sample `k` renders."""
+        sources = (block.sources[k if only is None else 0] for block, only in self._blocks if only in (None, k))
+        return [source for source in sources if isinstance(source, Volume)]
+
+    def _plan(self, values: Sequence[Any], field: Field) -> Node:
+        first, kinds = values[0], set(map(type, values))
+        function = _function_for(first)
+        if function in _SCALAR_FUNCTIONS:
+            if all(issubclass(kind, _SCALARS) for kind in kinds):
+                with contextlib.suppress(TypeError, ValueError, RuntimeError, OverflowError):
+                    return Ready(function(values))
+        elif function is not None and function not in _ARRAY_FUNCTIONS and not isinstance(first, torch.Tensor):
+            if type(None) not in kinds:
+                return Ready(function(values, collate_fn_map=stock.default_collate_fn_map))
+        elif function is None and (branch := self._plan_container(values, kinds, field)):
+            return branch
+        return self._plan_arrays(values, kinds, field)
+
+    def _plan_container(self, values: Sequence[Any], kinds: set[type], field: Field) -> Node | None:
+        first, child = values[0], self._rules.child
+        if all(issubclass(kind, Mapping) for kind in kinds):
+            return self._plan_mapping(values, field)
+        if not is_sequence(first) or (len(kinds) > 1 and not all(map(is_sequence, values))):
+            return None
+        # Whether lists are transposed must not depend on their lengths happening to match.
+        if (field.mode == "list" and field.path and isinstance(first, list)) or len(set(map(len, values))) > 1:
+            return None
+        columns = enumerate(zip(*values, strict=True))
+        if is_named_tuple(first):
+            return Branch(first, [self._plan(column, child(field, first._fields[n], n)) for n, column in columns])
+        children = [self._plan(column, child(field, n)) for n, column in columns]
+        return Branch([] if isinstance(first, tuple) else first, children, count=len(values))
+
+    def _plan_mapping(self, values: Sequence[Any], field: Field) -> Node:
+        first = values[0]
+        even = all(value.keys() == first.keys() for value in values)
+        children: dict[Any, Node] = {}
+        keys = first if even else dict.fromkeys(key for value in values for key in value)
+        for key in keys:
+            column = [value[key] if even or key in value else None for value in values]
+            if isinstance(next((entry for entry in column if entry is not None), None), Boxes):
+                for name, entries in _box_fields(column, key, keys).items():
+                    children[name] = self._plan_list(entries, self._rules.child(field, name))
+            else:
+                children[key] = self._plan(column, self._rules.child(field, key))
+        return Branch(first, list(children.values()), list(children))
+
+    def _plan_arrays(self, values: Sequence[Any], kinds: set[type], field: Field) -> Node:
+        """Stack the values if they are all numeric, and list them if not."""
+        first = values[0]
+        plain = kinds in _PLAIN and is_numeric(first) and _function_for(first) in _ARRAY_FUNCTIONS
+        quick = plain and field.mode != "list" and not field.pad_value_is_own
+        # The checks further down cost more than stacking tiny arrays does.
+        if quick and first.nbytes * len(values) <= self._small and (stacked := stack_alike(values)) is not None:
+            return Ready(stacked, [first.shape] * len(values))
+        if not all(issubclass(kind, Volume) for kind in kinds):
+            values_as_arrays = [np.asarray(v) if isinstance(v, int | float | np.generic) else v for v in values]
+            if not all(map(is_numeric, values_as_arrays)):
+                return self._plan_list(values, field)
+            values = values_as_arrays
+        shapes = [tuple(value.shape) for value in values]
+        if field.mode == "list" and any(shapes):
+            return self._plan_list(values, field)
+        if _function_for(values[0]) not in (None, *_ARRAY_FUNCTIONS) or not all(map(is_bare, values)):
+            return Ready(self._stack_with_torch(values, shapes, field), shapes)
+        self._check_shapes(shapes, field)
+        return self._plan_block(Block(values, shapes, field), None)
+
+    def _plan_block(self, block: Block, only: int | None) -> Node:
+        if block.nbytes > self._small or any(isinstance(source, Volume) for source in block.sources):
+            self._blocks.append((block, only))
+            return Large(len(self._blocks) - 1, block.shapes)
+        rows = block.view(np.empty(block.nbytes, np.uint8))
+        for row in range(len(rows)):
+            block.write(rows, row, _read)
+        return Ready(block.tensor(rows if only is None else rows[0, ...]), block.shapes)
+
+    def _plan_list(self, values: Sequence[Any], field: Field) -> Node:
+        entries = [self._plan_entry(value, k, field._replace(mode="list")) for k, value in enumerate(values)]
+        return Listed(entries, [tuple(value.shape) for value in values] if all(map(is_numeric, values)) else None)
+
+    def _plan_entry(self, value: Any, k: int, field: Field) -> Node:
+        """Sample `k`'s value on its own. Arrays are copied, so that editing a batch never edits the dataset."""
+        if isinstance(value, Boxes):
+            fields = value.fields("boxes")
+            value = fields if len(fields) > 1 else fields["boxes"]  # With no key to put them under, columns stay here.
+        if is_numeric(value):
+            shapes = [tuple(value.shape)]
+            return (
+                self._plan_block(Block([value], shapes, field), k) if is_bare(value) else Ready(value.clone(), shapes)
+            )
+        if is_container(value):
+            children = [self._plan_entry(item, k, field) for item in contents(value)]
+            if any(not isinstance(child, Ready) or child.sizes is not None for child in children):
+                return Branch(value, children, list(value) if isinstance(value, Mapping) else None)
+        return Ready(value)
+
+    def _stack_with_torch(self, values: Sequence[Any], shapes: list[Shape], field: Field) -> Any:
+        """Stack tensors that carry more than numbers: a subclass's metadata, a graph, a device."""
+        tensors = [value if isinstance(value, torch.Tensor) else to_tensor(value) for value in values]
+        if field.pads and len(set(shapes)) > 1:
+            self._check_shapes(shapes, field)
+            tensors = [_padded(tensor, largest_shape(shapes), field) for tensor in tensors]
+        try:
+            if (function := _function_for(tensors[0])) is stock.collate_tensor_fn:
+                return torch.stack(tensors)  # That function would use /dev/shm in a worker.
+            return function(tensors, collate_fn_map=stock.default_collate_fn_map)
+        except RuntimeError:
+            self._check_shapes(shapes, field)  # Only now, since a registered function may accept uneven shapes.
+            raise
+
+    def _check_shapes(self, shapes: list[Shape], field: Field) -> None:
+        for k, shape in enumerate(shapes):
+            same_axes = len(shape) == len(shapes[0])
+            if shape == shapes[0] or (same_axes and field.pads):
+                continue
+            ways = (
+                'Pass ragged="pad" (pad to the largest), "bucket" (batch similar shapes, then pad) or "list" (a list '
+                "of tensors) to the DataLoader, or give the samples one shape with vf.Resize, vf.CropOrPad or .patches."
+                if same_axes
+                else 'Padding cannot add axes. Pass ragged="list" to the DataLoader, or reshape the samples.'
+            )
+            alone = (
+                f' For this field alone: ragged={{{field.name!r}: "{"pad" if same_axes else "list"}"}}.'
+                if field.path
+                else ""
+            )
+            raise UsageError(
+                f"Cannot stack {field}: its shape is {shapes[0]} in sample {self._indices[0]}, but {shape} in sample "
+                f"{self._indices[k]}. {ways}{alone}"
+            )
+
+
+class Assembly:
+    """A batch over its buffers. Its large arrays hold nothing of use until every sample has been written."""
+
+    def __init__(self, root: Node, blocks: list[tuple[Block, int | None]], buffers: Sequence[np.ndarray]) -> None:
+        self._root = root
+        self._targets = [
+            (block, only, block.view(buffer)) for (block, only), buffer in zip(blocks, buffers, strict=True)
+        ]
+        self.batch = root.build(
+            [block.tensor(rows if only is None else rows[0, ...]) for block, only, rows in self._targets]
+        )
+
+    @functools.cached_property
+    def shapes(self) -> Any:
+        """The batch's structure, with a `(B, ndim)` tensor of true sizes for each array and None for other fields."""
+        return self._root.shapes()
+
+    def write(self, k: int, render: Render) -> None:
+        """Write sample `k` and its padding, calling `render(volume, out)` for each Volume. Threads may share this."""
+        for block, only, rows in self._targets:
+            if only is None or only == k:
+                block.write(rows, k if only is None else 0, render)
+
+
+def _read(volume: Volume, out: np.ndarray) -> None:
+    volume.read(out=out)
+
+
+def _function_for(value: Any) -> Any:
+    """The function that torch's registry holds for this value, if any. Users may add to it at any time."""
+    registry = stock.default_collate_fn_map
+    if type(value) in registry:
+        return registry[type(value)]
+    return next((function for kind, function in registry.items() if isinstance(value, kind)), None)
+
+
+def _padded(tensor: torch.Tensor, shape: Shape, field: Field) -> torch.Tensor:
+    ends = [amount for axis in reversed(range(len(shape))) for amount in (0, shape[axis] - tensor.shape[axis])]
+    return torch.nn.functional.pad(tensor, ends, value=checked_pad_value(field, tensor.dtype))
+
+
+def _box_fields(column: Sequence[Any], key: Any, taken: Any) -> dict[Any, list[Any]]:
+    """For the corners and for each column of some Boxes, one entry a sample: an array of numbers, or a list."""
+    samples = [boxes.fields(key) if isinstance(boxes, Boxes) else {key: boxes} for boxes in column]
+    fields: dict[Any, list[Any]] = {}
+    for name in dict.fromkeys(name for sample in samples for name in sample):
+        if name != key and name in taken:
+            raise UsageError(f"The field {name!r} has the same name as a column of the boxes in {key!r}. Rename one.")
+        entries = [sample.get(name) for sample in samples]
+        # A table without rows tells nothing of its columns' types, and an empty file not even their names.
+        empty = [
+            isinstance(boxes, Boxes) and not len(sample[key]) for boxes, sample in zip(column, samples, strict=True)
+        ]
+        known = [
+            (is_empty, entry) for is_empty, entry in zip(empty, entries, strict=True) if isinstance(entry, np.ndarray)
+        ]
+        model = min(known, key=lambda pair: pair[0])[1]
+        entries = [model[:0] if is_empty else entry for is_empty, entry in zip(empty, entries, strict=True)]
+        fields[name] = [e.tolist() if isinstance(e, np.ndarray) and not is_numeric(e) else e for e in entries]
+    return fields
