@@ -1,0 +1,151 @@
+"""The gradient of a large batch, computed a few samples at a time."""
+
+import functools
+import gc
+import numbers
+import re
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from voxfeed.batching.split import batch_size, take
+from voxfeed.errors import UsageError
+
+# Only CUDA's allocator has an exception type of its own.
+_OUT_OF_MEMORY = re.compile(
+    r"out of memory|can't allocate memory|not enough memory|_ALLOC_FAILED|bad_alloc|Invalid buffer size", re.I
+)
+_sizes_that_fit: weakref.WeakKeyDictionary[Any, dict[Any, int]] = weakref.WeakKeyDictionary()
+
+
+def accumulate(loss_fn: Callable[[Any], torch.Tensor], batch: Any, size: int | str, scaler: Any = None) -> torch.Tensor:
+    """Add the gradient of the whole batch's mean loss to `.grad`, running `size` samples at a time.
+
+    Args:
+        loss_fn: Takes a part of the batch, with the batch's structure, and returns the mean loss of its samples.
+        batch: A tensor, or a dict, tuple or list of fields. Tensors and lists are split along their first axis.
+        size: Samples in a part. "auto" starts with the whole batch, halves whenever memory runs out, and starts later
+            calls for the same function and model from the size that worked.
+        scaler: A `torch.amp.GradScaler`, to scale the loss before each backward pass.
+
+    Returns:
+        The whole batch's mean loss, detached and unscaled.
+
+    BatchNorm sees only a part, which changes the gradient. GroupNorm, InstanceNorm and LayerNorm do not.
+    """
+    auto = isinstance(size, str) and size == "auto"
+    if not auto and (not isinstance(size, numbers.Integral) or isinstance(size, bool) or int(size) < 1):
+        raise UsageError(f'size={size!r} must be the number of samples in a part, 1 or more, or "auto".')
+    count = batch_size(batch)
+    if count == 0:
+        raise UsageError("The batch has no samples, so it has no mean loss.")
+    remembered, key = _memory_of(loss_fn)
+    step = remembered.get(key, count) if auto else int(size)
+    before = _Gradients() if auto else None
+    losses: list[torch.Tensor] = []
+    start, shrunk = 0, False
+    while start < count:
+        stop = min(start + step, count)
+        part = take(batch, count, slice(start, stop))
+        try:
+            losses.append(_run_part(loss_fn, part, (stop - start) / count, scaler, before))
+            start = stop
+            continue
+        except (MemoryError, RuntimeError) as error:
+            if before is None or not _is_out_of_memory(error):
+                raise
+            if stop - start == 1:
+                before.restore()
+                error.add_note("vf.accumulate ran out of memory on one sample. Use smaller patches or mixed precision.")
+                raise
+        # Outside the handler, so that the traceback no longer holds the failed part's activations.
+        step, shrunk = (stop - start + 1) // 2, True
+        if before.in_backward:  # Some gradients have this part and some do not, and only the start is known.
+            before.restore()
+            start, losses = 0, []
+        gc.collect()
+        torch.cuda.empty_cache()
+    if shrunk:
+        remembered[key] = step
+    return torch.stack(losses).sum()
+
+
+def _run_part(
+    loss_fn: Callable[[Any], Any], part: Any, share: float, scaler: Any, before: "_Gradients | None"
+) -> torch.Tensor:
+    loss = loss_fn(part)
+    if not isinstance(loss, torch.Tensor) or loss.numel() != 1:
+        given = f"a tensor of shape {tuple(loss.shape)}" if isinstance(loss, torch.Tensor) else type(loss).__name__
+        raise UsageError(f"loss_fn must return the part's mean loss as a tensor of one number, but returned {given}.")
+    if not loss.requires_grad:
+        raise UsageError(
+            "The loss has no gradient. Do not detach it, call accumulate under no_grad or freeze every weight."
+        )
+    weighted = loss.reshape(()).to(torch.promote_types(loss.dtype, torch.float32)) * share
+    scaled = weighted if scaler is None else scaler.scale(weighted)
+    if before is None:
+        scaled.backward()
+    else:
+        before.backward(scaled)
+    return weighted.detach()
+
+
+class _Gradients:
+    """The gradients as they were before the first part. After `zero_grad()` they are None, and cost nothing to keep."""
+
+    def __init__(self) -> None:
+        self._saved: dict[torch.Tensor, torch.Tensor | None] = {}
+        self._searched = False
+        self.in_backward = False
+
+    def backward(self, loss: torch.Tensor) -> None:
+        for leaf in self._leaves(loss):
+            if leaf not in self._saved:
+                self._saved[leaf] = None if leaf.grad is None else leaf.grad.detach().clone()
+        self.in_backward = True
+        loss.backward()
+        self.in_backward = False
+
+    def restore(self) -> None:
+        for leaf, saved in self._saved.items():
+            if saved is None or leaf.grad is None or saved.is_sparse:
+                leaf.grad = None if saved is None else saved.clone()
+            else:
+                leaf.grad.copy_(saved)  # In place, since it may be a view of an optimizer's flat buffer.
+        self.in_backward = False
+
+    def _leaves(self, loss: torch.Tensor) -> list[torch.Tensor]:
+        """The tensors whose `.grad` the backward pass may change."""
+        nodes: list[Any] = [loss.grad_fn]
+        seen = {loss.grad_fn, None}
+        for node in nodes:
+            fresh = {after for after, _ in node.next_functions} - seen
+            seen |= fresh
+            nodes += fresh
+        leaves = [node.variable for node in nodes if type(node).__name__ == "AccumulateGrad"]
+        if not self._searched and any("Checkpoint" in type(node).__name__ for node in nodes):
+            # Reentrant checkpointing keeps its weights out of the graph, so every live one has to be noted.
+            leaves += [each for each in gc.get_objects() if issubclass(type(each), torch.nn.Parameter)]
+            self._searched = True
+        return leaves
+
+
+def _is_out_of_memory(error: BaseException) -> bool:
+    return isinstance(error, MemoryError | torch.cuda.OutOfMemoryError) or bool(_OUT_OF_MEMORY.search(str(error)))
+
+
+def _memory_of(loss_fn: Any) -> tuple[dict[Any, int], Any]:
+    """Where this function's size is kept. A lambda is new at every step, but its code and its model are not."""
+    captured = []
+    while isinstance(loss_fn, functools.partial):
+        captured += [*loss_fn.args, *loss_fn.keywords.values()]
+        loss_fn = loss_fn.func
+    code = getattr(loss_fn, "__code__", type(loss_fn))
+    captured += [loss_fn, getattr(loss_fn, "__self__", None)]
+    captured += [value for cell in getattr(loss_fn, "__closure__", None) or () for value in gc.get_referents(cell)]
+    captured += [loss_fn.__globals__.get(name) for name in getattr(code, "co_names", ())]
+    models = (each for each in captured if isinstance(each, torch.nn.Module) and type(each).__hash__ is not None)
+    owner = next((model for model in models if next(model.parameters(), None) is not None), code)
+    return _sizes_that_fit.setdefault(owner, {}), id(code)
