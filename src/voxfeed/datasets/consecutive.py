@@ -1,0 +1,112 @@
+"""Runs of neighbouring samples, each run as one sample."""
+
+import re
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from voxfeed.datasets.columns import codes_of, fingerprints, natural_ranks
+from voxfeed.datasets.fields import RecordStage, as_dict, describe, find_fields, names_in, spellings
+from voxfeed.datasets.selection import filled_column
+from voxfeed.datasets.stage import Draw, Record, Stage
+from voxfeed.datasets.wording import counted, listed, warn
+from voxfeed.errors import UsageError
+from voxfeed.volume.boxes import Boxes
+from voxfeed.volume.opening import concat
+from voxfeed.volume.volume import Volume
+
+if TYPE_CHECKING:
+    from voxfeed.datasets.runner import Runner
+
+_has_year_last = re.compile(r"[0-9]{1,2}([-./ ])(?:[0-9]{1,2}|[A-Za-z]{3,9})\1(?:19|20)[0-9]{2}\b").match
+
+
+def _ranks(parent: Stage, field: str) -> np.ndarray:
+    values = filled_column(parent, field, "consecutive")
+    if len(values) and all(isinstance(value, str) and _has_year_last(value) for value in values):
+        raise UsageError(
+            f"consecutive: {field!r} holds dates such as {values[0]!r}, which do not sort by time. Write them as "
+            "2024-01-31, or match the parts in the pattern and pass order=['year', 'month', 'day']."
+        )
+    return natural_ranks(values)
+
+
+class ConsecutiveStage(RecordStage):
+    """Sample i joins the parent's samples `order[starts[i] : starts[i] + n]`."""
+
+    def __init__(
+        self, parent: Stage, n: int, by: str | Iterable[str] | None = None, order: str | Iterable[str] | None = None
+    ) -> None:
+        if not isinstance(n, int | np.integer) or n < 1:
+            raise UsageError(f"consecutive takes the length of a run, 1 or more, not {n!r}.")
+        self.parents, self.n = (parent,), int(n)
+        by, order = names_in(by), names_in(order)
+        fields = find_fields(parent, by + order, "consecutive")
+        by, order = fields[: len(by)], fields[len(by) :]
+        self.shared = {name for field in by for name in spellings(parent, field)}
+        groups = np.zeros(len(parent), np.int64)
+        if by:  # The folders 1 and 01 are two sensors, so groups go by their exact text.
+            groups = codes_of(fingerprints([filled_column(parent, field, "consecutive") for field in by], str))
+        ranks = [_ranks(parent, field) for field in order]
+        self.order = np.lexsort([*reversed(ranks), groups])
+        if ranks:
+            self._refuse_ties(np.array([groups, *ranks])[:, self.order], order)
+        groups = groups[self.order]
+        last = groups[self.n - 1 :]
+        self.starts = np.flatnonzero(groups[: len(last)] == last)
+        self._report_short_groups(groups)
+
+    def _refuse_ties(self, keys: np.ndarray, order: list[str]) -> None:
+        if len(ties := np.flatnonzero(~np.diff(keys).any(axis=0))):
+            pairs = (" and ".join(describe(self.parents[0], int(i)) for i in self.order[t : t + 2]) for t in ties)
+            raise UsageError(
+                f"consecutive: samples of one group have the same {' and '.join(order)}, so neither comes first: "
+                f"{listed(pairs, len(ties), '; ')}. Add the field that tells them apart to by= or order=."
+            )
+
+    def _report_short_groups(self, groups: np.ndarray) -> None:
+        _, firsts, sizes = np.unique(groups, return_index=True, return_counts=True)
+        if not len(self.starts):
+            raise UsageError(
+                f"consecutive: no run of {self.n} fits, since the largest group has "
+                f"{counted(int(sizes.max(initial=0)), 'sample')}. Lower n, or name fewer fields in by=."
+            )
+        if len(short := self.order[firsts[sizes < self.n]]):
+            samples = listed((describe(self.parents[0], int(index)) for index in short), len(short), "; ")
+            warn(f"consecutive: left out {counted(len(short), 'group')} of under {self.n} samples, from {samples}.")
+
+    def __len__(self) -> int:
+        return len(self.starts)
+
+    def _members(self, index: int) -> list[int]:
+        start = self.starts[index]
+        return self.order[start : start + self.n].tolist()
+
+    def record(self, index: int) -> Record:
+        return self._merged([self.parents[0].record(member) for member in self._members(index)], join_volumes=False)
+
+    def make(self, index: int, draw: Draw, runner: "Runner") -> Record:
+        samples = [as_dict(self.parents[0].make(each, draw, runner), "consecutive") for each in self._members(index)]
+        return self._merged(samples, join_volumes=True)
+
+    def group_starts(self) -> None:
+        return None
+
+    def open_group(self, index: int, draw: Draw, runner: "Runner") -> None:
+        for member in self._members(index):
+            self.parents[0].open_group(member, draw, runner)
+
+    def _merged(self, members: list[Record], join_volumes: bool) -> Record:
+        merged: dict[str, Any] = {}
+        for name in dict.fromkeys(name for member in members for name in member):
+            values: list[Any] = [member.get(name) for member in members]
+            if name in self.shared:
+                merged[name] = values[0]
+            elif join_volumes and all(isinstance(value, Volume) for value in values):
+                merged[name] = concat(values)
+            elif all(isinstance(value, Boxes) for value in values):
+                merged[name] = Boxes.concat(values)
+            else:
+                merged[name] = values
+        return merged

@@ -1,0 +1,212 @@
+"""Path patterns such as "data/{day}/{frame:04d}/*.png": filling them in, and finding what they match."""
+
+import bisect
+import difflib
+import functools
+import os
+import re
+import string
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+from voxfeed.datasets.columns import identity
+from voxfeed.datasets.wording import printable
+from voxfeed.errors import UsageError
+from voxfeed.formats.files import naming_os_errors
+from voxfeed.formats.listing import is_clutter, natural_key
+
+_WILDCARD = re.compile(r"(\*+|\?)")
+_SEPARATOR = re.compile(r"[/\\]" if os.sep == "\\" else "/")
+_WILDCARD_REGEX = {"*": ".*?", "?": "."}
+
+
+class Field(NamedTuple):
+    name: str
+    spec: str
+
+    def text(self, value: Any) -> str:
+        if value is None:
+            raise ValueError(f"{self.name!r} is empty")
+        if self.spec.endswith("d"):
+            if not re.fullmatch("-?[0-9]+", identity(value)):
+                raise ValueError(f"{self.name}={value!r} is not a whole number, which ':{self.spec}' needs")
+            value = int(identity(value))
+        elif self.spec.endswith(("f", "e", "g")):
+            value = float(value)
+        return format(value, self.spec)
+
+
+class Wildcard(NamedTuple):
+    text: str
+
+
+Segment = tuple[str | Field | Wildcard, ...]
+Values = dict[str, str]
+Lister = Callable[[str], list[str]]
+_ANY_DEPTH: Segment = (Wildcard("**"),)
+
+
+def list_folder(folder: str) -> list[str]:
+    """Sorted by code point, so that names with one prefix are found by bisection."""
+    with naming_os_errors(folder):
+        try:
+            return sorted(name for name in os.listdir(folder) if not is_clutter(name))
+        except (FileNotFoundError, NotADirectoryError):
+            return []
+
+
+class Pattern:
+    """`root` ends with a separator, or is empty for an absolute pattern. It is never read as a pattern itself."""
+
+    def __init__(self, text: str | os.PathLike[str], root: str) -> None:
+        if not isinstance(text, str | os.PathLike) or not os.fspath(text):
+            raise UsageError(f"{text!r} is not a pattern. Give a path such as 'scans/{{id}}.nii.gz'.")
+        self.text = os.path.expanduser(text)
+        self.root = root
+        self.segments = _parse(self.text)
+        tokens = [token for segment in self.segments for token in segment]
+        self.fields = list(dict.fromkeys(token.name for token in tokens if isinstance(token, Field)))
+        self.is_wild = any(isinstance(token, Wildcard) for token in tokens)
+
+    def fill(self, values: Mapping[str, Any]) -> str:
+        """The path, with any wildcards left standing. Raises ValueError for a value that does not fit."""
+        return self.absolute(os.sep.join([_filled(segment, values) for segment in self.segments]))
+
+    def absolute(self, path: str) -> str:
+        return path if os.path.isabs(path) or "://" in path else self.root + path
+
+    def matches(self, lister: Lister, values: Mapping[str, Any] | None = None) -> Iterator[tuple[Values, str]]:
+        """The fields and the path of every match; with `values`, of just those that have them."""
+        segments = self.segments if values is None else [_bound(segment, values) for segment in self.segments]
+        return _Walk(segments, lister).matches(self._start(segments), 0, {})
+
+    def matches_anything(self) -> bool:
+        return next(self.matches(list_folder), None) is not None
+
+    def _start(self, segments: list[Segment]) -> str:
+        first = segments[0][0] if segments[0] else os.sep
+        return "" if isinstance(first, str) and os.path.isabs(first + os.sep) else self.root
+
+    def near(self) -> str:
+        """For a pattern that matches nothing: where the matching stops, and what lies there."""
+        for depth in reversed(range(len(self.segments))):
+            start = self._start(self.segments)
+            reached = (path for _, path in _Walk(self.segments[:depth], list_folder).matches(start, 0, {}))
+            folder = next(filter(os.path.isdir, reached), None)
+            if folder is not None:
+                break
+        else:
+            return f"The root, {self.root!r}, is not a folder."
+        names = list_folder(folder)
+        part = "".join(map(_shown, self.segments[depth]))
+        close = difflib.get_close_matches(part, names[:2000], n=3)
+        shown = list(dict.fromkeys(close + sorted(names[:2000], key=natural_key)))[:8]
+        marked = [printable(name) + (os.sep if os.path.isdir(os.path.join(folder, name)) else "") for name in shown]
+        more = f" and {len(names) - len(shown):,} more" if len(names) > len(shown) else ""
+        holds = f"holds {', '.join(marked)}{more}" if names else "is empty"
+        return f"Nothing fits {part!r} in {printable(folder)}, which {holds}."
+
+
+def _parse(text: str) -> list[Segment]:
+    try:
+        pieces = list(string.Formatter().parse(text))
+    except ValueError as error:
+        raise UsageError(f"The pattern {text!r} is malformed: {error}. Write a literal brace twice.") from error
+    segments: list[list[str | Field | Wildcard]] = [[]]
+    for literal, name, spec, conversion in pieces:
+        for position, part in enumerate(_SEPARATOR.split(literal)):
+            if position:
+                segments.append([])
+            for piece in filter(None, _WILDCARD.split(part)):
+                segments[-1].append(Wildcard(piece) if piece[0] in "*?" else piece)
+        if name is not None:
+            if not name or conversion:
+                raise UsageError(f"The pattern {text!r} needs a name in each pair of braces: {{id}} or {{id:05d}}.")
+            segments[-1].append(Field(name, spec or ""))
+    while len(segments) > 1 and not segments[-1]:
+        segments.pop()
+    if tuple(segments[-1]) == _ANY_DEPTH:
+        segments.append([Wildcard("*")])
+    return [tuple(segment) for segment in segments]
+
+
+def _shown(token: str | Field | Wildcard) -> str:
+    return token if isinstance(token, str) else f"{{{token.name}}}" if isinstance(token, Field) else token.text
+
+
+def _bound(segment: Segment, values: Mapping[str, Any]) -> Segment:
+    return tuple([token.text(values[token.name]) if isinstance(token, Field) else token for token in segment])
+
+
+def _filled(segment: Segment, values: Mapping[str, Any]) -> str:
+    return "".join(map(_shown, _bound(segment, values)))
+
+
+@functools.lru_cache(256)
+def _matcher(segment: Segment) -> tuple[Callable[[str], re.Match[str] | None], list[str]]:
+    """Fields take as much as they can and wildcards as little, so "{id}_*" keeps all of "case_01"."""
+    parts: list[str] = []
+    names: list[str] = []
+    for token in segment:
+        if isinstance(token, str):
+            parts.append(re.escape(token))
+        elif isinstance(token, Wildcard):
+            parts.append(_WILDCARD_REGEX[token.text[0]])
+        elif token.name in names:
+            parts.append(f"(?:\\{names.index(token.name) + 1})")
+        else:
+            parts.append("(-?[0-9]+)" if token.spec.endswith("d") else "(.+)")
+            names.append(token.name)
+    return re.compile("".join(parts), re.DOTALL).fullmatch, names
+
+
+class _Walk:
+    def __init__(self, segments: list[Segment], lister: Lister) -> None:
+        self.segments, self.lister = segments, lister
+
+    def matches(self, folder: str, depth: int, found: Values) -> Iterator[tuple[Values, str]]:
+        """`folder` ends with a separator, or is empty at the start of an absolute path."""
+        if depth == len(self.segments):
+            yield found, folder
+        elif self.segments[depth] == _ANY_DEPTH:
+            for inner in self._below(folder, frozenset()):
+                yield from self.matches(inner, depth + 1, found)
+        elif depth == len(self.segments) - 1:
+            yield from self._step(folder, self.segments[depth], found)
+        else:
+            for values, path in self._step(folder, self.segments[depth], found):
+                yield from self.matches(path + os.sep, depth + 1, values)
+
+    def _step(self, folder: str, segment: Segment, found: Values) -> Iterator[tuple[Values, str]]:
+        # A field seen in an outer folder is plain text here; ':05d' may spell it otherwise.
+        segment = tuple([_known(token, found) for token in segment])
+        literal = 0
+        while literal < len(segment) and isinstance(segment[literal], str):
+            literal += 1
+        prefix = "".join(map(_shown, segment[:literal]))
+        if literal == len(segment):
+            if os.path.lexists(folder + prefix or os.sep):
+                yield found, folder + prefix
+            return
+        match, fields = _matcher(segment[literal:])
+        names = self.lister(folder)
+        for name in names[bisect.bisect_left(names, prefix) : bisect.bisect_left(names, prefix + "\U0010ffff")]:
+            if matched := match(name[len(prefix) :]):
+                yield (found | dict(zip(fields, matched.groups(), strict=True)) if fields else found), folder + name
+
+    def _below(self, folder: str, outer: frozenset[str]) -> Iterator[str]:
+        real = os.path.realpath(folder)
+        if real not in outer:  # A link back to an outer folder would never end.
+            yield folder
+            for name in self.lister(folder):
+                if os.path.isdir(folder + name):
+                    yield from self._below(folder + name + os.sep, outer | {real})
+
+
+def _known(token: str | Field | Wildcard, found: Values) -> str | Field | Wildcard:
+    if not isinstance(token, Field) or token.name not in found:
+        return token
+    try:
+        return token.text(found[token.name])
+    except ValueError:
+        return "\0"  # No name holds this, so a value that does not fit the format matches nothing.

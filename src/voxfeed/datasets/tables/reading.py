@@ -1,0 +1,34 @@
+"""Reads any table. Content decides the format, not the suffix."""
+
+import os
+from typing import Any
+
+from voxfeed.datasets.tables.delimited import read_delimited
+from voxfeed.datasets.tables.frames import read_frame, read_parquet
+from voxfeed.datasets.tables.table import Table, Wanted
+from voxfeed.datasets.tables.workbook import read_workbook
+from voxfeed.datasets.wording import printable
+from voxfeed.errors import ReadError
+from voxfeed.formats.files import naming_os_errors
+
+_REFUSED = {
+    b"\xd0\xcf\x11\xe0": "is an old or password-protected Excel file. Save it as xlsx or CSV, without a password.",
+    b"\x1f\x8b": "is compressed. Unpack it, or read it with pandas or polars and pass the frame.",
+}
+
+
+def read_table(source: Any, wanted: Wanted) -> Table:
+    if not isinstance(source, str | os.PathLike):
+        return read_frame(source)
+    path = os.path.expanduser(source)
+    name = path if path.isprintable() else printable(path)
+    with naming_os_errors(name), open(path, "rb", buffering=0) as stream:
+        data = stream.read()
+    if data.startswith(b"PAR1") and b"\0" in data:
+        return read_parquet(name, data)
+    if data.startswith(b"PK\3\4"):
+        return read_workbook(name, data, wanted)
+    for mark, reason in _REFUSED.items():
+        if data.startswith(mark):
+            raise ReadError(f"{name}: this {reason}")
+    return read_delimited(name, data, wanted)
