@@ -1,16 +1,30 @@
-"""Every use of tensorstore: how stores are addressed, a bounded set of open arrays, and the guard against forks."""
+"""Every use of tensorstore: how stores are addressed, a bounded set of open arrays, and the guard against forks.
+
+tensorstore aborts a child that uses it after a fork of a process in which its threads have started. Describing an
+array starts none, so a process that has only opened stores can still fork.
+"""
 
 import functools
 import os
 from types import ModuleType
-from typing import Any
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from voxfeed.errors import ReadError
 from voxfeed.formats.files import File
 from voxfeed.formats.reader import require
 
 _OPEN_ARRAYS = 256
-_used_by: int | None = None  # the process that started tensorstore's threads
+_started_in: int | None = None
+
+
+class ArrayAt(NamedTuple):
+    """A Zarr array, as it was when its metadata was first seen."""
+
+    location: str
+    version: int
+    metadata: File
 
 
 def kvstore(location: str) -> dict[str, Any]:
@@ -18,34 +32,45 @@ def kvstore(location: str) -> dict[str, Any]:
     return {"driver": "file", "path": os.path.join(location, "")}
 
 
-def library(name: str) -> ModuleType:
-    global _used_by
-    if _used_by not in (None, os.getpid()):
-        raise ReadError(
-            f"{name}: Zarr cannot be used in a process forked from one that has used it, as tensorstore would abort. "
-            'Use vf.DataLoader, or give torch\'s DataLoader multiprocessing_context="spawn".'
-        )
-    module = require("tensorstore", name)
-    _used_by = os.getpid()
-    return module
+def describe(name: str, array: ArrayAt, metadata: dict[str, Any]) -> Any:
+    """A `tensorstore.Spec` with the shape, dtype and chunk layout."""
+    return require("tensorstore", name).Spec(_spec(array.location, array.version) | {"metadata": metadata})
 
 
-def array(name: str, location: str, driver: str, metadata: File) -> Any:
-    """The open array whose metadata is that file, as it was when first seen."""
-    return _open(library(name), location, driver, metadata)
+def read_into(name: str, array: ArrayAt, window: tuple[slice, ...], out: np.ndarray) -> None:
+    """Decodes straight into `out`, which may be strided."""
+    tensorstore = _started(name)
+    part = _open(tensorstore, array)[window].translate_to[0]
+    target = out.view(bool) if part.dtype.name == "bool" else out
+    tensorstore.array(target, context=_context(tensorstore), copy=False, write=True).write(part).result()
 
 
 def create(name: str, location: str, metadata: dict[str, Any]) -> Any:
     """A new Zarr v2 array."""
-    tensorstore = library(name)
-    spec = {"driver": "zarr", "kvstore": kvstore(location), "metadata": metadata}
+    tensorstore = _started(name)
     # Nothing sees the store until it is renamed, so each chunk need not be flushed to disk on its own.
-    return tensorstore.open(spec, create=True, context=tensorstore.Context({"file_io_sync": False})).result()
+    context = tensorstore.Context({"file_io_sync": False})
+    return tensorstore.open(_spec(location, 2) | {"metadata": metadata}, create=True, context=context).result()
+
+
+def _spec(location: str, version: int) -> dict[str, Any]:
+    return {"driver": "zarr3" if version == 3 else "zarr", "kvstore": kvstore(location)}
+
+
+def _started(name: str) -> ModuleType:
+    global _started_in
+    if _started_in not in (None, os.getpid()):
+        raise ReadError(
+            f"{name}: Zarr cannot be used in a process forked from one that has read or written it. "
+            'Use vf.DataLoader, or give torch\'s DataLoader multiprocessing_context="spawn".'
+        )
+    _started_in = os.getpid()
+    return require("tensorstore", name)
 
 
 @functools.lru_cache(_OPEN_ARRAYS)
-def _open(tensorstore: ModuleType, location: str, driver: str, metadata: File) -> Any:
-    spec = {"driver": driver, "kvstore": kvstore(location)}
+def _open(tensorstore: ModuleType, array: ArrayAt) -> Any:
+    spec = _spec(array.location, array.version)
     return tensorstore.open(spec, open=True, read=True, write=False, context=_context(tensorstore)).result()
 
 

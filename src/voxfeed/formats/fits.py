@@ -1,0 +1,186 @@
+"""FITS images and cubes: plain, tile-compressed (`.fz`) or gzipped.
+
+`key=` picks an HDU by number or name. Without it, the primary image is read, or else the only image, or else the only
+one named SCI. BSCALE and BZERO are applied as astropy applies them: the conventions for unsigned integers keep an
+integer type; other scaled values, and integers with a BLANK, become floats, with NaN for BLANK. Rows stay in file
+order, and axes beyond the third go to C. World coordinates are not turned into an affine.
+
+Plain data is read by window and tiles in groups. A gzipped file is inflated whole, and cannot also be tile-compressed.
+A header may be 16 MiB long. Needs astropy.
+"""
+
+import contextlib
+import math
+import warnings
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from voxfeed.errors import ReadError
+from voxfeed.formats.axes import Axes
+from voxfeed.formats.files import File
+from voxfeed.formats.fits_tiles import TiledImage
+from voxfeed.formats.inflate import GZIP_MAGIC, MOST_DEFLATE_RATIO, inflate_head, inflating
+from voxfeed.formats.keys import choose_a_key, no_such_key
+from voxfeed.formats.packed import PackedArray, Part
+from voxfeed.formats.reader import Header, Options, Reader, Source, require
+from voxfeed.formats.windows import Window
+from voxfeed.memory.sizes import KIB, MIB
+
+_MAGIC = b"SIMPLE  ="
+_BLOCK, _CARD = 2880, 80
+_LONGEST_HEADER = 16 * MIB
+_TYPES = {8: "u1", 16: ">i2", 32: ">i4", 64: ">i8", -32: ">f4", -64: ">f8"}
+_KEPT_CARDS = ("EXTNAME", "OBJECT", "BUNIT", "BLANK", "DATE-OBS", "EXPTIME", "FILTER")
+_SCALED_AT_ONCE = 16 * KIB
+
+
+class _Hdu(NamedTuple):
+    number: int
+    cards: Any
+    offset: int  # of the data, once inflated
+
+    @property
+    def tiled(self) -> bool:
+        return self.cards.get("ZIMAGE") is True
+
+    @property
+    def label(self) -> str:
+        return str(self.cards.get("EXTNAME", "" if self.number else "PRIMARY")).strip().upper()
+
+    @property
+    def is_image(self) -> bool:
+        shape = _shape(self.cards, "ZNAXIS" if self.tiled else "NAXIS")
+        return (self.tiled or self.cards.get("XTENSION", "IMAGE") == "IMAGE") and len(shape) >= 2 and all(shape)
+
+
+class FitsReader(Reader):
+    @classmethod
+    def open(cls, source: Source, options: Options) -> Reader | None:
+        if source.file is None:
+            return None
+        gzipped = source.head.startswith(GZIP_MAGIC + b"\x08")
+        head = inflate_head(source.file, 0, len(_MAGIC)) if gzipped else source.head
+        return cls(source.name, source.file, gzipped, options) if head.startswith(_MAGIC) else None
+
+    def __init__(self, name: str, file: File, gzipped: bool, options: Options) -> None:
+        self.name, self.files = name, (file,)
+        with _forward(file, gzipped) as (read, skip), warnings.catch_warnings(action="ignore"):
+            hdu = _select(name, _hdus(name, read, skip), options.key)
+            prefix = "Z" if hdu.tiled else ""
+            axes = Axes(name, _shape(hdu.cards, f"{prefix}NAXIS"), options.axes)
+            stored = np.dtype(_TYPES[hdu.cards[f"{prefix}BITPIX"]])
+            self._data: PackedArray | TiledImage
+            if not hdu.tiled:
+                part = _gzipped_part(file, hdu) if gzipped else Part(file, hdu.offset)
+                self._data = PackedArray(name, axes, stored, "gzip" if gzipped else "raw", [part])
+            elif gzipped:
+                raise ReadError(f"{name}: is tile-compressed and then gzipped. Run gunzip on it first.")
+            else:
+                self._data = TiledImage(file, hdu.number, hdu.cards, hdu.offset, axes, stored)
+            self._scaling = _Scaling(hdu.cards, self._data.dtype)
+            kept = {card: hdu.cards[card] for card in _KEPT_CARDS if isinstance(hdu.cards.get(card), str | int | float)}
+        meta = {"format": "fits", "hdu": hdu.number} | kept
+        scratch = self._data.scratch + 16 * _SCALED_AT_ONCE
+        self.header = Header(
+            axes.shape, self._scaling.dtype, axes.planar, meta=meta, unit=self._data.unit, scratch=scratch
+        )
+
+    def fill(self, window: Window, out: np.ndarray) -> None:
+        # Stored values are never wider than scaled ones, so they can wait at the end of `out`.
+        stored = out.reshape(-1).view(self._data.dtype)[-out.size :]
+        self._data.fill(window, stored.reshape(out.shape))
+        self._scaling.apply(stored, out.reshape(-1))
+
+
+class _Scaling:
+    def __init__(self, cards: Any, stored: np.dtype) -> None:
+        self._scale, self._zero = cards.get("BSCALE", 1), cards.get("BZERO", 0)
+        blank = cards.get("BLANK")
+        self._blank = blank if isinstance(blank, int) and stored.kind != "f" else None
+        sign_bit = {"u": -128, "i": 1 << (8 * stored.itemsize - 1)}.get(stored.kind)
+        self._flips_sign = self._scale == 1 and self._zero == sign_bit
+        self._changes = (self._scale, self._zero, self._blank) != (1, 0, None)
+        self.dtype = stored
+        if self._flips_sign:
+            self.dtype = np.dtype("i1" if stored.kind == "u" else f"u{stored.itemsize}")
+        elif self._changes and stored.kind != "f":
+            self.dtype = np.dtype(np.float32 if stored.itemsize <= 2 else np.float64)
+
+    def apply(self, stored: np.ndarray, out: np.ndarray) -> None:
+        if self._flips_sign:
+            out ^= out.dtype.type(self._zero)
+        elif self._changes:
+            for start in range(0, len(out), _SCALED_AT_ONCE):
+                block = slice(start, start + _SCALED_AT_ONCE)
+                values = stored[block].astype(np.float64)
+                if self._blank is not None:
+                    values[stored[block] == self._blank] = np.nan
+                values *= self._scale
+                values += self._zero
+                out[block] = values
+
+
+Take, Skip = Callable[[int], bytes], Callable[[int], Any]
+
+
+@contextlib.contextmanager
+def _forward(file: File, gzipped: bool) -> Iterator[tuple[Take, Skip]]:
+    if gzipped:
+        with inflating(file, 0) as inflater:
+            yield inflater.read, inflater.skip
+    else:
+        with file.open() as stream:
+            yield stream.read, lambda count: stream.seek(min(count, file.size), 1)
+
+
+def _shape(cards: Any, field: str) -> tuple[int, ...]:
+    return tuple(int(cards[f"{field}{axis}"]) for axis in range(cards[field], 0, -1))
+
+
+def _data_bytes(cards: Any) -> int:
+    shape = _shape(cards, "NAXIS")
+    values = math.prod(shape[:-1] if cards.get("GROUPS") else shape) if shape else 0
+    return abs(cards["BITPIX"]) // 8 * cards.get("GCOUNT", 1) * (cards.get("PCOUNT", 0) + values)
+
+
+def _hdus(name: str, read: Take, skip: Skip) -> Iterator[_Hdu]:
+    """Each header is parsed by astropy. Its own search would read a damaged file to the end, or inflate it twice."""
+    parse = require("astropy.io.fits", name).Header.fromstring
+    offset = number = 0
+    while (block := read(_BLOCK)).startswith(b"XTENSION" if number else _MAGIC):
+        blocks = [block]
+        while not any(block[at : at + 8].rstrip(b" \0") == b"END" for at in range(0, len(block), _CARD)):
+            blocks.append(block := read(_BLOCK))
+            if not block or len(blocks) * _BLOCK > _LONGEST_HEADER:
+                raise ReadError(f"{name}: a header has no END within 16 MiB. If the file is truncated, copy it again.")
+        offset += len(blocks) * _BLOCK
+        hdu = _Hdu(number, parse(b"".join(blocks).replace(b"\0", b" ").decode("ascii", "replace")), offset)
+        yield hdu
+        padded = max(0, -(-_data_bytes(hdu.cards) // _BLOCK) * _BLOCK)
+        skip(padded)
+        offset, number = offset + padded, number + 1
+
+
+def _select(name: str, hdus: Iterator[_Hdu], key: str | int | None) -> _Hdu:
+    images = []
+    for hdu in hdus:
+        if hdu.is_image:
+            if hdu.number == (key or 0):
+                return hdu
+            images.append(hdu)
+    labels = [hdu.label for hdu in images]
+    keys = [hdu.label if hdu.label and labels.count(hdu.label) == 1 else hdu.number for hdu in images]
+    named = [hdu for hdu in images if hdu.label == ("SCI" if key is None else str(key).upper())]
+    if key is not None and not named:
+        raise no_such_key(name, key, keys)
+    if len(matches := named or images) != 1:
+        raise choose_a_key(name, keys)
+    return matches[0]
+
+
+def _gzipped_part(file: File, hdu: _Hdu) -> Part:
+    """Other HDUs may follow the image if the file says that it has extensions. Otherwise only padding may."""
+    extended = hdu.number or hdu.cards.get("EXTEND")
+    return Part(file, 0, hdu.offset, spare=MOST_DEFLATE_RATIO * file.size if extended else _BLOCK)

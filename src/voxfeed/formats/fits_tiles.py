@@ -1,0 +1,56 @@
+"""A tile-compressed FITS image, decoded by astropy."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from voxfeed.errors import ReadError
+from voxfeed.formats.axes import Axes
+from voxfeed.formats.files import File
+from voxfeed.formats.inflate import MOST_DEFLATE_RATIO
+from voxfeed.formats.reader import naming_errors, require
+from voxfeed.formats.units import chunk_bytes, grouped
+from voxfeed.formats.windows import Window
+from voxfeed.memory.sizes import MIB
+
+# astropy loads the whole compressed table for any tile, so an image is cut into few units.
+_MOST_UNITS = 16
+_SMALLEST_UNIT = 4 * MIB
+_MOST_PIXELS_A_BYTE = {"PLIO_1": 1 << 20, "HCOMPRESS_1": 1 << 20}
+
+
+class TiledImage:
+    """Gives stored values, before BSCALE and BZERO."""
+
+    def __init__(self, file: File, number: int, cards: Any, offset: int, axes: Axes, dtype: np.dtype) -> None:
+        self._file, self._number, self._axes = file, number, axes
+        self.dtype = dtype.newbyteorder("=")
+        shape = axes.stored_shape
+        tile = tuple(cards.get(f"ZTILE{axis}", shape[-1] if axis == 1 else 1) for axis in range(len(shape), 0, -1))
+        table_bytes = cards["NAXIS1"] * cards["NAXIS2"] + cards["PCOUNT"]
+        file.require(offset + table_bytes)
+        tiles = math.prod(-(-n // t) for n, t in zip(shape, tile, strict=True))
+        most = table_bytes * _MOST_PIXELS_A_BYTE.get(cards["ZCMPTYPE"], MOST_DEFLATE_RATIO)
+        if tiles != cards["NAXIS2"] or math.prod(shape) > most:
+            raise ReadError(
+                f"{file.path}: its header declares shape {shape}, which its {cards['NAXIS2']:,} compressed tiles "
+                "cannot hold. The file is damaged. Copy or download it again."
+            )
+        chunk_bytes(file.path, tuple(map(min, tile, shape)), dtype.itemsize)
+        least = max(_SMALLEST_UNIT, math.prod(shape) * dtype.itemsize // _MOST_UNITS)
+        self.unit = grouped(axes.unit(tile), axes.shape, dtype.itemsize, least)
+        tile_scratch = 48 * math.prod(map(min, tile, shape))  # quantised values pass through float64 several times
+        self.scratch = 3 * table_bytes + 2 * math.prod(self.unit) * dtype.itemsize + tile_scratch + MIB
+
+    def fill(self, window: Window, out: np.ndarray) -> None:
+        fits = require("astropy.io.fits", self._file.path)
+        options = {"memmap": False, "do_not_scale_image_data": True, "uint": False, "ignore_blank": True}
+        with (
+            naming_errors(self._file.path),
+            self._file.open() as stream,
+            fits.open(stream, closed=False, **options) as hdus,
+        ):
+            for stored, target in self._axes.pieces(window, out):
+                np.copyto(target, hdus[self._number].section[stored], casting="equiv")
+            hdus.close(closed=False)
