@@ -35,7 +35,7 @@ def arrange(choice: Choice) -> Stack:
     orientation = first.orientation or _AXIAL
     normal = np.array(normal_of(orientation))
     pixel_spacing = first.pixel_spacing or (1.0, 1.0)
-    step = normal * (abs(first.thickness[0]) or 1.0 if first.thickness else 1.0)
+    step = normal * (abs(first.thickness[0]) if any(first.thickness[:1]) else 1.0)
     places = _by_position(slices, normal, min(pixel_spacing)) if first.position else []
     affine = None
     if len(places) > 1 or (places and first.orientation):
@@ -51,13 +51,7 @@ def arrange(choice: Choice) -> Stack:
     else:
         channels = _without_positions(choice, slices)
     encodings: dict[Any, int] = {}
-    planes = [
-        (one.number, encodings.setdefault(one.image.encoding, len(encodings)), *one.frame[:2], *one.frame[6:8])
-        if one
-        else (ABSENT, 0, 0, 0, 1.0, 0.0)
-        for channel in channels
-        for one in channel
-    ]
+    planes = [_plane(one, encodings) for channel in channels for one in channel]
     return Stack(
         len(channels[0]),
         [float(step @ normal), *pixel_spacing],
@@ -67,6 +61,13 @@ def arrange(choice: Choice) -> Stack:
         [list(row) for row in zip(*planes, strict=True)],
         choice.left_out,
     )
+
+
+def _plane(one: Slice | None, encodings: dict[Any, int]) -> tuple[float, ...]:
+    if one is None:
+        return ABSENT, 0, 0, 0, 1.0, 0.0
+    encoding, frame = encodings.setdefault(one.image.encoding, len(encodings)), one.frame
+    return one.number, encoding, frame.start, frame.length, frame.slope, frame.intercept
 
 
 def _by_rank(slices: list[Slice]) -> list[Slice]:
@@ -163,7 +164,7 @@ def _refuse_ambiguous(choice: Choice, place: list[Slice]) -> None:
         limit = max(min(a.frame.pixel_spacing or (1.0,)) / 2, 2 * _ROUNDING)
         if max([abs(p - q) for p, q in zip(a.frame.position, b.frame.position, strict=True)]) > limit:
             cause = "lie side by side in one plane"
-        elif a.number != b.number and (a.image.rank, a.frame[8:]) == (b.image.rank, b.frame[8:]) and a.image.rank[-1]:
+        elif a.number != b.number and a.image.rank[-1] and _identifying(a) == _identifying(b):
             cause = "differ, but have the same position and InstanceNumber"
         else:
             continue
@@ -171,6 +172,10 @@ def _refuse_ambiguous(choice: Choice, place: list[Slice]) -> None:
             f"{choice.source.name}: {_name(choice, a)} and {_name(choice, b)} {cause}, so they are not of one volume. "
             "Open a list of the files that you want."
         )
+
+
+def _identifying(one: Slice) -> tuple:
+    return one.image.rank, one.frame.segment, one.frame.time, one.frame.echo, one.frame.contrast
 
 
 def _incomplete(choice: Choice, cause: str, place: list[Slice]) -> ReadError:

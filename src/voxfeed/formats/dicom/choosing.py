@@ -1,5 +1,6 @@
 """Which files of a source make the volume, and which are left out."""
 
+import functools
 import os
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
@@ -66,16 +67,20 @@ class Choice:
         for number, image in enumerate(self._images):
             if not image.series:
                 self._refuse_problem(number)
-        foreign = [self.files[number].path for number in self._of_kind("foreign")]
-        slices = [self.files[number].path for number in self._of_kind("image")] if foreign else []
-        patterns = {(os.path.dirname(path), name_pattern(path)) for path in slices}
-        for path in foreign:
-            named_like_slice = (os.path.dirname(path), name_pattern(path)) in patterns
-            if self.source.listed or named_like_slice or path.lower().endswith(DICOM_SUFFIXES):
+        for path in [self.files[number].path for number in self._of_kind("foreign")]:
+            if self.source.listed or self._is_named_like_slice(path) or path.lower().endswith(DICOM_SUFFIXES):
                 raise ReadError(
                     f"{path}: stands among DICOM slices and is not DICOM, so it is truncated, damaged or out of "
                     "place. Copy it again, or remove it."
                 )
+
+    @functools.cached_property
+    def _slice_names(self) -> set[tuple[str, str]]:
+        paths = [self.files[number].path for number in self._of_kind("image")]
+        return {(os.path.dirname(path), name_pattern(path)) for path in paths}
+
+    def _is_named_like_slice(self, path: str) -> bool:
+        return (os.path.dirname(path), name_pattern(path)) in self._slice_names
 
     def _one_series(self, series: dict[str, list[int]]) -> tuple[list[int], str]:
         """The files of the series that `series=` names, and what follows its "#"."""
@@ -127,7 +132,8 @@ class Choice:
         return _Label(uid, series_number, description, modality)
 
     def _without_duplicates(self, numbers: list[int]) -> list[int]:
-        kept, alike = [], {}  # type: ignore[var-annotated]
+        kept: list[int] = []
+        alike: dict[tuple, list[int]] = {}
         for number in numbers:
             image = self._images[number]
             placed = image.frames[0].position and image.rank[-1]  # then a copy under a new UID is known too
@@ -184,9 +190,11 @@ class Choice:
         for number in self._of_kind("stripped"):
             image = self._images[number]
             if image.series == series:
-                if image.frames[0].position not in positions | {()} and not self.options.allow_uneven:
+                position, path = image.frames[0].position, self.files[number].path
+                needed = position not in positions if position else self._is_named_like_slice(path)
+                if needed and not self.options.allow_uneven:
                     raise ReadError(
-                        f"{self.files[number].path}: is a slice of the series and ends before its pixels, so it is "
+                        f"{path}: is a slice of the series and ends before its pixels, so it is "
                         "truncated. Copy it again, or pass allow_uneven=True to leave it out."
                     )
                 self.left_out.setdefault("stripped", []).append(number)

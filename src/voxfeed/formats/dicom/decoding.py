@@ -64,7 +64,7 @@ def read_frame(
     else:
         # A JPEG that names its own colour space is right more often than the DICOM header around it.
         head = packed[: frame_header + 19]
-        named = b"JFIF\0" in head or b"Adobe" in head or head[frame_header + 10 :: 3].upper() == b"RGB"
+        named = b"JFIF\0" in head or b"\x0eAdobe" in head or head[frame_header + 10 :: 3].upper() == b"RGB"
         space = None if named else "YCbCr" if is_ybr else "RGB"
         pixels, is_ybr = imagecodecs.jpeg8_decode(packed, colorspace=space, outcolorspace="RGB"), False
     if pixels.itemsize > encoding.dtype.itemsize:

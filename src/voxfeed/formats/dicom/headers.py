@@ -11,7 +11,7 @@ from voxfeed.formats.dicom.elements import TRUNCATED, Elements, Unreadable, Valu
 from voxfeed.formats.dicom.encoding import Encoding, encoding_of, frame_spans, unsigned
 from voxfeed.formats.files import File
 
-FRAME_COUNT_LIMIT = 1_000_000
+FRAME_COUNT_LIMIT = 200_000
 Numbers = tuple[float, ...]
 
 
@@ -110,6 +110,7 @@ def _frames(values: Values, order: str, spans: list[tuple[int, int]]) -> list[Fr
     if b"RECON TOMO" in values.get(tags.IMAGE_TYPE, b""):  # nuclear medicine keeps its geometry with the detector
         common |= _flattened(values.get(tags.DETECTORS, []))
     own = [_flattened([item]) for item in values.get(tags.FRAME_GROUPS, [])] or [{}] * len(spans)
+    own = own[:1] if len(spans) == 1 else own  # tools that keep the first frame leave the others' descriptions
     if len(own) != len(spans):
         raise Unreadable(f"it holds {len(spans):,} frames and describes {len(own):,}. Export it again")
     frames = [_frame(common | one, order, *span) for one, span in zip(own, spans, strict=True)]

@@ -21,7 +21,7 @@ from voxfeed.formats.inflate import INFLATE_SCRATCH
 from voxfeed.formats.listing import some_names
 from voxfeed.formats.raw import RAW_SCRATCH, RawPlanes
 from voxfeed.formats.reader import Header, Options, Reader, Source, naming_errors
-from voxfeed.formats.windows import Shape, Window, relative, size_of, tiles, whole
+from voxfeed.formats.windows import Shape, Window, relative, tiles, whole
 
 _PALETTE = "PALETTE COLOR"
 
@@ -66,10 +66,9 @@ class DicomReader(Reader):
             self._raw = RawPlanes(
                 [file for file in self._plane_files if file], (table[2] // 8).tolist(), shape[2:], stored
             )
-        self._identity = values.is_identity(*self._rescales) and dtype == first.dtype and not first.lut
-        self._in_place = self._identity or (
-            dtype.kind != "f" and dtype.itemsize == first.dtype.itemsize and not first.lut
-        )
+        unchanged = values.is_identity(*self._rescales) and all(e.dtype == dtype and not e.lut for e in encodings)
+        self._identity = unchanged or bool(self._palettes)
+        self._in_place = dtype.itemsize >= first.dtype.itemsize and not first.lut
         unit, scratch = self._costs(shape)
         photometric = "RGB" if first.photometric.startswith("YBR") else first.photometric
         self.header = Header(
@@ -84,7 +83,8 @@ class DicomReader(Reader):
         )
 
     def _read_palettes(self) -> dict[File, np.ndarray]:
-        palettes, distinct = {}, {}  # type: ignore[var-annotated]
+        palettes: dict[File, np.ndarray] = {}
+        distinct: dict[bytes, np.ndarray] = {}
         for file in self.files:
             with naming_errors(file.path):
                 palette = decoding.read_palette(file, self._encodings[0])
@@ -124,7 +124,10 @@ class DicomReader(Reader):
         encoding = self._encodings[0]
         for tile in [window] if self._in_place else tiles(window, values.TILE_VOXELS):
             target = out[relative(tile, window)]
-            stored = target.view(encoding.dtype) if self._in_place else np.empty(size_of(tile), encoding.dtype)
+            if self._in_place:  # stored values wait at the end of `out`, and widen towards its start
+                stored = target.reshape(-1).view(encoding.dtype)[-target.size :].reshape(target.shape)
+            else:
+                stored = np.empty(target.shape, encoding.dtype)
             raw.read(tile[0], tile[1], tile[2], stored)
             values.keep_stored_bits(stored, encoding)
             if not self._identity:
@@ -144,8 +147,11 @@ class DicomReader(Reader):
             if self._palettes:
                 stored = self._palettes[file].take(stored[0], axis=1, mode="clip")
         stored = decoding.to_grey(stored) if len(stored) > len(out) == 1 else stored[: len(out)]
-        for tile in tiles(whole(out.shape), values.TILE_VOXELS):
-            self._convert(stored[tile], number, slice(plane, plane + 1), out[tile])
+        if self._identity:
+            out[...] = stored
+            return
+        for sample, tile in itertools.product(range(len(out)), tiles(whole(out.shape[1:]), values.TILE_VOXELS)):
+            self._convert(stored[sample][tile], number, slice(plane, plane + 1), out[sample][tile])
 
     def _convert(self, stored: np.ndarray, number: int, planes: slice, out: np.ndarray) -> None:
         if (lut := self._luts[number]) is not None:

@@ -7,7 +7,7 @@ import numpy as np
 from voxfeed.formats.dicom.encoding import Encoding
 
 TILE_VOXELS = 64 * 1024
-# For each voxel of a tile: its stored value, a float64 or an index, and a looked-up value.
+# For each voxel of a tile: its stored value, an index, and a looked-up value.
 TILE_SCRATCH = 20 * TILE_VOXELS
 _INTEGERS = [np.iinfo(name) for name in ("u1", "i1", "u2", "i2", "u4", "i4", "i8")]
 
@@ -59,19 +59,8 @@ def look_up(stored: np.ndarray, encoding: Encoding, lut: np.ndarray) -> np.ndarr
 
 
 def rescale(stored: np.ndarray, slopes: np.ndarray, intercepts: np.ndarray, out: np.ndarray) -> None:
-    """One slope and intercept for each index of the first axis. An integer `out` may share memory with `stored`."""
-    if (slopes == slopes[0]).all() and (intercepts == intercepts[0]).all():
-        slopes, intercepts = slopes[:1], intercepts[:1]
-    slopes, intercepts = slopes.reshape(-1, 1, 1), intercepts.reshape(-1, 1, 1)
-    if out.dtype.kind == "f" and not is_identity(slopes, intercepts):
-        exact = stored * slopes
-        exact += intercepts
-        out[...] = exact
-        return
-    if not np.may_share_memory(stored, out):
-        out[...] = stored
-    # The results fit the dtype, so arithmetic that wraps around on the way is still exact.
-    if (slopes != 1).any():
-        out *= slopes.astype(np.int64).astype(out.dtype)
-    if intercepts.any():
-        out += intercepts.astype(np.int64).astype(out.dtype)
+    """One slope and intercept for each plane of a C-contiguous `out`, whose last bytes `stored` may be."""
+    from voxfeed.kernels.rescale import rescale_planes
+
+    flat = np.ascontiguousarray(stored).reshape(len(slopes), -1)
+    rescale_planes(flat, slopes, intercepts, out.reshape(flat.shape))

@@ -1,0 +1,75 @@
+"""Writes DICOM files with pydicom, and with encoders other than the decoders under test where there are any."""
+
+import numpy as np
+import pydicom
+from pydicom import uid
+from pydicom.dataset import Dataset, FileMetaDataset
+
+SERIES = "1.2.826.0.1.3680043.8.498.1"
+PATIENT = "Zebedee^Quux"
+
+
+def item(**elements):
+    dataset = Dataset()
+    for keyword, value in elements.items():
+        if value is not None:
+            setattr(dataset, keyword, value)
+    return dataset
+
+
+def image(pixels, syntax=uid.ExplicitVRLittleEndian, **elements):
+    """A data set of (rows, columns) or (frames, rows, columns) pixels. An element given as None is left out."""
+    stored = pixels.astype(pixels.dtype.newbyteorder(">" if syntax == uid.ExplicitVRBigEndian else "<"))
+    bits = elements.get("BitsStored", pixels.itemsize * 8)
+    defaults = {
+        "SOPClassUID": uid.CTImageStorage,
+        "SOPInstanceUID": uid.generate_uid(),
+        "SeriesInstanceUID": SERIES,
+        "SeriesNumber": 3,
+        "SeriesDescription": "Knee left",
+        "Modality": "CT",
+        "PatientName": PATIENT,
+        "ImageType": ["ORIGINAL", "PRIMARY"],
+        "ImageOrientationPatient": [1, 0, 0, 0, 1, 0],
+        "ImagePositionPatient": [0, 0, 0],
+        "PixelSpacing": [0.5, 0.75],
+        "NumberOfFrames": len(pixels) if pixels.ndim == 3 else None,
+        "Rows": pixels.shape[-2],
+        "Columns": pixels.shape[-1],
+        "SamplesPerPixel": 1,
+        "PhotometricInterpretation": "MONOCHROME2",
+        "BitsAllocated": pixels.itemsize * 8,
+        "BitsStored": bits,
+        "HighBit": bits - 1,
+        "PixelRepresentation": int(pixels.dtype.kind == "i"),
+        "PixelData": stored.tobytes(),
+    }
+    dataset = item(**defaults | elements)
+    dataset.file_meta = FileMetaDataset()
+    dataset.file_meta.TransferSyntaxUID = syntax
+    return dataset
+
+
+def write(path, pixels, syntax=uid.ExplicitVRLittleEndian, **elements):
+    return save(path, image(pixels, syntax, **elements))
+
+
+def save(path, dataset):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    pydicom.dcmwrite(path, dataset, enforce_file_format=True)
+    return path
+
+
+def write_series(folder, volume, heights=None, name="{}.dcm", each=lambda z: {}, **elements):
+    """Slice `z` lies at `heights[z]`. Names and instance numbers run against the positions."""
+    heights = np.arange(len(volume)) * 2.5 if heights is None else heights
+    paths = []
+    for z, (pixels, height) in enumerate(zip(volume, heights, strict=True)):
+        own = {"ImagePositionPatient": [-10, 20, float(height)], "InstanceNumber": len(volume) - z}
+        paths.append(write(folder / name.format(len(volume) - z), pixels, **own | elements | each(z)))
+    return paths
+
+
+def noise(shape=(5, 12, 10), dtype=np.uint16, seed=0):
+    limits = np.iinfo(dtype)
+    return np.random.default_rng(seed).integers(limits.min, limits.max, shape, dtype, endpoint=True)
