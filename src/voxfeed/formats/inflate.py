@@ -36,10 +36,27 @@ def inflate_into(
 
     The stream must end, with a right checksum, at most `spare` bytes later. Allocates `INFLATE_SCRATCH` at most.
     """
+    if wrapper == "gzip" and _inflate_clean_gzip(file, offset, _bytes_of(out), skip):
+        return
     with inflating(file, offset, wrapper) as stream:
         stream.skip(skip)
         stream.read_into(out)
         stream.finish(spare)
+
+
+def _inflate_clean_gzip(file: File, offset: int, out: np.ndarray, skip: int) -> bool:
+    """isal's own reader writes straight into `out`, but cannot say what is wrong with a stream that is not clean."""
+    from isal import isal_zlib
+
+    with file.open(buffering=0) as stream, contextlib.suppress(OSError, EOFError, AttributeError, isal_zlib.error):
+        stream.seek(offset)
+        reader = isal_zlib._GzipReader(stream, 2 * _PIECE_BYTES)
+        return reader.seek(skip) == skip and reader.readinto(out.data) == len(out) and not reader.read(1)
+    return False
+
+
+def _bytes_of(buffer: Any) -> np.ndarray:
+    return buffer.reshape(-1).view(np.uint8) if isinstance(buffer, np.ndarray) else np.frombuffer(buffer, np.uint8)
 
 
 def inflate_head(file: File, offset: int, count: int, wrapper: Wrapper = "gzip") -> bytes:
@@ -79,7 +96,7 @@ class Inflater:
 
     def read_into(self, out: Any) -> None:
         """Fills a contiguous buffer."""
-        target = out.reshape(-1).view(np.uint8) if isinstance(out, np.ndarray) else np.frombuffer(out, np.uint8)
+        target = _bytes_of(out)
         done = 0
         for piece in self._pieces(len(target)):
             target[done : done + len(piece)] = np.frombuffer(piece, np.uint8)  # NumPy copies without the GIL

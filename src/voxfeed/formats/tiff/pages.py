@@ -102,10 +102,7 @@ def _indexed(page: Any, file: File) -> _Page:
         key.decode(None, 0)
     except (ValueError, NotImplementedError) as error:
         raise ReadError(f"{file.path}: this kind of TIFF cannot be decoded: {error}. Save it in another.") from error
-    if key.is_tiled:
-        segment = (key.tiledepth, key.tilelength, key.tilewidth)
-    else:
-        segment = (1, key.rowsperstrip, key.imagewidth)
+    segment = (key.tiledepth, key.tilelength, key.tilewidth) if key.is_tiled else (1, key.rowsperstrip, key.imagewidth)
     count = key.shaped[0] * math.prod(math.ceil(n / step) for n, step in zip(key.shaped[1:], segment, strict=False))
     if min(len(page.dataoffsets), len(page.databytecounts)) < count:
         raise ReadError(

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from voxfeed.errors import ReadError
+from voxfeed.formats import saved_geometry
 from voxfeed.formats.axes import Axes, value_dtype
 from voxfeed.formats.channels import with_channels
 from voxfeed.formats.files import File
@@ -39,21 +40,20 @@ class TiffReader(Reader):
             axes = Axes(source.name, level.shape, options.axes or describe.axis_letters(level))
             spacing, meta = describe.spacing_and_meta(image)
             header = Header(axes.shape, value_dtype(source.name, page.dtype), axes.planar, spacing, meta=meta)
+            if not options.axes:
+                header = saved_geometry.restore(source.name, header, page.tags.valueof(saved_geometry.TIFF_TAG))
             reader = _reader_of(choice, level, axes, header)
             is_picture = options.channels and axes.shape[0] == page.samplesperpixel and not options.axes
             return with_channels(reader, options.channels, describe.colours(page) if is_picture else None)
 
-    def __init__(self, choice: Choice, axes: Axes, header: Header, page_shape: Shape, files: list[File]) -> None:
-        self.name, self.files, self.header = choice.file.path, tuple(dict.fromkeys(files)), header
+    def __init__(self, choice: Choice, level: Level, axes: Axes, header: Header, files: list[File]) -> None:
+        self.name, self.files = choice.file.path, tuple(dict.fromkeys(files))
         self._choice, self._axes = choice, axes
-        self._grid = _Grid(axes.stored_shape, page_shape)
-
-    def attach(self, pages: "CodedPages | _RawPages") -> "TiffReader":
-        unit = self._axes.unit(self._grid.stored_chunk(pages.unit)) if pages.unit else None
-        scratch = pages.scratch + self._axes.scratch(self.header.dtype, unit)
-        self.header = dataclasses.replace(self.header, unit=unit, scratch=scratch)
+        self._grid = _Grid(axes.stored_shape, level.pages[0].keyframe.shaped)
+        pages = _pages_of(level, files)
         self._pages: CodedPages | _RawPages | None = pages
-        return self
+        unit = axes.unit(self._grid.stored_chunk(pages.unit)) if pages.unit else None
+        self.header = dataclasses.replace(header, unit=unit, scratch=pages.scratch + axes.scratch(header.dtype, unit))
 
     def __getstate__(self) -> dict[str, Any]:
         # The table of strips is large and the decoders cannot be pickled, so a copy finds them again.
@@ -116,14 +116,14 @@ class _RawPages:
 def _reader_of(choice: Choice, level: Level, axes: Axes, header: Header) -> Reader:
     page = level.pages[0].keyframe
     files = _files_of(choice, level)
-    places = raw_places(level, files)
     long_letters = "".join(letter for letter, n in zip(axes.letters, level.shape, strict=True) if n > 1)
-    if places and page.shaped[2:] == (*axes.shape[2:], 1) and long_letters.endswith("YX"):
+    in_planes = page.shaped[2:] == (*axes.shape[2:], 1) and long_letters.endswith("YX")
+    if in_planes and (places := raw_places(level, files)):
         numbers = np.arange(len(places)).reshape([n for n in level.shape if n > 1][:-2])
         if "Z" in long_letters:
             numbers = np.moveaxis(numbers, long_letters.index("Z"), -1)
         return PlanesReader(choice.file.path, header, [places[n] for n in numbers.ravel()], _stored_dtype(page))
-    return TiffReader(choice, axes, header, page.shaped, files).attach(_pages_of(level, files, places))
+    return TiffReader(choice, level, axes, header, files)
 
 
 def _files_of(choice: Choice, level: Level) -> list[File]:
@@ -151,9 +151,9 @@ def _stored_dtype(page: Any) -> np.dtype:
     return page.dtype.newbyteorder(page.parent.byteorder)
 
 
-def _pages_of(level: Level, files: list[File], places: list[tuple[File, int]] | None) -> CodedPages | _RawPages:
+def _pages_of(level: Level, files: list[File]) -> CodedPages | _RawPages:
     page = level.pages[0].keyframe
-    if places:
+    if places := raw_places(level, files):
         return _RawPages(places, page.shaped, _stored_dtype(page))
     if len(level.pages) * page.size != math.prod(level.shape):
         raise ReadError(f"{files[0].path}: the file is damaged: it locates too few of its pages. Copy it again.")
@@ -165,5 +165,4 @@ def _pages_again(choice: Choice, files: tuple[File, ...]) -> CodedPages | _RawPa
     for file in files:
         file.check()
     with chosen_image(choice) as image:
-        page_files = _files_of(choice, image.level)
-        return _pages_of(image.level, page_files, raw_places(image.level, page_files))
+        return _pages_of(image.level, _files_of(choice, image.level))

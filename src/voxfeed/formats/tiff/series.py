@@ -79,31 +79,32 @@ def _parse(stack: contextlib.ExitStack, file: File, **options: Any) -> Any:
     stream = stack.enter_context(file.open())
     stack.enter_context(naming_errors(file.path))  # or an OSError of the parser would pass for one of the disk
     tiff = stack.enter_context(tifffile.TiffFile(stream, **options))
-    if not len(tiff.pages) or not _directories_are_whole(tiff):
+    if not tiff.pages or not _directories_are_whole(tiff):
         raise _truncated(file)
     return tiff
 
 
 def _directories_are_whole(tiff: Any) -> bool:
+    """Follows the chain of page directories to its proper end."""
     if tiff.is_ndpi or (tiff.is_scanimage and not tiff.is_bigtiff):
         return True  # their offsets overflow by design
-    first = tiff.pages.first
-    codes, following = _directory(tiff, first.offset)
-    if len(tiff.pages) > 1:
-        following = _directory(tiff, tiff.pages[-1].offset)[1]
-    return following == 0 and all(code in first.tags for code in _VITAL_TAGS.intersection(codes))
-
-
-def _directory(tiff: Any, offset: int) -> tuple[list[int], int | None]:
-    """The tag codes that a directory declares, and the offset of the next."""
-    form, handle = tiff.tiff, tiff.filehandle
-    handle.seek(offset)
-    size = struct.unpack(form.tagnoformat, handle.read(form.tagnosize))[0] * form.tagsize
-    data = handle.read(size + form.offsetsize)
-    if len(data) < size + form.offsetsize:
-        return [], None
-    codes = [code for (code,) in struct.iter_unpack(f"{tiff.byteorder}H{form.tagsize - 2}x", data[:size])]
-    return codes, struct.unpack(form.offsetformat, data[size:])[0]
+    form, handle, first = tiff.tiff, tiff.filehandle, tiff.pages.first
+    offset, seen = first.offset, set()
+    while offset:
+        if offset in seen or offset + form.tagnosize > handle.size:
+            return False
+        seen.add(offset)
+        handle.seek(offset)
+        size = struct.unpack(form.tagnoformat, handle.read(form.tagnosize))[0] * form.tagsize
+        if offset + form.tagnosize + size + form.offsetsize > handle.size:
+            return False
+        entries = handle.read(size)
+        if offset == first.offset:
+            codes = {code for (code,) in struct.iter_unpack(f"{tiff.byteorder}H{form.tagsize - 2}x", entries)}
+            if any(code not in first.tags for code in codes & _VITAL_TAGS):
+                return False
+        (offset,) = struct.unpack(form.offsetformat, handle.read(form.offsetsize))
+    return True
 
 
 def _groups(tiff: Any) -> list[list[Any]]:
@@ -159,31 +160,46 @@ def _level(choice: Choice, tiff: Any, parts: list[Any]) -> Level:
     series, page = parts[0], parts[0].keyframe
     if len(parts) > 1:
         return _plain(sorted((page for part in parts for page in part), key=lambda page: page.treeindex))
-    if series.kind != "imagej" and (tiff.imagej_metadata or {}).get("images", 1) > 1 and _is_cut_run(choice, tiff):
-        raise _truncated(choice.file)
     count = series.size // page.size
-    if count > 1 and not series.is_multifile and series.dataoffset is not None:
-        if series.dataoffset + series.nbytes <= page.parent.filehandle.size:
-            return Level([page], series.shape, series.axes, run=True)
-        if len(tiff.pages) > 1 or _is_cut_run(choice, tiff):
-            raise _truncated(choice.file)
-    pages = []
+    declared = max(count, _declared_pages(tiff, series))
+    if count == declared > 1 and _is_run(series):
+        return Level([page], series.shape, series.axes, run=True)
+    present = []
     with contextlib.suppress(IndexError):
-        for found in series:
-            pages.append(found)
-    present = [found for found in pages if found is not None]
-    if len(present) == count and _ends_with(series.shape, page.shape):
+        for found in series if count == declared else tiff.pages:
+            present += [] if found is None else [found]
+    if len(present) == declared == count and _ends_with(series.shape, page.shape):
         return Level(present, series.shape, series.axes)
-    if len(pages) > len(present) and not choice.alone:
-        read = {found.parent.filehandle.path for found in present}
-        lost = [path for path in ome.member_files(tiff) if os.path.realpath(path) not in read]
-        cause = f"{some_names(lost)} is missing or damaged" if lost else "the file is truncated or was left unfinished"
-        raise ReadError(
-            f"{choice.file.path}: has {len(present)} of the {count} planes that its metadata declares: {cause}. "
-            "Restore them, or pass a list of files to read only their own pages."
-        )
+    if len(present) < declared:
+        if _is_cut_run(choice, tiff):
+            raise _truncated(choice.file)
+        if (len(present) > 1 or series.kind == "ome") and not choice.alone:
+            read = {found.parent.filehandle.path for found in present}
+            lost = [path for path in ome.member_files(tiff) if os.path.realpath(path) not in read]
+            raise _unfinished(choice.file, len(present), declared, lost)
     # The description was copied from another image, as tools do when they crop a stack or split it.
-    return _plain(present)
+    return _plain([found.aspage() for found in present])
+
+
+def _is_run(series: Any) -> bool:
+    """Whether the data of all pages is one raw block, so that their directories need not be read, or exist."""
+    if series.is_multifile or series.dataoffset is None:
+        return False
+    page = series.keyframe
+    pages, end = page.parent.pages, series.dataoffset + series.nbytes
+    interrupted = page.treeindex[0] + 1 < len(pages) and series.dataoffset < pages[page.treeindex[0] + 1].offset < end
+    return end <= page.parent.filehandle.size and not interrupted
+
+
+def _declared_pages(tiff: Any, series: Any) -> int:
+    """What the description of a file's only series claims, where tifffile has had to make do with less."""
+    page = series.keyframe
+    if len(tiff.series) > 1 or series is not tiff.series[0]:
+        return 0
+    if series.kind == "generic":
+        return (tiff.imagej_metadata or {}).get("images", 0)
+    shape = tuple(tiff.shaped_metadata[0]["shape"]) if series.kind == "shaped" else ()
+    return math.prod(shape) // page.size if _ends_with(shape, page.shape) else 0
 
 
 def _is_cut_run(choice: Choice, tiff: Any) -> bool:
@@ -191,7 +207,7 @@ def _is_cut_run(choice: Choice, tiff: Any) -> bool:
     page = tiff.pages.first
     if len(tiff.pages) > 1 or not page.is_final:
         return False
-    return page.offset < page.dataoffsets[0] and page.dataoffsets[0] + page.nbytes + 16 < choice.file.size
+    return page.offset < page.dataoffsets[0] and page.dataoffsets[0] + page.nbytes + 1 < choice.file.size
 
 
 def _plain(pages: list[Any]) -> Level:
@@ -204,6 +220,14 @@ def _plain(pages: list[Any]) -> Level:
 def _ends_with(shape: Shape, end: Shape) -> bool:
     shape, end = (tuple(n for n in sizes if n > 1) for sizes in (shape, end))
     return math.prod(end) == 1 or shape[-len(end) :] == end
+
+
+def _unfinished(file: File, present: int, declared: int, lost: list[str]) -> ReadError:
+    cause = f"{some_names(lost)} is missing or damaged" if lost else "the file is truncated or was left unfinished"
+    return ReadError(
+        f"{file.path}: has {present} of the {declared} planes that its metadata declares: {cause}. "
+        "Restore them, or pass a list of files to read only their own pages."
+    )
 
 
 def _truncated(file: File) -> ReadError:
