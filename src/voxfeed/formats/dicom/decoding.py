@@ -27,15 +27,7 @@ def read_frame(
     if encoding.codec == "deflate":
         if file not in inflated:
             inflated.clear()
-            inflated[file] = data = np.empty(encoding.inflated_bytes, np.uint8)
-            inflate_into(
-                file,
-                encoding.deflated_from,
-                data,
-                wrapper="raw",
-                skip=encoding.inflated_start,
-                spare=_MOST_AFTER_PIXELS,
-            )
+            inflated[file] = _inflated_pixels(file, encoding)
         return _unpack(inflated[file], start - encoding.inflated_start * 8, encoding), is_ybr
     if encoding.codec == "raw":
         first = start // 16 * 2 if encoding.swapped_pairs else start // 8
@@ -98,6 +90,12 @@ def _read(file: File, offset: int, count: int) -> np.ndarray:
     return data
 
 
+def _inflated_pixels(file: File, encoding: Encoding) -> np.ndarray:
+    data, skip = np.empty(encoding.inflated_bytes, np.uint8), encoding.inflated_start
+    inflate_into(file, encoding.deflated_from, data, wrapper="raw", skip=skip, spare=_MOST_AFTER_PIXELS)
+    return data
+
+
 def _joined_fragments(items: np.ndarray) -> bytes:
     view, at, fragments = items.data, 0, []
     while at < len(view):
@@ -118,7 +116,7 @@ def _decode_rle(packed: bytes, encoding: Encoding) -> np.ndarray:
     result = np.empty((encoding.samples, pixels, width), np.uint8)
     room = bytearray(pixels + 256)  # encoders pad segments; one that goes further is refused by the decoder
     for number, (start, end) in enumerate(zip(starts[:count], [*starts[1:count], len(packed)], strict=True)):
-        segment = imagecodecs.packbits_decode(memoryview(packed)[start:end], out=memoryview(room))
+        segment = imagecodecs.packbits_decode(packed[start:end], out=memoryview(room))
         if len(segment) < pixels:
             raise Unreadable(TRUNCATED)
         result[number // width, :, width - 1 - number % width] = np.frombuffer(segment, np.uint8, pixels)
@@ -153,6 +151,8 @@ def read_palette(file: File, encoding: Encoding) -> np.ndarray:
     import pydicom
     from pydicom.pixels import apply_color_lut
 
+    if encoding.codec == "deflate":  # pydicom inflates without a limit, so first see that the stream ends in time
+        _inflated_pixels(file, encoding)
     with file.open() as stream:
         dataset = pydicom.dcmread(stream, stop_before_pixels=True, force=True)
     colours = apply_color_lut(np.arange(1 << min(encoding.stored, 16), dtype=np.uint16), dataset)[:, :3].T

@@ -117,7 +117,7 @@ def text(values: Values, tag: int) -> str:
 def _file_meta(data: bytes) -> tuple[Values, int]:
     explicit, implicit, long = _UNPACK["<"]
     at = 132 if data[128:132] == b"DICM" else 4 if data[:4] == b"DICM" else 0
-    meta = {}
+    meta: Values = {}
     while True:
         group, number, vr, length = explicit(data, at)
         if group not in (0, 2):

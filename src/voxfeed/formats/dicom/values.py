@@ -62,5 +62,7 @@ def rescale(stored: np.ndarray, slopes: np.ndarray, intercepts: np.ndarray, out:
     """One slope and intercept for each plane of a C-contiguous `out`, whose last bytes `stored` may be."""
     from voxfeed.kernels.rescale import rescale_planes
 
+    if out.dtype.kind != "f":  # the results fit the dtype, so arithmetic that wraps around on the way is still exact
+        slopes, intercepts = (numbers.astype(np.int64).astype(out.dtype) for numbers in (slopes, intercepts))
     flat = np.ascontiguousarray(stored).reshape(len(slopes), -1)
     rescale_planes(flat, slopes, intercepts, out.reshape(flat.shape))
