@@ -11,7 +11,7 @@ A header may be 16 MiB long. Needs astropy.
 
 import contextlib
 import math
-import warnings
+import re
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -33,6 +33,8 @@ _BLOCK, _CARD = 2880, 80
 _LONGEST_HEADER = 16 * MIB
 _TYPES = {8: "u1", 16: ">i2", 32: ">i4", 64: ">i8", -32: ">f4", -64: ">f8"}
 _KEPT_CARDS = ("EXTNAME", "OBJECT", "BUNIT", "BLANK", "DATE-OBS", "EXPTIME", "FILTER")
+_LAYOUT_CARDS = r"XTENSION|Z?BITPIX|Z?NAXIS\d*|[PG]COUNT|GROUPS|EXTEND|BSCALE|BZERO|ZIMAGE|ZCMPTYPE|ZTILE\d+"
+_USED_CARD = re.compile(f"({'|'.join((_LAYOUT_CARDS, *_KEPT_CARDS))}) *=".encode(), re.IGNORECASE)
 _SCALED_AT_ONCE = 16 * KIB
 
 
@@ -66,7 +68,7 @@ class FitsReader(Reader):
 
     def __init__(self, name: str, file: File, gzipped: bool, options: Options) -> None:
         self.name, self.files = name, (file,)
-        with _forward(file, gzipped) as (read, skip), warnings.catch_warnings(action="ignore"):
+        with _forward(file, gzipped) as (read, skip):
             hdu = _select(name, _hdus(name, read, skip), options.key)
             prefix = "Z" if hdu.tiled else ""
             axes = Axes(name, _shape(hdu.cards, f"{prefix}NAXIS"), options.axes)
@@ -80,8 +82,7 @@ class FitsReader(Reader):
             else:
                 self._data = TiledImage(file, hdu.number, hdu.cards, hdu.offset, axes, stored)
             self._scaling = _Scaling(hdu.cards, self._data.dtype)
-            kept = {card: hdu.cards[card] for card in _KEPT_CARDS if isinstance(hdu.cards.get(card), str | int | float)}
-        meta = {"format": "fits", "hdu": hdu.number} | kept
+        meta = {"format": "fits", "hdu": hdu.number} | _kept(hdu.cards)
         scratch = self._data.scratch + 16 * _SCALED_AT_ONCE
         self.header = Header(
             axes.shape, self._scaling.dtype, axes.planar, meta=meta, unit=self._data.unit, scratch=scratch
@@ -156,11 +157,26 @@ def _hdus(name: str, read: Take, skip: Skip) -> Iterator[_Hdu]:
             if not block or len(blocks) * _BLOCK > _LONGEST_HEADER:
                 raise ReadError(f"{name}: a header has no END within 16 MiB. If the file is truncated, copy it again.")
         offset += len(blocks) * _BLOCK
-        hdu = _Hdu(number, parse(b"".join(blocks).replace(b"\0", b" ").decode("ascii", "replace")), offset)
+        hdu = _Hdu(number, parse(_used_cards(b"".join(blocks))), offset)
         yield hdu
         padded = max(0, -(-_data_bytes(hdu.cards) // _BLOCK) * _BLOCK)
         skip(padded)
         offset, number = offset + padded, number + 1
+
+
+def _used_cards(header: bytes) -> str:
+    """Real headers are full of cards that break the standard. Those that do not matter here are never parsed."""
+    cards = (header[at : at + _CARD] for at in range(0, len(header), _CARD))
+    return re.sub(rb"[^ -~]", b" ", b"".join(filter(_USED_CARD.match, cards))).decode()
+
+
+def _kept(cards: Any) -> dict[str, Any]:
+    kept = {}
+    for card in _KEPT_CARDS:
+        with contextlib.suppress(Exception):  # absent, or not parsable
+            if isinstance(value := cards[card], str | int | float):
+                kept[card] = value
+    return kept
 
 
 def _select(name: str, hdus: Iterator[_Hdu], key: str | int | None) -> _Hdu:

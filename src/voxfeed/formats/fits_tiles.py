@@ -1,6 +1,9 @@
 """A tile-compressed FITS image, decoded by astropy."""
 
+import contextlib
 import math
+import os
+import threading
 from typing import Any
 
 import numpy as np
@@ -19,6 +22,13 @@ _MOST_UNITS = 16
 _SMALLEST_UNIT = 4 * MIB
 _MOST_PIXELS_A_BYTE = {"PLIO_1": 1 << 20, "HCOMPRESS_1": 1 << 20}
 
+# astropy releases the GIL around C code that keeps global state, for HCOMPRESS and for the dither of floats.
+_one_at_a_time = threading.Lock()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=_one_at_a_time.acquire, after_in_parent=_one_at_a_time.release, after_in_child=_one_at_a_time.release
+    )
+
 
 class TiledImage:
     """Gives stored values, before BSCALE and BZERO."""
@@ -26,6 +36,7 @@ class TiledImage:
     def __init__(self, file: File, number: int, cards: Any, offset: int, axes: Axes, dtype: np.dtype) -> None:
         self._file, self._number, self._axes = file, number, axes
         self.dtype = dtype.newbyteorder("=")
+        self._uses_globals = cards["ZCMPTYPE"] == "HCOMPRESS_1" or dtype.kind == "f"
         shape = axes.stored_shape
         tile = tuple(cards.get(f"ZTILE{axis}", shape[-1] if axis == 1 else 1) for axis in range(len(shape), 0, -1))
         table_bytes = cards["NAXIS1"] * cards["NAXIS2"] + cards["PCOUNT"]
@@ -49,8 +60,11 @@ class TiledImage:
         with (
             naming_errors(self._file.path),
             self._file.open() as stream,
-            fits.open(stream, closed=False, **options) as hdus,
+            _one_at_a_time if self._uses_globals else contextlib.nullcontext(),
         ):
-            for stored, target in self._axes.pieces(window, out):
-                np.copyto(target, hdus[self._number].section[stored], casting="equiv")
-            hdus.close(closed=False)
+            hdus = fits.open(stream, **options)
+            try:
+                for stored, target in self._axes.pieces(window, out):
+                    np.copyto(target, hdus[self._number].section[stored], casting="equiv")
+            finally:
+                hdus.close(closed=False)

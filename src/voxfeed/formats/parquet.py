@@ -103,7 +103,7 @@ class ParquetReader(Reader):
             rows, label = batch.column(0), batch.schema.names[0]
             if rows.null_count:
                 raise self._nulls(label)
-            if not hasattr(rows.type, "list_size") and (np.diff(rows.offsets.to_numpy()) != width).any():
+            if not hasattr(rows.type, "list_size") and (np.diff(self._values(rows.offsets, label)) != width).any():
                 raise self._ragged()
             out[top : top + len(rows)] = self._values(rows.flatten(), label).reshape(len(rows), width)
             top += len(rows)
@@ -113,7 +113,10 @@ class ParquetReader(Reader):
     def _values(self, array: Any, label: str) -> np.ndarray:
         if array.null_count:
             raise self._nulls(label)
-        return array.to_numpy(zero_copy_only=False)
+        # `to_numpy` would import pandas.
+        data = np.frombuffer(array.buffers()[1] or b"", np.uint8)
+        data = np.unpackbits(data, bitorder="little") if array.type.bit_width == 1 else data
+        return np.frombuffer(data, _dtype(array.type), array.offset + len(array))[array.offset :]
 
     def _nulls(self, label: str) -> ReadError:
         return ReadError(

@@ -1,4 +1,4 @@
-"""The geometry that voxfeed stores beside TIFF and Zarr data, whose own metadata cannot hold a whole affine."""
+"""The geometry that voxfeed stores in a file whose format has no place for it."""
 
 import dataclasses
 import json
@@ -11,6 +11,8 @@ from voxfeed.formats.reader import Header
 
 ZARR_ATTRIBUTE = "voxfeed"
 TIFF_TAG = 65431  # from the range that TIFF leaves for private use
+# NIfTI and .npy cannot tell a 2D image with channels from a volume. Their headers carry this mark on one.
+PLANAR_MARK = b"voxfeed1 planar"
 _VERSION = 1
 
 

@@ -7,6 +7,7 @@ from typing import BinaryIO, cast
 import numpy as np
 
 from voxfeed.formats.reader import Header
+from voxfeed.formats.saved_geometry import PLANAR_MARK
 from voxfeed.formats.writers.stream import Read, is_sequential, write_array
 from voxfeed.memory.sizes import MIB
 
@@ -53,5 +54,7 @@ def _write(stream: BinaryIO, header: Header, read: Read) -> None:
     nifti["pixdim"][1:4] = spacing
     if header.meta.get("label_map"):
         nifti.set_intent("label")
+    if header.planar and channels > 1:
+        nifti["intent_name"] = PLANAR_MARK
     nifti.write_to(stream)
     write_array(stream, int(nifti["vox_offset"]), header, read, dtype)

@@ -1,0 +1,166 @@
+import json
+import math
+import shutil
+import subprocess
+import sys
+
+import numcodecs
+import numpy as np
+import pytest
+import zarr
+
+from tests.formats.conformance import check_reader, fill
+from tests.formats.samples import noise, opened, refusal
+from voxfeed.errors import ReadError
+
+VOLUME = noise((20, 70, 90))
+
+
+def save(path, array=VOLUME, **storage):
+    zarr.create_array(path, data=array, **storage)
+    return path
+
+
+def save_ome(path, array, names, version=2, **multiscale):
+    group = zarr.open_group(path, mode="a", zarr_format=version)
+    datasets = []
+    for level in range(2):
+        group.create_array(f"s{level}", data=array[..., :: level + 1])
+        scale = [0.5 * (axis + 1) for axis in range(array.ndim)]
+        scale[-1] *= level + 1
+        transforms = [{"type": "scale", "scale": scale}, {"type": "translation", "translation": [7] * array.ndim}]
+        datasets.append({"path": f"s{level}", "coordinateTransformations": transforms})
+    ome = {"multiscales": [{"axes": [{"name": name} for name in names], "datasets": datasets} | multiscale]}
+    group.attrs.update(ome if version == 2 else {"ome": ome})
+    return path
+
+
+@pytest.mark.parametrize(
+    ("dtype", "storage"),
+    [
+        ("u2", {"zarr_format": 2}),
+        (">i4", {"zarr_format": 2, "order": "F", "compressors": numcodecs.Blosc()}),
+        ("f2", {"zarr_format": 2, "compressors": numcodecs.GZip()}),
+        ("i1", {"zarr_format": 2, "compressors": None}),
+        ("f4", {}),
+        ("u8", {"shards": (16, 64, 64), "compressors": zarr.codecs.BloscCodec()}),
+        ("i2", {"filters": [zarr.codecs.TransposeCodec(order=(2, 0, 1))]}),
+    ],
+)
+def test_what_zarr_writes(tmp_path, dtype, storage):
+    array = noise(VOLUME.shape, dtype)
+    header = check_reader(save(tmp_path / "a", array, chunks=(8, 32, 32), **storage), array[None]).header
+    assert header.dtype == array.dtype.newbyteorder("=") and header.affine is None
+
+
+def test_bool_and_dimension_names(tmp_path):
+    mask = noise((40, 50, 3)) > 30000
+    path = save(tmp_path / "a", mask, chunks=(16, 16, 2), dimension_names=["y", "x", "band"])
+    assert check_reader(path, np.moveaxis(mask, -1, 0)[:, None].astype("u1")).header.planar
+    check_reader(path, mask[None].astype("u1"), axes="ZYX")
+
+
+@pytest.mark.parametrize(("chunks", "unit"), [((64, 64, 64), (1, 64, 64, 64)), ((2, 2, 2), (1, 32, 64, 64))])
+def test_a_vast_sparse_store_is_read_by_inner_chunk(tmp_path, chunks, unit):
+    shards = tuple(8 * n for n in chunks)
+    array = zarr.create_array(tmp_path / "a", shape=(4096,) * 3, dtype="u1", chunks=chunks, shards=shards, fill_value=3)
+    array[0, 1, 2] = 200
+    reader = opened(tmp_path / "a")
+    assert reader.header.unit == unit and reader.header.scratch < 2**20
+    assert fill(reader, tuple(slice(0, n) for n in unit)).sum() == 3 * math.prod(unit) + 197
+
+
+@pytest.mark.parametrize("version", [2, 3])
+def test_ome_levels_and_geometry(tmp_path, version):
+    array = noise((2, 3, 4, 20, 30))
+    outer = [{"type": "scale", "scale": [1, 1, 10, 1, 1]}]
+    path = save_ome(tmp_path / "a.zarr", array, "tczyx", version, coordinateTransformations=outer)
+    expected = array.reshape(6, 4, 20, 30)
+    assert check_reader(path, expected).header.spacing == (15, 2, 2.5)
+    for source, options in ((path, {"level": 1}), (path, {"key": "s1"}), (path / "s1", {})):
+        header = check_reader(source, expected[..., ::2], **options).header
+        np.testing.assert_array_equal(header.affine, [[5, 0, 0, 7], [0, 2, 0, 7], [0, 0, 15, 70], [0, 0, 0, 1]])
+    refusal(path, "levels are 0 to 1", level=2)
+    shutil.rmtree(path / "s1")
+    refusal(path, "'s1', which is missing", level=1)
+
+
+def test_ome_axes_decide_what_is_a_volume(tmp_path):
+    header = check_reader(save_ome(tmp_path / "a", VOLUME, "cyx"), VOLUME[:, None]).header
+    assert header.planar and header.spacing == (1, 1, 1.5)
+    typed = [{"name": "dye", "type": "channel"}, {"name": "row", "type": "space"}, {"name": "col", "type": "space"}]
+    check_reader(save_ome(tmp_path / "b", VOLUME, "", axes=typed), VOLUME[:, None])
+    check_reader(save_ome(tmp_path / "c", VOLUME, "", axes=["x", "y", "z"]), VOLUME.T[None])
+
+
+def test_series_labels_and_groups(tmp_path):
+    root = zarr.open_group(path := tmp_path / "slide.zarr", zarr_format=2, attributes={"bioformats2raw.layout": 3})
+    root.create_group("OME")
+    refusal(path, "no image")
+    save_ome(path / "0", VOLUME, "zyx")
+    root.create_group("0/labels")
+    save_ome(path / "0/labels/cells", VOLUME // 2, "zyx")
+    check_reader(path, VOLUME[None])
+    check_reader(path, VOLUME[None, ..., ::2] // 2, key="0/labels/cells", level=1)
+    check_reader(path / "0", VOLUME[None] // 2, key="cells")
+    refusal(path / "0", "'labels/cells'", key="nuclei")
+    root.create_array("1", data=VOLUME // 3)
+    refusal(path, "several images: '0', '1'")
+    check_reader(path, VOLUME[None] // 3, key=1)
+    refusal(path / "0", "no image at", key="../1")
+
+
+@pytest.mark.parametrize("storage", [{"zarr_format": 2, "compressors": None}, {}, {"shards": VOLUME.shape}])
+def test_a_truncated_chunk_is_an_error(tmp_path, storage):
+    path = save(tmp_path / "cut.zarr", chunks=(10, 70, 90), **storage)
+    chunk = max((file for file in path.rglob("*") if file.is_file()), key=lambda file: file.stat().st_size)
+    chunk.write_bytes(chunk.read_bytes()[:-100])
+    refusal(path, "cannot be read")
+
+
+def test_a_store_that_is_gone_is_not_read_as_fill(tmp_path):
+    reader = opened(path := save(tmp_path / "a.zarr"))
+    window = tuple(slice(0, n) for n in reader.header.unit)
+    fill(reader, window)
+    shutil.rmtree(path)
+    with pytest.raises(ReadError, match="no such file"):
+        fill(reader, window)
+
+
+def test_refusals(tmp_path):
+    path = save(tmp_path / "bad.zarr", VOLUME[0], zarr_format=2, chunks=(70, 90), compressors=numcodecs.Zlib())
+    (path / "0.0").write_bytes(numcodecs.Zlib().encode(bytes(10**7)))
+    refusal(path, "cannot be read")
+    metadata = json.loads((path / ".zarray").read_text())
+    for change, cause in (({"chunks": [10**6] * 2}, "limit is 2.0 GiB"), ({"filters": [{"id": "pickle"}]}, "decode")):
+        (path / ".zarray").write_text(json.dumps(metadata | change))
+        refusal(path, cause)
+
+
+FORKING = """
+import multiprocessing, sys
+import numpy as np
+from voxfeed.formats.opening import open_reader
+from voxfeed.formats.reader import Options
+
+def total(reader):
+    out = np.empty(reader.header.shape, reader.header.dtype)
+    try:
+        reader.fill(tuple(slice(0, n) for n in out.shape), out)
+    except Exception as error:
+        return error
+    return out.sum()
+
+reader = open_reader(sys.argv[1], Options())
+for _ in range(2):
+    with multiprocessing.get_context("fork").Pool(1) as pool:
+        print(pool.apply_async(total, [reader]).get(60))
+    total(reader)
+"""
+
+
+def test_a_fork_works_after_opening_and_is_refused_after_reading(tmp_path):
+    path = save(tmp_path / "a.zarr", np.ones((4, 5), "u1"))
+    result = subprocess.run([sys.executable, "-c", FORKING, path], capture_output=True, text=True, check=True)
+    before, after = result.stdout.splitlines()
+    assert before == "20" and 'multiprocessing_context="spawn"' in after
