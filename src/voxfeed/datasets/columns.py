@@ -1,5 +1,6 @@
 """A compact column of plain values, and the ways in which values are compared across tables and paths."""
 
+import functools
 import hashlib
 import itertools
 import re
@@ -42,8 +43,10 @@ class Column(Sequence[Any]):
     def __getitem__(self, index: Any) -> Any:
         if not self._blocks:
             return self._tail[index]
-        block, place = divmod(range(len(self))[index], BLOCK)
-        return self._blocks[block].get(place) if block < len(self._blocks) else self._tail[place]
+        block, place = divmod(index if index >= 0 else index + len(self), BLOCK)
+        if 0 <= block < len(self._blocks):
+            return self._blocks[block].get(place)
+        return self._tail[index - len(self._blocks) * BLOCK if index >= 0 else index]
 
     def __iter__(self) -> Iterator[Any]:
         if not self._blocks:
@@ -85,6 +88,8 @@ class _Block:
 
 
 def take(values: Sequence[Any], indices: np.ndarray) -> Column:
+    if np.array_equal(indices, np.arange(len(values))) and isinstance(values, Column):
+        return values
     return Column(map(values.__getitem__, map(int, indices)))
 
 
@@ -103,6 +108,11 @@ def identity(value: Any) -> str:
         value = plain(value)
         value = "" if value is None else str(int(value) if isinstance(value, bool) else value)
     value = value.strip()
+    if value.isascii():
+        if value.isdigit():
+            return value.lstrip("0") or "0"
+        if value[:1].isalpha():
+            return value
     if number := _NUMBER.fullmatch(value):
         whole = ("-" if number[1][0] == "-" else "") + (number[1].lstrip("-0") or "0")
         return f"{whole}.{number[2]}" if number[2] else whole
@@ -127,10 +137,13 @@ def natural_ranks(values: Sequence[Any]) -> np.ndarray:
     if set(map(type, values)) <= {int, float, bool}:
         return np.unique(np.array(list(values)), return_inverse=True)[1]
     # Byte strings sort inside NumPy, where a million tuples of parts would take hundreds of megabytes.
-    keys = (_DIGITS.sub(_sortable, str(value).casefold()).encode(errors="surrogatepass") for value in values)
+    keys = map(functools.lru_cache(BLOCK)(_natural_bytes), map(str, values))
     blocks = iter(lambda: list(itertools.islice(keys, BLOCK)), [])
     return np.unique(np.concatenate([np.array(block, "S") for block in blocks]), return_inverse=True)[1]
 
 
-def _sortable(digits: re.Match[str]) -> str:
-    return f"\1{chr(len(digits[1]))}{digits[1]}"
+def _natural_bytes(text: str) -> bytes:
+    """Each number is led by its length, so that it sorts by value."""
+    parts = _DIGITS.split(text.casefold())
+    parts[1::2] = [f"\1{chr(len(digits))}{digits}" for digits in parts[1::2]]
+    return "".join(parts).encode(errors="surrogatepass")

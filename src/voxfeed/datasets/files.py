@@ -8,7 +8,7 @@ import numpy as np
 
 from voxfeed.datasets.columns import take
 from voxfeed.datasets.fields import RecordStage, names_in
-from voxfeed.datasets.locating import Columns, Located, Source, discover, locate
+from voxfeed.datasets.locating import Columns, Located, Source, as_discovered, discover, locate
 from voxfeed.datasets.patterns import Pattern
 from voxfeed.datasets.stage import Draw, Record
 from voxfeed.datasets.tables.boxes import Kinds, is_box_file, read_box_file, survey_box_files
@@ -75,13 +75,15 @@ class _PatternStage(RecordStage):
         volumes = [open_remembered(source, **options) for source in sources]
         return volumes[0] if len(volumes) == 1 else concat(volumes)
 
-    def _locate(self, columns: Columns) -> Problems:
+    def _locate(self, columns: Columns, discovered: Pattern | None = None) -> Problems:
         """Sets the sources of each pattern whose fields are all in `columns`."""
         problems = []
         for key, patterns in self.patterns.items():
             self.sources[key] = []
             for pattern in patterns:
-                if all(field in columns for field in pattern.fields):
+                if pattern is discovered and pattern.is_exact:
+                    self.sources[key].append(as_discovered(pattern, columns, self.count))
+                elif all(field in columns for field in pattern.fields):
                     located, missing = locate(pattern, columns, self.count)
                     self.sources[key].append(located)
                     if missing:
@@ -126,10 +128,10 @@ class FilesStage(_PatternStage):
         if doubled := [field for field in first.fields if field in self.patterns]:
             raise UsageError(f"{doubled[0]!r} names both a pattern and one of its fields. Rename one of them.")
         self._take(discover(first))
-        problems = self._locate(self.columns)
+        problems = self._locate(self.columns, first)
         if problems and len(kept := self._without_partners(problems)) < self.count:
             self._take({name: take(column, kept) for name, column in self.columns.items()})
-            problems = self._locate(self.columns)
+            problems = self._locate(self.columns, first)
         if problems:
             remedy = "Add the files, correct the pattern, or list the samples to use with vf.from_table."
             raise MissingFileError("\n".join(self._report(problems, self._name, remedy)))

@@ -39,13 +39,13 @@ class _Matches:
     def single_rows(self) -> np.ndarray:
         counts = self.stops - self.starts
         problems = []
-        if len(missing := np.flatnonzero(counts == 0)):
+        if len(missing := np.flatnonzero(counts == 0).tolist()):
             samples = listed((_key(self.sample_keys, index) for index in missing), len(missing), "; ")
             problems.append(
                 f"{self.table.name} has no row for {counted(len(missing), 'sample')}: {samples}. {self.example()}"
                 "Add the rows, or .filter those samples out before the join."
             )
-        if len(doubled := np.flatnonzero(counts > 1)):
+        if len(doubled := np.flatnonzero(counts > 1).tolist()):
             samples = listed(map(self._with_places, doubled), len(doubled), "; ")
             problems.append(
                 f"{self.table.name} has several rows for {counted(len(doubled), 'sample')}: {samples}. Remove the "
@@ -104,7 +104,7 @@ class JoinStage(RecordStage):
     def _add_columns(self, table: Table, titles: list[str], rows: np.ndarray) -> None:
         parent = self.parents[0]
         existing = {lower_name(str(name)): name for name in parent.record(0)} if len(parent) else {}
-        added = {}
+        added: dict[str, Sequence[Any]] = {}
         for title, cells in table.columns.items():
             if title in titles:
                 continue

@@ -1,6 +1,7 @@
 """Decides which files are each sample's, from names alone."""
 
 import functools
+import itertools
 import os
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -51,6 +52,11 @@ def discover(pattern: Pattern) -> dict[str, Column]:
         return columns
     order = np.lexsort([natural_ranks(column) for column in reversed(columns.values())])
     return {field: take(column, order) for field, column in columns.items()}
+
+
+def as_discovered(pattern: Pattern, columns: Columns, count: int) -> Located:
+    """For an exact pattern with its own fields, whose files need no second look."""
+    return Located(pattern, columns, Column(itertools.repeat(None, count)))
 
 
 def locate(pattern: Pattern, columns: Columns, count: int) -> tuple[Located, dict[int, str]]:

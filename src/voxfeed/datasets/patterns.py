@@ -27,7 +27,7 @@ class Field(NamedTuple):
     def text(self, value: Any) -> str:
         if value is None:
             raise ValueError(f"{self.name!r} is empty")
-        if self.spec.endswith("d"):
+        if self.spec.endswith("d") and type(value) is not int:
             if not re.fullmatch("-?[0-9]+", identity(value)):
                 raise ValueError(f"{self.name}={value!r} is not a whole number, which ':{self.spec}' needs")
             value = int(identity(value))
@@ -65,15 +65,21 @@ class Pattern:
         self.root = root
         self.segments = _parse(self.text)
         tokens = [token for segment in self.segments for token in segment]
-        self.fields = list(dict.fromkeys(token.name for token in tokens if isinstance(token, Field)))
+        self._slots = [token for token in tokens if isinstance(token, Field)]
+        self._template = os.sep.join("".join(map(_in_template, segment)) for segment in self.segments)
+        self.fields = list(dict.fromkeys(slot.name for slot in self._slots))
         self.is_wild = any(isinstance(token, Wildcard) for token in tokens)
+        # Whether the fields of a match, filled in again, are sure to give that very path.
+        self.is_exact = not self.is_wild and not any(slot.spec for slot in self._slots)
 
     def fill(self, values: Mapping[str, Any]) -> str:
         """The path, with any wildcards left standing. Raises ValueError for a value that does not fit."""
-        return self.absolute(os.sep.join([_filled(segment, values) for segment in self.segments]))
+        return self.absolute(self._template % tuple([slot.text(values[slot.name]) for slot in self._slots]))
 
     def absolute(self, path: str) -> str:
-        return path if os.path.isabs(path) or "://" in path else self.root + path
+        if path.startswith(os.sep) or (":" in path and ("://" in path or os.path.isabs(path))):
+            return path
+        return self.root + path
 
     def matches(self, lister: Lister, values: Mapping[str, Any] | None = None) -> Iterator[tuple[Values, str]]:
         """The fields and the path of every match; with `values`, of just those that have them."""
@@ -138,8 +144,8 @@ def _bound(segment: Segment, values: Mapping[str, Any]) -> Segment:
     return tuple([token.text(values[token.name]) if isinstance(token, Field) else token for token in segment])
 
 
-def _filled(segment: Segment, values: Mapping[str, Any]) -> str:
-    return "".join(map(_shown, _bound(segment, values)))
+def _in_template(token: str | Field | Wildcard) -> str:
+    return "%s" if isinstance(token, Field) else _shown(token).replace("%", "%%")
 
 
 @functools.lru_cache(256)

@@ -40,7 +40,7 @@ def is_box_file(path: str) -> bool:
 
 
 def _layout(names: Collection[str]) -> tuple[str, ...] | None:
-    return next((layout for layout in _LAYOUTS if all(name in names for name in layout)), None)
+    return next(filter(set(names).issuperset, _LAYOUTS), None)
 
 
 class BoxTable:
@@ -85,7 +85,7 @@ def _corners(table: Table, titles: list[str], layout: tuple[str, ...]) -> np.nda
     if not usable.all():
         rows = np.flatnonzero(~usable.all(axis=1) & ~np.isnan(values).all(axis=1))
         if len(rows):
-            places = (f"{table.place(row)} (column {titles[usable[row].argmin()]!r})" for row in rows)
+            places = (f"{table.place(row)} (column {titles[usable[row].argmin()]!r})" for row in rows.tolist())
             raise ReadError(
                 f"{table.name}: a coordinate is empty or infinite on {listed(places, len(rows))}. "
                 "Fill it in, or remove the row."

@@ -5,6 +5,7 @@ import csv
 import io
 import itertools
 import re
+import unicodedata
 from collections.abc import Iterator
 
 from voxfeed.datasets.tables.rows import Row, find_header, text_table
@@ -46,7 +47,7 @@ def _as_utf8(name: str, data: bytes) -> bytes:
         except UnicodeDecodeError:
             continue
         if "\0" not in text:
-            return (data if encoding == "utf-8" else text.encode()).rstrip(b"\x1a")
+            return unicodedata.normalize("NFC", text).encode().rstrip(b"\x1a")
     raise ReadError(f"{name}: this is not a table, or it is damaged. Save it as CSV, TSV, Parquet or xlsx.")
 
 

@@ -19,6 +19,7 @@ def loose_name(name: str) -> str:
     return _GAPS.sub("", unicodedata.normalize("NFKC", name).casefold()).lstrip("#")
 
 
+@functools.lru_cache(4096)
 def lower_name(name: str) -> str:
     """The second name of a column's field: "KL Grade" gives "kl_grade"."""
     return "_".join(name.lower().split())

@@ -36,7 +36,9 @@ class _Notation:
 
 _POINT, _COMMA = _Notation(".", ","), _Notation(",", ".")
 _is_whole = re.compile(r"-?(?:0|[1-9][0-9]{0,17})").fullmatch
-_is_decimal = re.compile(r"-?(?:0|[1-9][0-9]{0,17})\.[0-9]+").fullmatch
+_is_plain = re.compile(r"-?(?:0|[1-9][0-9]{0,17})(?:\.[0-9]+)?").fullmatch
+_is_word = re.compile(r"[A-Za-z/]").match
+_SPECIAL_WORDS = frozenset([*map(str.lower, _NO_NUMBER), *_TRUTH, "inf", "infinity"])
 _has_mark = re.compile("[.,]").search
 
 
@@ -47,8 +49,10 @@ def typed(table: Table, separator: str = "") -> Table:
     for name, cells in table.columns.items():
         if all(map(_is_whole, cells)):
             columns[name] = Column(map(int, cells))
-        elif separator == "," and all(map(_is_decimal, cells)):
+        elif separator == "," and all(map(_is_plain, cells)):
             columns[name] = Column(map(float, cells))
+        elif all(map(_is_word, cells)) and _SPECIAL_WORDS.isdisjoint(map(str.lower, cells)):
+            columns[name] = cells
         elif notations := [notation for notation in (_POINT, _COMMA) if all(map(notation.fits, _filled(cells)))]:
             fitting[name] = notations
         else:

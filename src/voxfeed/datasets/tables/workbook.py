@@ -3,6 +3,7 @@
 import contextlib
 import datetime
 import io
+import unicodedata
 import warnings
 from collections.abc import Iterator
 from typing import Any
@@ -45,4 +46,4 @@ def cell_text(value: Any) -> str:
     """A value as a CSV file would hold it, so that one set of rules types both."""
     if isinstance(value, datetime.datetime) and value.tzinfo is None and value.time() == datetime.time():
         value = value.date()
-    return "" if value is None else str(value).strip()
+    return "" if value is None else unicodedata.normalize("NFC", str(value).strip())
