@@ -60,7 +60,8 @@ class Server:
         connection, leash = (socket.socket(fileno=descriptor) for descriptor in descriptors[:2])
         self._preload(modules)
         try:
-            pid = os.fork()
+            with warnings.catch_warnings(action="ignore"):  # about BLAS's idle threads, which handle forks
+                pid = os.fork()
         except OSError:  # the trainer sees a worker that could not start
             traceback.print_exc()
             connection.close()

@@ -104,7 +104,7 @@ def _map_file_view(place: tuple, kind: type, layout: tuple) -> np.ndarray:
         path, mode, offset, size = place
         open_maps[place] = np.memmap(path, np.uint8, mode, offset, (size,))
     shape, dtype, start, strides = layout
-    view = np.ndarray(shape, dtype, open_maps[place], start, strides).view(kind)
+    view: np.ndarray = np.ndarray(shape, dtype, open_maps[place], start, strides).view(kind)
     if kind is np.memmap:
         vars(view).update(vars(open_maps[place]))
     return view
@@ -114,15 +114,17 @@ def reduce_shared_tensor(tensor: torch.Tensor) -> Any:
     """Pickle a tensor after `share_memory_()` so that both sides still see each other's writes, or give None."""
     if not tensor.is_cpu or tensor.layout != torch.strided or tensor.is_nested or not tensor.is_shared():
         return None
+    storage: Any = tensor.untyped_storage()
     try:
-        path = f"/proc/{os.getpid()}/fd/{tensor.untyped_storage()._get_shared_fd()}"
+        path = f"/proc/{os.getpid()}/fd/{storage._get_shared_fd()}"
     except RuntimeError:  # shared by name, not by descriptor
         return None
     if not os.path.exists(path) or not tensor.numel():
         return None
     layout = (tensor.storage_offset(), tuple(tensor.shape), tensor.stride())
-    return _map_shared_tensor, (path, tensor.untyped_storage().nbytes(), tensor.dtype, layout)
+    return _map_shared_tensor, (path, storage.nbytes(), tensor.dtype, layout)
 
 
 def _map_shared_tensor(path: str, size: int, dtype: torch.dtype, layout: tuple) -> torch.Tensor:
-    return torch.empty(0, dtype=dtype).set_(torch.UntypedStorage.from_file(path, True, size), *layout)
+    storage: Any = torch.UntypedStorage.from_file(path, True, size)
+    return torch.empty(0, dtype=dtype).set_(storage, *layout)

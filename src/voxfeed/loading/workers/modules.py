@@ -9,7 +9,7 @@ import enum
 import functools
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from importlib.machinery import ModuleSpec, PathFinder
 from pathlib import PurePath
 from types import FunctionType, ModuleType
@@ -81,7 +81,7 @@ def _start_time() -> float:
 class ModuleState:
     """Finds the globals and class attributes, in modules that go by name, that the pickled code can reach."""
 
-    def __init__(self, is_users: Any) -> None:
+    def __init__(self, is_users: Callable[[str], bool]) -> None:
         self._is_users = is_users
         self._visited: dict[int, Any] = {}
         self._modules: list[ModuleType] = []
@@ -113,7 +113,7 @@ class ModuleState:
             for module in list(self._modules):
                 for name, value in list(vars(module).items()):
                     if not name.startswith("__") and (name in self._names or isinstance(value, _SETTING_TYPES)):
-                        self._offer(module, name, value)
+                        self.offer(module, name, value)
             if progress == (len(self._visited), len(self._offered)):
                 found, self._found = self._found, []
                 return found
@@ -134,13 +134,13 @@ class ModuleState:
         for name, value in list(vars(kind).items()):
             if isinstance(value, FunctionType) and not self._is_users(value.__module__):
                 if not is_library_file(value.__code__.co_filename) and value.__module__ in sys.modules:
-                    self._offer(kind, name, value)  # patched in from a script or a test
+                    self.offer(kind, name, value)  # patched in from a script or a test
             elif hasattr(type(value), "__get__"):
                 self.visit(value)
             elif not name.startswith("__") and type(kind) in (type, abc.ABCMeta):
-                self._offer(kind, name, value)
+                self.offer(kind, name, value)
 
-    def _offer(self, owner: Any, name: str, value: Any) -> None:
+    def offer(self, owner: Any, name: str, value: Any) -> None:
         if (id(owner), name) in self._offered:
             return
         self._offered.add((id(owner), name))

@@ -21,6 +21,7 @@ import numpy as np
 import torch
 
 from voxfeed.errors import WorkerError
+from voxfeed.formats import opening
 from voxfeed.loading.workers import arrays
 from voxfeed.loading.workers.modules import ModuleState, Origin
 from voxfeed.loading.workers.pickling import NotPortable, Pickler, Route, process_singletons, singleton
@@ -91,6 +92,7 @@ class Package:
                 file = on_failure.enter_context(_nameless_file())
                 pickler = _CodePickler(stream, store, route)
                 pickler.dump(contents)
+                pickler.module_state.offer(opening, "_registered", opening._registered)  # the user's own formats
                 while found := pickler.module_state.take():
                     pickler.dump([entry for entry in found if _can_pickle(entry, route)])
                 pickler.dump(None)

@@ -2,6 +2,7 @@
 
 import functools
 import io
+import marshal
 import os
 import pickle
 import sys
@@ -9,7 +10,7 @@ import threading
 import uuid
 import weakref
 from collections.abc import Callable, Mapping
-from types import FunctionType, ModuleType
+from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
 import cloudpickle
@@ -75,13 +76,15 @@ class Pickler(cloudpickle.Pickler):
         if issubclass(kind, torch.Tensor):
             return arrays.reduce_tensor(obj, self._describe)
         if kind is FunctionType:
-            if obj in _OWN_FUNCTIONS:
+            if str(obj.__module__).startswith("voxfeed.") and _is_module_level(obj):  # in every message
                 return NotImplemented
             return self._reduce_definition(obj, obj.__module__)
         if issubclass(kind, type):
             return self._reduce_class(obj)
         if kind is ModuleType:
             return self._reduce_definition(obj, obj.__name__)
+        if kind is CodeType:  # cloudpickle may drop the file's name, which tracebacks and warnings need
+            return marshal.loads, (marshal.dumps(obj),)
         if kind is _CACHED_FUNCTION and ("<" in obj.__qualname__ or self.goes_by_value(obj.__module__)):
             return _cache_function, (obj.__wrapped__, obj.cache_parameters())
         if kind is functools.cached_property:  # holds a lock
@@ -155,6 +158,10 @@ def _place_buffer(store: Callable[[np.ndarray], object], largest_inline: int, bu
     return False
 
 
+def _is_module_level(function: FunctionType) -> bool:
+    return getattr(sys.modules.get(function.__module__), function.__qualname__, None) is function
+
+
 def _cache_function(function: Callable, parameters: dict[str, Any]) -> Callable:
     return functools.lru_cache(**parameters)(function)
 
@@ -176,9 +183,6 @@ def _renew_lock() -> None:
     global _BY_VALUE_LOCK
     _BY_VALUE_LOCK = threading.Lock()
 
-
-# In nearly every message, and known to go by name.
-_OWN_FUNCTIONS = frozenset({arrays.rebuild_array, arrays.rebuild_tensor, _class_of})
 
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_renew_lock)

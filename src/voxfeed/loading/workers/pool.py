@@ -29,6 +29,9 @@ class ProcessPool:
     """`size` worker processes. A call may take `timeout` seconds (0: any time), and a worker may grow by
     `growth_limit` bytes (None: any amount) before a fresh one takes its place. `replaced` counts those."""
 
+    _processes: list[WorkerProcess | None]
+    _idle: list[int]
+
     def __init__(self, size: int, timeout: float = 0.0, growth_limit: float | None = GIB) -> None:
         if size < 1 or timeout < 0:
             raise UsageError(f"A pool needs a worker or more, and a timeout of 0 or more, not {size} and {timeout}.")
@@ -118,7 +121,7 @@ class ProcessPool:
 
     def _reset(self) -> None:
         self._changed = threading.Condition()
-        self._processes: list[WorkerProcess | None] = [None] * self.size
+        self._processes = [None] * self.size
         self._idle = list(reversed(range(self.size)))  # the last is taken first: its caches are the warmest
         self._started = False
 

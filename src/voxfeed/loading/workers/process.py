@@ -7,8 +7,8 @@ import signal
 import socket
 import time
 import weakref
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -19,6 +19,7 @@ from voxfeed.loading.workers.launcher import EXIT_STATUS, fork_worker
 from voxfeed.loading.workers.package import Package
 from voxfeed.loading.workers.pickling import NotPortable
 
+T = TypeVar("T")
 Allocate = Callable[[list[int]], Sequence[np.ndarray]]
 
 _SECONDS_TO_LEARN_STATUS = 2.0
@@ -60,33 +61,32 @@ class WorkerProcess:
     def load(self, package: Package, label: str) -> None:
         """Starting and importing take as long as they take; only the user's worker_init_fn is held to the timeout."""
         if self.pid is None:
-            with self._talking(label):
-                self.pid = pickle.loads(self._channel.receive().payload)
+            self.pid = pickle.loads(self._talk(label, self._channel.receive).payload)
             self._server.has_answered = True
         descriptor = package.open()
         self.package_serial, self.replaceable = None, True
         try:
-            self._expect_result(self._ask(Kind.LOAD, b"", (), label, timeout=0, descriptors=[descriptor]))
+            self._expect_result(self._talk(label, self._ask, Kind.LOAD, b"", (), 0, [descriptor]))
         finally:
             os.close(descriptor)
         place = pickle.dumps((self.number, self._pool_size))
-        self._expect_result(self._ask(Kind.INITIALIZE, place, (), f"worker_init_fn, before {label}", self._timeout))
+        label = f"worker_init_fn, before {label}"
+        self._expect_result(self._talk(label, self._ask, Kind.INITIALIZE, place, (), self._timeout))
         self.package_serial = package.serial
 
     def call(self, payload: bytes, buffers: list[np.ndarray], allocate: Allocate, label: str) -> Reply:
-        answer = self._ask(Kind.CALL, payload, buffers, label, self._timeout)
+        answer = self._talk(label, self._ask, Kind.CALL, payload, buffers, self._timeout)
         try:
             self._expect_result(answer)
             homes = allocate(list(answer.sizes))
             if [(home.shape, home.dtype) for home in homes] != [((size,), np.uint8) for size in answer.sizes]:
                 raise UsageError(f"allocate must give one flat uint8 array for each of the sizes {answer.sizes}.")
         except BaseException:
-            with contextlib.suppress(WorkerError), self._talking(label):
-                self._channel.discard(sum(answer.sizes))
+            with contextlib.suppress(WorkerError):
+                self._talk(label, self._channel.discard, sum(answer.sizes))
             raise
         if homes or self._killed:
-            with self._talking(label):
-                self._channel.fill(homes)
+            self._talk(label, self._channel.fill, homes)
         try:
             value = pickle.loads(answer.payload, buffers=homes)
         except Exception as error:
@@ -131,22 +131,15 @@ class WorkerProcess:
             return False
 
     def _ask(
-        self,
-        kind: Kind,
-        payload: bytes,
-        buffers: Sequence[np.ndarray],
-        label: str,
-        timeout: float,
-        descriptors: Sequence[int] = (),
+        self, kind: Kind, payload: bytes, buffers: Sequence[np.ndarray], timeout: float, descriptors: Sequence[int] = ()
     ) -> Message:
-        with self._talking(label):
-            self._channel.send(kind, payload, buffers, descriptors=descriptors)
-            deadline = time.monotonic() + timeout if timeout else None
-            while (message := self._channel.receive(deadline)).kind >= Kind.OUTPUT:
-                self._warning_as_error = relay.show(message) or self._warning_as_error
-                if deadline and time.monotonic() > deadline:
-                    raise TimeoutError
-            return message
+        self._channel.send(kind, payload, buffers, descriptors=descriptors)
+        deadline = time.monotonic() + timeout if timeout else None
+        while (message := self._channel.receive(deadline)).kind >= Kind.OUTPUT:
+            self._warning_as_error = relay.show(message) or self._warning_as_error
+            if deadline and time.monotonic() > deadline:
+                raise TimeoutError
+        return message
 
     def _expect_result(self, answer: Message) -> None:
         warning, self._warning_as_error = self._warning_as_error, None
@@ -160,14 +153,13 @@ class WorkerProcess:
         else:
             raise NotPortable(pickle.loads(answer.payload))
 
-    @contextlib.contextmanager
-    def _talking(self, label: str) -> Iterator[None]:
+    def _talk(self, label: str, exchange: Callable[..., T], *arguments: Any) -> T:
         """An exchange that stops half way, even for Ctrl-C, leaves the worker unusable."""
         self.broken = True
         try:
             if self._killed:
                 raise EOFError
-            yield
+            outcome = exchange(*arguments)
         except TimeoutError:
             raise WorkerError(
                 f"Worker {self.number} (pid {self.pid}) timed out after {self._timeout:g} seconds on {label}, and was "
@@ -176,6 +168,7 @@ class WorkerProcess:
         except (EOFError, OSError):
             raise WorkerError(self._explain_end(label)) from None
         self.broken = False
+        return outcome
 
     def _explain_end(self, label: str) -> str:
         if self._killed:

@@ -9,7 +9,6 @@ import sys
 import threading
 import traceback
 import warnings
-from collections.abc import Iterator
 from typing import Any
 
 from voxfeed.loading.workers.channel import Channel, Kind, Message
@@ -20,7 +19,7 @@ _shown_warnings: dict[str, dict] = {}  # by file, so that a warning shows once, 
 
 
 class Relay(logging.Handler):
-    """The worker's side. It sends only during a request, since nobody listens in between."""
+    """The worker's side. It sends only inside `with`, during a request, since nobody listens in between."""
 
     def __init__(self, channel: Channel) -> None:
         super().__init__()
@@ -36,17 +35,15 @@ class Relay(logging.Handler):
         warnings.showwarning = self._show_warning
         logging.lastResort = self
 
-    @contextlib.contextmanager
-    def listening(self) -> Iterator[None]:
+    def __enter__(self) -> None:
         self._listening = True
-        try:
-            yield
-        finally:
-            for stream in self._streams:
-                with contextlib.suppress(ValueError):  # closed by the user's code
-                    stream.flush()
-            with self._sending:
-                self._listening = False
+
+    def __exit__(self, *_: object) -> None:
+        for stream in self._streams:
+            if stream.buffer and not stream.closed:  # the user's code may have detached or closed it
+                stream.flush()
+        with self._sending:
+            self._listening = False
 
     def send(self, kind: Kind, content: Any) -> bool:
         if os.getpid() != self._pid:  # a process that the user's code forked

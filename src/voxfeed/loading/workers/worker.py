@@ -68,7 +68,7 @@ class Worker:
     def _answer(self, action: Callable[..., tuple[Kind, Any]], *arguments: Any) -> None:
         self._gauge.start()
         started = time.perf_counter()
-        with self._relay.listening():
+        with self._relay:
             try:
                 kind, value = action(*arguments)
                 seconds = time.perf_counter() - started
