@@ -93,8 +93,6 @@ def _check_scratch(reader, window):
 
 
 def _check_volume(source, values, planar, options):
-    if not hasattr(vf, "open"):
-        return
     volume = vf.open(source, **options)
     values = values[:, 0] if planar else values
     assert (volume.shape, volume.dtype) == (values.shape, values.dtype)

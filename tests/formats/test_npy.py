@@ -40,7 +40,7 @@ def test_keys(tmp_path, save):
     save(path, image=image, label=image + 1)
     check_reader(path, image[None] + 1, key="label")
     for key in (None, "mask"):
-        with pytest.raises(ReadError, match=r"a\.npz.*'image'.*'label'.*key="):
+        with pytest.raises(ReadError, match=r"a\.npz(?=.*key=).*'image', 'label'"):
             vf.open(path, key=key)
 
 

@@ -18,7 +18,7 @@ VALUES = np.arange(60, dtype=np.uint8).reshape(3, 4, 5)
 
 def test_natural_order():
     names = ["1", "a", "a2", "A10", "a10b2", "a10b11", "b", "²"]
-    assert sorted(reversed(names), key=natural_key) == names
+    assert sorted(set(names), key=natural_key) == names
 
 
 def test_paths_as_people_type_them(tmp_path, monkeypatch):
@@ -100,12 +100,14 @@ def test_a_registered_reader_comes_first_and_serves_stacks(tmp_path, monkeypatch
 
     @vf.register_reader
     class Sevens(vf.Reader):
+        shape = (1, 1, 2, 2)
+
         @classmethod
         def open(cls, source, options):
             if not source.head.startswith(b"\x93NUMPY"):
                 return None
             reader = cls()
-            reader.name, reader.header = source.name, vf.Header((1, 1, 2, 2), np.dtype("uint8"), planar=True)
+            reader.name, reader.header = source.name, vf.Header(cls.shape, np.dtype("uint8"), planar=True)
             return reader
 
         def fill(self, window, out):
@@ -115,6 +117,9 @@ def test_a_registered_reader_comes_first_and_serves_stacks(tmp_path, monkeypatch
         np.save(tmp_path / name, VALUES)
     assert vf.open(tmp_path / "0.npy").read().tolist() == [[[7, 7], [7, 7]]]
     assert vf.open(tmp_path).read().shape == (1, 2, 2, 2)
+    Sevens.shape = (2, 2)
+    with pytest.raises(UsageError, match=r"Sevens.*\(C, Z, Y, X\)"):
+        vf.open(tmp_path / "0.npy")
     with pytest.raises(UsageError, match="subclass"):
         vf.register_reader(Sevens())
 

@@ -268,11 +268,20 @@ def test_header_that_declares_too_much(path, compression):
         vf.open(path)
 
 
-def test_strip_that_inflates_past_its_size(path):
-    tifffile.imwrite(path, noise(20, 3000), compression="zlib", metadata=None, rowsperstrip=20)
+@pytest.mark.parametrize("compression", ["zlib", "lzw", "lzma", "zstd", "packbits"])
+def test_strip_that_inflates_past_its_size(path, compression):
+    tifffile.imwrite(path, noise(20, 3000), compression=compression, metadata=None, rowsperstrip=20)
     patch_tag(path, "ImageWidth", 30)
     with pytest.raises(ReadError, match=r"image\.tif"):
         vf.open(path).read()
+
+
+@pytest.mark.parametrize("compression", [None, "zlib", "lzw"])
+def test_last_strip_padded_to_full_height(path, compression):
+    values = noise(32, 30)
+    tifffile.imwrite(path, values, compression=compression, metadata=None, rowsperstrip=16)
+    patch_tag(path, "ImageLength", 20)
+    check_reader(path, values[None, None, :20])
 
 
 def test_tiles_left_out_of_a_sparse_file_are_empty(path):

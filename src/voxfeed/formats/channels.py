@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
@@ -83,7 +83,7 @@ class _Converted(Reader):
         rgb = self._to_rgb(stored)
         if self.header.shape[0] == 3:
             return rgb
-        weighted = sum(weight * channel for weight, channel in zip(_LUMA_WEIGHTS, rgb.astype(float), strict=True))
+        weighted: Any = sum(weight * channel for weight, channel in zip(_LUMA_WEIGHTS, rgb.astype(float), strict=True))
         return (weighted / 65536 + (0 if rgb.dtype.kind == "f" else 0.5))[None]
 
     def _to_rgb(self, stored: np.ndarray) -> np.ndarray:

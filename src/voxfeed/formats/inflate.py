@@ -48,10 +48,10 @@ def _inflate_clean_gzip(file: File, offset: int, out: np.ndarray, skip: int) -> 
     """isal's own reader writes straight into `out`, but cannot say what is wrong with a stream that is not clean."""
     from isal import isal_zlib
 
-    with file.open(buffering=0) as stream, contextlib.suppress(OSError, EOFError, AttributeError, isal_zlib.error):
+    with file.open(buffering=0) as stream, contextlib.suppress(Exception):
         stream.seek(offset)
         reader = isal_zlib._GzipReader(stream, 2 * _PIECE_BYTES)
-        return reader.seek(skip) == skip and reader.readinto(out.data) == len(out) and not reader.read(1)
+        return reader.seek(skip, 0) == skip and reader.readinto(out.data) == len(out) and not reader.read(1)
     return False
 
 
@@ -74,7 +74,7 @@ def inflating(file: File, offset: int, wrapper: Wrapper = "gzip") -> Iterator["I
         stream.seek(offset)
         try:
             yield Inflater(file.path, stream, wrapper)
-        except isal_zlib.error as error:
+        except isal_zlib.error as error:  # type: ignore[misc]
             raise ReadError(
                 f"{file.path}: the compressed data is damaged ({error}). Copy or download it again."
             ) from error
@@ -82,6 +82,8 @@ def inflating(file: File, offset: int, wrapper: Wrapper = "gzip") -> Iterator["I
 
 class Inflater:
     """A forward-only stream of inflated bytes. Gzip members that follow each other are one stream."""
+
+    _pending: bytes
 
     def __init__(self, name: str, stream: BinaryIO, wrapper: Wrapper) -> None:
         self._name, self._stream, self._wrapper = name, stream, wrapper

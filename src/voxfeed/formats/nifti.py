@@ -20,40 +20,38 @@ _PAIR_SUFFIX = re.compile(r"\.(hdr|img)(\.gz)?$", re.IGNORECASE)
 _MOST_PADDING = 512
 
 
-class NiftiReader(Reader):
-    @classmethod
-    def open(cls, source: Source, options: Options) -> Reader | None:
-        if not (file := source.file):
-            return None
-        described_in = (file.path.lower().endswith((".img", ".img.gz")) and _partner(file, "hdr")) or file
-        head = source.head if described_in is file else described_in.read(0, _SIZE_2)
-        if gzipped := head.startswith(GZIP_MAGIC):
-            head = inflate_head(described_in, 0, _SIZE_2)
-        if (header := _parsed(described_in, head)) is None:
-            return None
-        axes, stored = _layout(described_in, header)
-        offset = int(header.get_data_offset())
-        if getattr(header, "is_single", False):
-            file, offset = described_in, offset or header.single_vox_offset
-        else:
-            file = _data_of_pair(file) if described_in is file else file
-            raw_size = offset + math.prod(axes.shape) * stored.itemsize
-            gzipped = file.read(0, 2) == GZIP_MAGIC and (file.path.lower().endswith(".gz") or file.size < raw_size)
-        if offset < 0:
-            raise ReadError(f"{described_in.path}: the header is damaged: its data starts at byte {offset}.")
-        reader = BlockReader(
-            file,
-            0 if gzipped else offset,
-            axes,
-            stored,
-            deflated=Deflated("gzip", file.size, offset, _MOST_PADDING) if gzipped else None,
-            rescale=None if "S" in axes.letters else _rescale(header),
-            spacing=_spacing(header),
-            affine=header.get_best_affine(),
-            meta={"format": "nifti" if hasattr(header, "is_single") else "analyze"},
-        )
-        reader.files = tuple(dict.fromkeys([file, described_in]))
-        return reader
+def open_nifti(source: Source, options: Options) -> Reader | None:
+    if not (file := source.file):
+        return None
+    described_in = (file.path.lower().endswith((".img", ".img.gz")) and _partner(file, "hdr")) or file
+    head = source.head if described_in is file else described_in.read(0, _SIZE_2)
+    if gzipped := head.startswith(GZIP_MAGIC):
+        head = inflate_head(described_in, 0, _SIZE_2)
+    if (header := _parsed(described_in, head)) is None:
+        return None
+    axes, stored = _layout(described_in, header)
+    offset = int(header.get_data_offset())
+    if getattr(header, "is_single", False):
+        file, offset = described_in, offset or header.single_vox_offset
+    else:
+        file = _data_of_pair(file) if described_in is file else file
+        raw_size = offset + math.prod(axes.shape) * stored.itemsize
+        gzipped = file.read(0, 2) == GZIP_MAGIC and (file.path.lower().endswith(".gz") or file.size < raw_size)
+    if offset < 0:
+        raise ReadError(f"{described_in.path}: the header is damaged: its data starts at byte {offset}.")
+    reader = BlockReader(
+        file,
+        0 if gzipped else offset,
+        axes,
+        stored,
+        deflated=Deflated("gzip", file.size, offset, _MOST_PADDING) if gzipped else None,
+        rescale=None if "S" in axes.letters else _rescale(header),
+        spacing=_spacing(header),
+        affine=header.get_best_affine(),
+        meta={"format": "nifti" if hasattr(header, "is_single") else "analyze"},
+    )
+    reader.files = tuple(dict.fromkeys([file, described_in]))
+    return reader
 
 
 def _parsed(file: File, head: bytes) -> Any:

@@ -13,6 +13,7 @@ from voxfeed.formats.axes import Axes
 from voxfeed.formats.block import BlockReader, Deflated
 from voxfeed.formats.files import File
 from voxfeed.formats.inflate import inflate_head
+from voxfeed.formats.keys import choose_a_key, no_such_key
 from voxfeed.formats.reader import Options, Reader, Source
 from voxfeed.formats.windows import Shape
 
@@ -40,36 +41,32 @@ class _Array(NamedTuple):
         return BlockReader(file, offset, axes, self.dtype, deflated=deflated, fortran=self.fortran, meta=meta)
 
 
-class NpyReader(Reader):
-    @classmethod
-    def open(cls, source: Source, options: Options) -> Reader | None:
-        if not source.file or not source.head.startswith(b"\x93NUMPY"):
-            return None
-        array = _Array.described_by(source.file.read(0, _MOST_HEADER_BYTES))
-        return array.reader(source.file, len(array.header_bytes), options, {"format": "npy"})
+def open_npy(source: Source, options: Options) -> Reader | None:
+    if not source.file or not source.head.startswith(b"\x93NUMPY"):
+        return None
+    array = _Array.described_by(source.file.read(0, _MOST_HEADER_BYTES))
+    return array.reader(source.file, len(array.header_bytes), options, {"format": "npy"})
 
 
-class NpzReader(Reader):
-    @classmethod
-    def open(cls, source: Source, options: Options) -> Reader | None:
-        if not (file := source.file) or not source.head.startswith(b"PK\x03\x04"):
-            return None
-        with file.open() as stream, zipfile.ZipFile(stream) as archive:
-            members = {info.filename[:-4]: info for info in archive.infolist() if info.filename.endswith(".npy")}
-        if not members:
-            return None
-        key = _chosen_key(file, members, options.key)
-        info, meta = members[key], {"format": "npz", "key": key}
-        start, array = _locate(file, info)
-        skip = len(array.header_bytes)
-        if info.compress_type == zipfile.ZIP_DEFLATED:
-            deflated = Deflated("raw", info.compress_size, skip, crc=(zlib.crc32(array.header_bytes), info.CRC))
-            reader = array.reader(file, start, options, meta, deflated)
-        else:
-            reader = array.reader(file, start + skip, options, meta)
-        if skip + array.dtype.itemsize * np.prod(array.shape, dtype=object) != info.file_size:
-            raise ReadError(f"{file.path}: {key!r} is damaged: its shape does not fit its size. Write the file again.")
-        return reader
+def open_npz(source: Source, options: Options) -> Reader | None:
+    if not (file := source.file) or not source.head.startswith(b"PK\x03\x04"):
+        return None
+    with file.open() as stream, zipfile.ZipFile(stream) as archive:
+        members = {info.filename[:-4]: info for info in archive.infolist() if info.filename.endswith(".npy")}
+    if not members:
+        return None
+    key = _chosen_key(file, members, options.key)
+    info, meta = members[key], {"format": "npz", "key": key}
+    start, array = _locate(file, info)
+    skip = len(array.header_bytes)
+    if info.compress_type == zipfile.ZIP_DEFLATED:
+        deflated = Deflated("raw", info.compress_size, skip, crc=(zlib.crc32(array.header_bytes), info.CRC))
+        reader = array.reader(file, start, options, meta, deflated)
+    else:
+        reader = array.reader(file, start + skip, options, meta)
+    if skip + array.dtype.itemsize * np.prod(array.shape, dtype=object) != info.file_size:
+        raise ReadError(f"{file.path}: {key!r} is damaged: its shape does not fit its size. Write the file again.")
+    return reader
 
 
 def _chosen_key(file: File, members: dict[str, zipfile.ZipInfo], key: str | int | None) -> str:
@@ -83,9 +80,7 @@ def _chosen_key(file: File, members: dict[str, zipfile.ZipInfo], key: str | int 
     images = [name for name in images if max(arrays[name].shape) > 4] or images or list(arrays)
     if key is None and len(images) == 1:
         return images[0]
-    listing = ", ".join(f"{name!r} {array.shape}" for name, array in arrays.items())
-    problem = "holds several arrays" if key is None else f"has no array {key!r}. It holds"
-    raise ReadError(f"{file.path}: {problem}: {listing}. Pick one, as in key={images[0]!r}.")
+    raise choose_a_key(file.path, images) if key is None else no_such_key(file.path, key, images)
 
 
 def _locate(file: File, info: zipfile.ZipInfo) -> tuple[int, _Array]:

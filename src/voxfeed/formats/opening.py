@@ -1,36 +1,50 @@
 """Finds the reader for a source. Content decides, not the suffix."""
 
-import importlib
-import importlib.util
 import operator
 from typing import Any, TypeVar
+
+import numpy as np
 
 from voxfeed.errors import UsageError
 from voxfeed.formats.array import ArrayReader
 from voxfeed.formats.channels import with_channels
-from voxfeed.formats.reader import Options, Reader, Source, naming_errors
+from voxfeed.formats.dicom import DicomReader
+from voxfeed.formats.fits import FitsReader
+from voxfeed.formats.hdf5 import Hdf5Reader
+from voxfeed.formats.metaimage import MetaImageReader
+from voxfeed.formats.mrc import MrcReader
+from voxfeed.formats.nifti import open_nifti
+from voxfeed.formats.npy import open_npy, open_npz
+from voxfeed.formats.nrrd import NrrdReader
+from voxfeed.formats.parquet import ParquetReader
+from voxfeed.formats.picture import PictureReader
+from voxfeed.formats.png import PngReader
+from voxfeed.formats.reader import Header, Options, Reader, Source, naming_errors
 from voxfeed.formats.sources import is_path, listed_source, source_at, unreadable
+from voxfeed.formats.stack import Recognise, open_stack
+from voxfeed.formats.tiff import TiffReader
+from voxfeed.formats.zarr import ZarrReader
 
 ReaderClass = TypeVar("ReaderClass", bound=type[Reader])
 
 _SELECTORS = ("series", "key", "level", "axes")
 # In the order of trial, each with the selectors that it honours.
-_BUILT_IN = (
-    ("zarr", "ZarrReader", ("key", "level", "axes")),
-    ("dicom", "DicomReader", ("series",)),
-    ("tiff", "TiffReader", ("series", "level", "axes")),
-    ("png", "PngReader", ()),
-    ("picture", "PictureReader", ()),
-    ("npy", "NpyReader", ("axes",)),
-    ("npy", "NpzReader", ("key", "axes")),
-    ("nifti", "NiftiReader", ()),
-    ("hdf5", "Hdf5Reader", ("key", "axes")),
-    ("nrrd", "NrrdReader", ("axes",)),
-    ("metaimage", "MetaImageReader", ("axes",)),
-    ("fits", "FitsReader", ("key", "axes")),
-    ("parquet", "ParquetReader", ("key",)),
-    ("mrc", "MrcReader", ("axes",)),
-)
+_BUILT_IN: dict[Recognise, tuple[str, ...]] = {
+    ZarrReader.open: ("key", "level", "axes"),
+    DicomReader.open: ("series",),
+    TiffReader.open: ("series", "level", "axes"),
+    PngReader.open: (),
+    PictureReader.open: (),
+    open_npy: ("axes",),
+    open_npz: ("key", "axes"),
+    open_nifti: (),
+    Hdf5Reader.open: ("key", "axes"),
+    NrrdReader.open: ("axes",),
+    MetaImageReader.open: ("axes",),
+    FitsReader.open: ("key", "axes"),
+    ParquetReader.open: ("key",),
+    MrcReader.open: ("axes",),
+}
 _registered: list[type[Reader]] = []
 
 
@@ -49,22 +63,21 @@ def open_reader(source: Any, options: Options) -> Reader:
         return with_channels(_open_array(source, options), options.channels)
     found = source_at(source) if is_path(source) else listed_source(source)
     reader = _recognise(found, options)
-    if reader is None and not found.file and importlib.util.find_spec("voxfeed.formats.stack"):
-        reader = importlib.import_module("voxfeed.formats.stack").open_stack(found, options, _recognise)
+    if reader is None and not found.file:
+        reader = open_stack(found, options, _recognise)
     if reader is None:
         raise unreadable(found)
     return reader
 
 
 def _recognise(source: Source, options: Options) -> Reader | None:
-    built_in = [
-        (getattr(importlib.import_module(f"voxfeed.formats.{module}"), name, Reader), honoured)
-        for module, name, honoured in _BUILT_IN
-        if importlib.util.find_spec(f"voxfeed.formats.{module}")
-    ]
     with naming_errors(source.name):
-        for reader_class, honoured in [(own, _SELECTORS) for own in _registered] + built_in:
+        for reader_class in _registered:
             if (reader := reader_class.open(source, options)) is not None:
+                _check_description(reader)
+                return with_channels(reader, options.channels)
+        for open_format, honoured in _BUILT_IN.items():
+            if (reader := open_format(source, options)) is not None:
                 _refuse_unhonoured(reader, options, honoured)
                 return with_channels(reader, options.channels)
     return None
@@ -86,6 +99,19 @@ def _check(options: Options) -> None:
         raise UsageError(f"channels={options.channels!r} is not possible. Use 1 for grey, or 3 for RGB.")
     if not hasattr(options.level, "__index__") or operator.index(options.level) < 0:
         raise UsageError(f"level={options.level!r} is not a level. 0 is the full size, 1 the next smaller, and so on.")
+
+
+def _check_description(reader: Reader) -> None:
+    header = getattr(reader, "header", None)
+    if not (hasattr(reader, "name") and isinstance(header, Header)):
+        raise UsageError(f"{type(reader).__name__} must set `name` to a string and `header` to a vf.Header.")
+    shapes_fit = all(len(shape) == 4 and min(shape) > 0 for shape in (header.shape, header.unit or header.shape))
+    dtype_fits = isinstance(header.dtype, np.dtype) and header.dtype.isnative and header.dtype.kind in "iuf"
+    if not (shapes_fit and dtype_fits and len(header.spacing) == 3):
+        raise UsageError(
+            f"{reader.name}: {type(reader).__name__} gave {header}. The shape and unit must be (C, Z, Y, X), the "
+            "spacing (z, y, x), and the dtype an integer or float np.dtype in native byte order."
+        )
 
 
 def _refuse_unhonoured(reader: Reader, options: Options, honoured: tuple[str, ...]) -> None:

@@ -3,6 +3,7 @@
 A window here has six axes: page, separate sample, depth, row, column, interleaved sample.
 """
 
+import copy
 import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -22,6 +23,7 @@ _LEAST_TILE_BYTES = 16 * KIB
 # The most that one stored byte can give, by compression code: none, LZW, deflate, PackBits, LZMA and Zstandard.
 _MOST_RATIO = {1: 1, 5: 4096, 8: MOST_DEFLATE_RATIO, 32946: MOST_DEFLATE_RATIO, 32773: 64, 34925: 2**14, 50000: 2**16}
 _MOST_OTHER_RATIO = 2**24
+_MOST_PADDING = 16  # LZW without its end code gives a few stray bytes
 
 
 def raw_places(level: Level, files: list[File]) -> list[tuple[File, int]] | None:
@@ -119,7 +121,30 @@ def _indexed(page: Any, file: File) -> _Page:
     if declared // (1 if written == count else 2) > _MOST_RATIO.get(key.compression, _MOST_OTHER_RATIO) * sizes.sum():
         raise _too_short(file, declared, int(sizes.sum()))
     jpeg = {"jpegtables": page.jpegtables, "jpegheader": key.jpegheader}
-    return _Page(file, offsets, sizes, segment, key.decode, jpeg, key.nodata)
+    return _Page(file, offsets, sizes, segment, _decoder(key, file, segment), jpeg, key.nodata)
+
+
+def _decoder(key: Any, file: File, segment: Shape) -> Callable[..., Any]:
+    """tifffile's decoder, behind a check of the decompressed size: some of its codecs cut a surplus off unnoticed."""
+    if key.compression == 1 or key.compression not in _MOST_RATIO or key.fillorder != 1:
+        return key.decode
+    import tifffile
+
+    uncompressed = copy.copy(key)
+    uncompressed.compression = 1
+    for cached in ("decode", "hash"):
+        vars(uncompressed).pop(cached, None)
+    decompress, unpack = tifffile.TIFF.DECOMPRESSORS[key.compression], uncompressed.decode
+    row_bytes = math.ceil(segment[2] * key.shaped[-1] * int(np.max(key.bitspersample)) / 8)
+    most = segment[0] * segment[1] * row_bytes + _MOST_PADDING
+
+    def decode(data: bytearray, index: int, **_: Any) -> Any:
+        plain = decompress(data, out=np.empty(most + 1, np.uint8))
+        if len(plain) > most:
+            raise ReadError(f"{file.path}: a strip or tile inflates past its declared size. Copy or write it again.")
+        return unpack(plain, index)
+
+    return decode
 
 
 def _too_short(file: File, declared: int, stored: int) -> ReadError:

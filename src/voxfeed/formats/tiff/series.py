@@ -4,6 +4,7 @@ tifffile reads past damage: it logs it, drops pages or fills them with zeros. He
 """
 
 import contextlib
+import json
 import math
 import os
 import struct
@@ -109,15 +110,46 @@ def _directories_are_whole(tiff: Any) -> bool:
 
 def _groups(tiff: Any) -> list[list[Any]]:
     """tifffile's series, with those joined that are only pages of one size, written or compressed one by one."""
-    if len(tiff.pages) > 1 and not tiff.is_ome:
-        tiff.is_uniform = False  # its guess looks at three pages, and would decode the others as if they were alike
+    if pile := _pile(tiff):
+        return [[pile]]
     groups: dict[Any, list[Any]] = {}
     for number, series in enumerate(tiff.series):
         page = series.keyframe
         loose = series.kind == "generic" or (series.kind == "shaped" and not series.name and series.size == page.size)
-        key = (page.shape, page.axes, page.dtype, page.is_reduced, page.is_mask) if loose else number
+        key = _kind_of(page) if loose else number
         groups.setdefault(key, []).append(series)
     return list(groups.values())
+
+
+def _pile(tiff: Any) -> Any:
+    """Many pages of one size and without metadata, as one series.
+
+    tifffile takes quadratic time for these, or looks at three pages and decodes the others as if they were alike.
+    """
+    import tifffile
+
+    first = tiff.pages.first
+    if len(tiff.pages) == 1 or first.subifds:
+        return None
+    if first.is_shaped:
+        second = tiff.pages[1].aspage()
+        if second.description != first.description or first.description != json.dumps({"shape": first.shape}):
+            return None
+    else:
+        with contextlib.suppress(RuntimeError):  # what it took for uniform has a page of another size
+            if tiff.series[0].kind != "uniform":
+                return None
+    tiff.pages.useframes = False
+    pages = [page.aspage() for page in tiff.pages]
+    if len({(_kind_of(page), page.shaped_description) for page in pages}) == 1:
+        return tifffile.TiffPageSeries(pages, (len(pages), *first.shape), first.dtype, "I" + first.axes, kind="pile")
+    tiff.is_uniform = False
+    vars(tiff).pop("series", None)
+    return None
+
+
+def _kind_of(page: Any) -> tuple:
+    return page.shape, page.axes, page.dtype, page.is_reduced, page.is_mask
 
 
 def _chosen_number(choice: Choice, groups: list[list[Any]]) -> int:
@@ -164,9 +196,11 @@ def _level(choice: Choice, tiff: Any, parts: list[Any]) -> Level:
     declared = max(count, _declared_pages(tiff, series))
     if count == declared > 1 and _is_run(series):
         return Level([page], series.shape, series.axes, run=True)
+    if series.is_truncated and len(tiff.series) > 1:
+        raise _truncated(choice.file)
     present = []
     with contextlib.suppress(IndexError):
-        for found in series if count == declared else tiff.pages:
+        for found in series if count == declared and not series.is_truncated else tiff.pages:
             present += [] if found is None else [found]
     if len(present) == declared == count and _ends_with(series.shape, page.shape):
         return Level(present, series.shape, series.axes)
@@ -194,11 +228,11 @@ def _is_run(series: Any) -> bool:
 def _declared_pages(tiff: Any, series: Any) -> int:
     """What the description of a file's only series claims, where tifffile has had to make do with less."""
     page = series.keyframe
-    if len(tiff.series) > 1 or series is not tiff.series[0]:
+    if series.kind not in ("generic", "shaped") or len(tiff.series) > 1 or series is not tiff.series[0]:
         return 0
     if series.kind == "generic":
         return (tiff.imagej_metadata or {}).get("images", 0)
-    shape = tuple(tiff.shaped_metadata[0]["shape"]) if series.kind == "shaped" else ()
+    shape = tuple(tiff.shaped_metadata[0]["shape"])
     return math.prod(shape) // page.size if _ends_with(shape, page.shape) else 0
 
 
