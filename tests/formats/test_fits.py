@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from astropy.io import fits
 
-from tests.formats.conformance import check_reader
+from tests.formats.conformance import check_reader, read_all
 from tests.formats.samples import noise, opened, refusal
 
 IMAGE = noise((40, 50), "int16")
@@ -112,6 +112,13 @@ def test_refusals(tmp_path):
     (endless := tmp_path / "endless.fits").write_bytes(vast.read_bytes().replace(b"END ", b"    "))
     refusal(endless, "no END")
     refusal(save(tmp_path / "twice.fits.gz", fits.CompImageHDU(IMAGE)), "gunzip")
+
+
+def test_a_tile_that_inflates_past_its_size_is_refused(tmp_path):
+    hdu = fits.CompImageHDU(np.zeros((1, 10**6), "i4"), compression_type="GZIP_1")
+    path = save(tmp_path / "long.fz", hdu)
+    assert not read_all(opened(path)).any()
+    refusal(with_card(path, "ZNAXIS1", 10), "past its declared size")
 
 
 def test_meta_keeps_a_few_cards(tmp_path):

@@ -21,9 +21,9 @@ from voxfeed.errors import ReadError
 from voxfeed.formats.axes import Axes
 from voxfeed.formats.files import File
 from voxfeed.formats.fits_tiles import TiledImage
-from voxfeed.formats.inflate import GZIP_MAGIC, MOST_DEFLATE_RATIO, inflate_head, inflating
+from voxfeed.formats.inflate import MOST_DEFLATE_RATIO, inflating
 from voxfeed.formats.keys import choose_a_key, no_such_key
-from voxfeed.formats.packed import PackedArray, Part
+from voxfeed.formats.packed import PackedArray, Part, content_head
 from voxfeed.formats.reader import Header, Options, Reader, Source, require
 from voxfeed.formats.windows import Window
 from voxfeed.memory.sizes import KIB, MIB
@@ -33,7 +33,7 @@ _BLOCK, _CARD = 2880, 80
 _LONGEST_HEADER = 16 * MIB
 _TYPES = {8: "u1", 16: ">i2", 32: ">i4", 64: ">i8", -32: ">f4", -64: ">f8"}
 _KEPT_CARDS = ("EXTNAME", "OBJECT", "BUNIT", "BLANK", "DATE-OBS", "EXPTIME", "FILTER")
-_LAYOUT_CARDS = r"XTENSION|Z?BITPIX|Z?NAXIS\d*|[PG]COUNT|GROUPS|EXTEND|BSCALE|BZERO|ZIMAGE|ZCMPTYPE|ZTILE\d+"
+_LAYOUT_CARDS = r"XTENSION|Z?BITPIX|Z?NAXIS\d*|[PG]COUNT|GROUPS|EXTEND|BSCALE|BZERO|ZIMAGE|ZCMPTYPE|ZTILE\d+|THEAP"
 _USED_CARD = re.compile(f"({'|'.join((_LAYOUT_CARDS, *_KEPT_CARDS))}) *=".encode(), re.IGNORECASE)
 _SCALED_AT_ONCE = 16 * KIB
 
@@ -60,11 +60,8 @@ class _Hdu(NamedTuple):
 class FitsReader(Reader):
     @classmethod
     def open(cls, source: Source, options: Options) -> Reader | None:
-        if source.file is None:
-            return None
-        gzipped = source.head.startswith(GZIP_MAGIC + b"\x08")
-        head = inflate_head(source.file, 0, len(_MAGIC)) if gzipped else source.head
-        return cls(source.name, source.file, gzipped, options) if head.startswith(_MAGIC) else None
+        head, gzipped = content_head(source, len(_MAGIC))
+        return cls(source.name, source.file, gzipped, options) if source.file and head == _MAGIC else None
 
     def __init__(self, name: str, file: File, gzipped: bool, options: Options) -> None:
         self.name, self.files = name, (file,)
@@ -123,7 +120,8 @@ class _Scaling:
                 out[block] = values
 
 
-Take, Skip = Callable[[int], bytes], Callable[[int], Any]
+Take = Callable[[int], bytes]
+Skip = Callable[[int], Any]
 
 
 @contextlib.contextmanager

@@ -1,10 +1,11 @@
 """A tile-compressed FITS image, decoded by astropy."""
 
 import contextlib
+import io
 import math
 import os
 import threading
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 
@@ -39,6 +40,8 @@ class TiledImage:
         self._uses_globals = cards["ZCMPTYPE"] == "HCOMPRESS_1" or dtype.kind == "f"
         shape = axes.stored_shape
         tile = tuple(cards.get(f"ZTILE{axis}", shape[-1] if axis == 1 else 1) for axis in range(len(shape), 0, -1))
+        self._tile, self._heap = tile, offset + cards.get("THEAP", cards["NAXIS1"] * cards["NAXIS2"])
+        self._gzips = cards["ZCMPTYPE"].startswith("GZIP")
         table_bytes = cards["NAXIS1"] * cards["NAXIS2"] + cards["PCOUNT"]
         file.require(offset + table_bytes)
         tiles = math.prod(-(-n // t) for n, t in zip(shape, tile, strict=True))
@@ -65,6 +68,24 @@ class TiledImage:
             hdus = fits.open(stream, **options)
             try:
                 for stored, target in self._axes.pieces(window, out):
+                    self._refuse_overlong_tiles(stream, hdus[self._number].compressed_data, stored)
                     np.copyto(target, hdus[self._number].section[stored], casting="equiv")
             finally:
                 hdus.close(closed=False)
+
+    def _refuse_overlong_tiles(self, stream: BinaryIO, table: Any, window: Window) -> None:
+        """astropy inflates gzip tiles without a bound. Tiles that could not be quantised have a column of their own."""
+        from isal import igzip
+
+        most = 8 * math.prod(map(min, self._tile, self._axes.stored_shape))
+        grid = [-(-n // t) for n, t in zip(self._axes.stored_shape, self._tile, strict=True)]
+        spans = [range(s.start // t, -(-s.stop // t)) for s, t in zip(window, self._tile, strict=True)]
+        rows = np.ravel_multi_index(np.ix_(*spans), grid).ravel()
+        columns = {"GZIP_COMPRESSED_DATA", "COMPRESSED_DATA"} if self._gzips else {"GZIP_COMPRESSED_DATA"}
+        for column in columns & set(table.dtype.names):
+            for size, start in np.array(table[column])[rows].tolist():
+                if size * MOST_DEFLATE_RATIO <= max(most, MIB):
+                    continue
+                stream.seek(self._heap + start)
+                if igzip.IGzipFile(fileobj=io.BytesIO(stream.read(min(size, self._file.size)))).seek(most + 1) > most:
+                    raise ReadError(f"{self._file.path}: a tile inflates past its declared size. Write the file again.")

@@ -63,7 +63,7 @@ class Chunks:
             else:
                 decode = imagecodecs.deflate_decode if kind == DEFLATE else imagecodecs.lzf_decode
                 try:
-                    data = decode(data, out=np.empty(nbytes + _CHECKSUM_BYTES, np.uint8))
+                    data = decode(data, out=np.empty(nbytes + _CHECKSUM_BYTES, np.uint8).data)
                 except RuntimeError as error:
                     raise self._damaged("is damaged, or inflates past its declared size") from error
         if len(data) != nbytes:

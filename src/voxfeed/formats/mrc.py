@@ -15,8 +15,7 @@ import numpy as np
 from voxfeed.errors import ReadError
 from voxfeed.formats.axes import Axes
 from voxfeed.formats.files import File
-from voxfeed.formats.inflate import GZIP_MAGIC, inflate_head
-from voxfeed.formats.packed import PackedArray, Part
+from voxfeed.formats.packed import PackedArray, Part, content_head
 from voxfeed.formats.reader import Header, Options, Reader, Source, require
 from voxfeed.formats.text_headers import geometry
 from voxfeed.formats.windows import Window
@@ -35,8 +34,7 @@ class MrcReader(Reader):
     def open(cls, source: Source, options: Options) -> Reader | None:
         if source.file is None:
             return None
-        gzipped = source.head.startswith(GZIP_MAGIC + b"\x08")
-        head = inflate_head(source.file, 0, _HEADER_BYTES) if gzipped else source.head[:_HEADER_BYTES]
+        head, gzipped = content_head(source, _HEADER_BYTES)
         order = _byte_order(head, None if gzipped else source.file.size)
         return cls(source.name, source.file, head, order, gzipped, options) if order else None
 

@@ -11,9 +11,9 @@ import numpy as np
 from voxfeed.errors import ReadError
 from voxfeed.formats.axes import Axes, value_dtype
 from voxfeed.formats.files import File
-from voxfeed.formats.inflate import INFLATE_SCRATCH, MOST_DEFLATE_RATIO, inflating
+from voxfeed.formats.inflate import GZIP_MAGIC, INFLATE_SCRATCH, MOST_DEFLATE_RATIO, inflate_head, inflating
 from voxfeed.formats.raw import RAW_SCRATCH, RawArray
-from voxfeed.formats.reader import naming_errors
+from voxfeed.formats.reader import Source, naming_errors
 from voxfeed.formats.windows import Shape, Window, cells, relative
 from voxfeed.memory.sizes import KIB, MIB
 
@@ -21,6 +21,13 @@ _PIECE_BYTES = 64 * KIB
 _MOST_RATIO = {"gzip": MOST_DEFLATE_RATIO, "zlib": MOST_DEFLATE_RATIO, "bzip2": 2_000_000}
 _SCRATCH = {"raw": RAW_SCRATCH, "gzip": INFLATE_SCRATCH, "zlib": INFLATE_SCRATCH, "bzip2": 5 * MIB, "text": 4 * MIB}
 _LONGEST_NUMBER = 400
+
+
+def content_head(source: Source, count: int) -> tuple[bytes, bool]:
+    """A file's first bytes, seen through gzip, and whether it is gzipped."""
+    if source.file and source.head.startswith(GZIP_MAGIC + b"\x08"):
+        return inflate_head(source.file, 0, count), True
+    return source.head[:count], False
 
 
 class Part(NamedTuple):

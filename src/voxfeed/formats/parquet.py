@@ -88,7 +88,7 @@ class ParquetReader(Reader):
     def _copy(self, batch: Any, out: np.ndarray) -> None:
         if self._uniform:
             try:
-                out[...] = batch.to_tensor(row_major=False).to_numpy()
+                out[...] = batch.to_tensor().to_numpy()
                 return
             except TypeError:  # nulls, which are found below
                 pass

@@ -113,5 +113,5 @@ def _geometry(name: str, image: Image, axes: Axes) -> tuple[tuple[float, ...], n
         scale, shift = scale * factor, shift * factor + offset
     steps = [step or 1.0 for step in axes.spatial(scale.tolist(), 1.0)]
     affine = np.diag([*steps[::-1], 1.0])
-    affine[:3, 3] = axes.spatial(shift, 0.0)[::-1]
+    affine[:3, 3] = axes.spatial(shift.tolist(), 0.0)[::-1]
     return tuple(map(abs, steps)), affine

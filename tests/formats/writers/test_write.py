@@ -112,7 +112,8 @@ def test_a_shear_goes_to_the_sform_only(tmp_path):
 
 def test_long_axes_and_large_files_switch_to_the_wider_format(tmp_path, monkeypatch):
     array = noise((1, 1, 2, 40000))
-    assert isinstance(nibabel.load(path := save(tmp_path / "a.nii.gz", array)), nibabel.Nifti2Image)
+    path = save(tmp_path / "a.nii.gz", array)
+    assert isinstance(nibabel.load(path), nibabel.Nifti2Image)
     np.testing.assert_array_equal(load(path), array[0])
     monkeypatch.setattr("voxfeed.formats.writers.tiff._LARGEST_CLASSIC_TIFF", array.nbytes)
     for source, big in ((VOLUME, False), (array, True)):
@@ -250,7 +251,8 @@ def test_permissions_are_the_usual_ones_or_those_of_the_old_file(tmp_path):
     (tmp_path / "file").touch()
     (tmp_path / "folder").mkdir()
     assert save(tmp_path / "a.zarr", VOLUME).stat().st_mode == (tmp_path / "folder").stat().st_mode
-    assert save(path := tmp_path / "a.npy", VOLUME).stat().st_mode == (tmp_path / "file").stat().st_mode
+    path = save(tmp_path / "a.npy", VOLUME)
+    assert path.stat().st_mode == (tmp_path / "file").stat().st_mode
     path.chmod(0o600)
     assert stat.S_IMODE(save(path, VOLUME).stat().st_mode) == 0o600
 
