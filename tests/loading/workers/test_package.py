@@ -3,6 +3,7 @@
 import functools
 import importlib
 import logging
+import multiprocessing
 import operator
 import os
 import sys
@@ -88,6 +89,27 @@ def test_changes_to_an_imported_module_arrive(run, user_module):
     assert run(user_module.Dataset()) == ([5], (2, 3), 4, "patched", True, None)
     user_module.Dataset.__call__ = lambda self, _: "replaced"
     assert run(user_module.Dataset()) == "replaced"
+
+
+def test_defaults_stay_the_same_objects_as_globals(run, write_module):
+    source = """
+import functools
+class Unset: pass
+UNSET, OPTIONS = Unset(), {"size": 1}
+@functools.cache
+def step(_, first=UNSET, *, options=OPTIONS):
+    return first is UNSET, options["size"]
+"""
+    module = write_module("defaults", source)
+    module.OPTIONS["size"] = 2
+    assert run(module.step) == (True, 2)
+
+
+def test_a_managers_dict_is_still_shared(run):
+    with multiprocessing.get_context("fork").Manager() as manager:
+        cache = manager.dict()
+        run(lambda key: cache.update({key: 1}), "a")
+        assert dict(cache) == {"a": 1}
 
 
 def test_a_lambda_shares_the_globals_of_its_module(pool, user_module):

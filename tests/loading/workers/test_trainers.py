@@ -1,6 +1,7 @@
 """Whole training processes: a script without a guard, one that is killed, and a notebook."""
 
 import os
+import signal
 import subprocess
 import sys
 
@@ -113,3 +114,13 @@ def test_a_real_jupyter_kernel(tmp_path, monkeypatch):
         client.stop_channels()
         kernel.shutdown_kernel(now=True)
     wait_until(lambda: has_ended(worker))
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="elsewhere the server has to notice by itself")
+def test_even_a_server_that_cannot_react_ends_with_its_trainer():
+    script = PRELUDE + "import psutil; print(psutil.Process().children()[0].pid, flush=True); time.sleep(600)"
+    with subprocess.Popen([sys.executable, "-c", script], stdout=subprocess.PIPE) as trainer:
+        server = int(trainer.stdout.readline())
+        os.kill(server, signal.SIGSTOP)
+        trainer.kill()
+        wait_until(lambda: has_ended(server))

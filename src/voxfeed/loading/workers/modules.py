@@ -7,13 +7,15 @@ as a fork would have had them. What a worker cannot import, or would import diff
 import abc
 import enum
 import functools
+import gc
+import importlib
 import os
 import sys
 from collections.abc import Callable, Iterator
 from importlib.machinery import ModuleSpec, PathFinder
 from pathlib import PurePath
 from types import FunctionType, ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 import psutil
 
@@ -124,9 +126,20 @@ class ModuleState:
         self.source_files.add(function.__code__.co_filename)
         names = names_used(function.__code__)
         self._names.update(names)
-        for name in (function.__globals__.get("__name__"), *names):  # its own module, and imports in its body
+        module, package = function.__globals__.get("__name__", ""), function.__globals__.get("__package__")
+        for name in (module, *names, *(f"{package}.{name}" for name in names)):  # with the imports in its body
             if name in sys.modules:
                 self.visit(sys.modules[name])
+        if self._is_users(module) and "<" not in function.__code__.co_qualname:
+            self._offer_defaults(function, module)
+
+    def _offer_defaults(self, function: FunctionType, module: str) -> None:
+        """In `def f(options=OPTIONS)`, the default and the global must remain one object."""
+        shared = set(map(id, list(function.__globals__.values())))
+        owner = _DefaultsOf(module, function.__code__.co_qualname, function.__code__.co_firstlineno)
+        for key, value in (*enumerate(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).items()):
+            if id(value) in shared and type(value) is not object and not isinstance(value, _SETTING_TYPES):
+                self._found.append((owner, str(key), value))
 
     def _visit_class(self, kind: type) -> None:
         for base in kind.__bases__:
@@ -146,8 +159,38 @@ class ModuleState:
         self._offered.add((id(owner), name))
         if _is_defined_as(owner, name, value):
             self.visit(value)
-        elif type(value) is not object:  # a copy of a sentinel would not be the one in default arguments
+        elif type(value) is not object:  # a sentinel has no state, and may be a library's
             self._found.append((owner, name, value))
+
+
+class _DefaultsOf(NamedTuple):
+    """A function's default values, by keyword or position. It is found by its code, as decorators may hide it."""
+
+    module: str
+    qualified_name: str
+    line: int
+
+    def set(self, key: str, value: Any) -> None:
+        namespace = vars(importlib.import_module(self.module))
+        for item in gc.get_objects():  # few: those from before the fork are frozen
+            if type(item) is not FunctionType or item.__globals__ is not namespace:
+                continue
+            if (item.__code__.co_qualname, item.__code__.co_firstlineno) != (self.qualified_name, self.line):
+                continue
+            if key.isdigit():
+                defaults = enumerate(item.__defaults__ or ())
+                item.__defaults__ = tuple(value if index == int(key) else old for index, old in defaults)
+            else:
+                item.__kwdefaults__ = {**(item.__kwdefaults__ or {}), key: value}
+
+
+def restore(found: list[tuple[Any, str, Any]]) -> None:
+    """In a worker, set what `ModuleState.take` found."""
+    for owner, name, value in found:
+        if isinstance(owner, _DefaultsOf):
+            owner.set(name, value)
+        else:
+            setattr(owner, name, value)
 
 
 def _is_defined_as(owner: Any, name: str, value: Any) -> bool:

@@ -23,8 +23,8 @@ import torch
 from voxfeed.errors import WorkerError
 from voxfeed.formats import opening
 from voxfeed.loading.workers import arrays
-from voxfeed.loading.workers.modules import ModuleState, Origin
-from voxfeed.loading.workers.pickling import NotPortable, Pickler, Route, process_singletons, singleton
+from voxfeed.loading.workers.modules import ModuleState, Origin, restore
+from voxfeed.loading.workers.pickling import CACHED_FUNCTION, NotPortable, Pickler, Route, process_singletons, singleton
 from voxfeed.loading.workers.surroundings import Surroundings
 from voxfeed.memory.sizes import KIB
 
@@ -119,9 +119,8 @@ def unpack(descriptor: int) -> Contents:
     *buffers, stream = (view[start : start + size] for start, size in places)
     unpickler = pickle.Unpickler(io.BytesIO(stream), buffers=buffers)
     contents = unpickler.load()
-    for module_state in iter(unpickler.load, None):
-        for owner, name, value in module_state:
-            setattr(owner, name, value)
+    for found in iter(unpickler.load, None):
+        restore(found)
     return contents
 
 
@@ -154,7 +153,7 @@ class _CodePickler(Pickler):
         if kind is torch.Tensor and (reduced := arrays.reduce_shared_tensor(obj)):
             self.shared_tensors.append(obj)
             return reduced
-        if issubclass(kind, type | ModuleType) or kind is FunctionType or hasattr(kind, "cache_parameters"):
+        if issubclass(kind, type | ModuleType) or kind in (FunctionType, CACHED_FUNCTION):
             self.module_state.visit(obj)
         if kind is FunctionType:
             self._share_globals(obj.__globals__)

@@ -25,7 +25,7 @@ from voxfeed.memory.sizes import KIB
 
 # Stands for the next out-of-band buffer. Being writable, it stops pickle from making the received one read-only.
 _NEXT_BUFFER = pickle.PickleBuffer(bytearray())
-_CACHED_FUNCTION = type(functools.cache(len))
+CACHED_FUNCTION = type(functools.cache(len))
 _BY_VALUE_LOCK = threading.Lock()
 
 # A class that went by value is a token from then on. Sent back by value, it would overwrite the original's methods.
@@ -85,7 +85,7 @@ class Pickler(cloudpickle.Pickler):
             return self._reduce_definition(obj, obj.__name__)
         if kind is CodeType:  # cloudpickle may drop the file's name, which tracebacks and warnings need
             return marshal.loads, (marshal.dumps(obj),)
-        if kind is _CACHED_FUNCTION and ("<" in obj.__qualname__ or self.goes_by_value(obj.__module__)):
+        if kind is CACHED_FUNCTION and ("<" in obj.__qualname__ or self.goes_by_value(obj.__module__)):
             return _cache_function, (obj.__wrapped__, obj.cache_parameters())
         if kind is functools.cached_property:  # holds a lock
             return functools.cached_property, (obj.func,), {"attrname": obj.attrname}

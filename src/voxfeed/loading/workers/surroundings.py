@@ -4,6 +4,7 @@ import contextlib
 import importlib
 import linecache
 import logging
+import multiprocessing
 import os
 import sys
 from collections.abc import Iterable
@@ -32,6 +33,7 @@ class Surroundings:
     arguments: list[str]
     folder: str | None
     environment: dict[str, str]
+    manager_key: bytes  # lets a proxy, such as a Manager's dict, reach its manager
     recursion_limit: int
     default_dtype: torch.dtype
     float_errors: Any
@@ -51,6 +53,7 @@ class Surroundings:
             arguments=list(sys.argv),
             folder=folder,
             environment=dict(os.environ),
+            manager_key=bytes(multiprocessing.current_process().authkey),
             recursion_limit=sys.getrecursionlimit(),
             default_dtype=torch.get_default_dtype(),
             float_errors={kind: action for kind, action in np.geterr().items() if action not in ("call", "log")},
@@ -77,6 +80,7 @@ class Surroundings:
         importlib.invalidate_caches()
         os.environ.clear()
         os.environ.update(self.environment)
+        multiprocessing.current_process().authkey = self.manager_key
         sys.setrecursionlimit(self.recursion_limit)
         torch.set_default_dtype(self.default_dtype)
         np.seterr(**self.float_errors)
