@@ -1,11 +1,20 @@
 """Turns a field's values into class numbers."""
 
+import itertools
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from voxfeed.datasets.columns import Column, identity, plain
-from voxfeed.datasets.fields import RecordStage, as_dict, column, describe, find_fields, names_in, spellings
-from voxfeed.datasets.selection import filled_column
+from voxfeed.datasets.fields import (
+    RecordStage,
+    as_dict,
+    column,
+    describe,
+    filled_column,
+    find_fields,
+    names_in,
+    spellings,
+)
 from voxfeed.datasets.stage import Draw, Record, Stage
 from voxfeed.datasets.wording import listed, warn
 from voxfeed.errors import UsageError
@@ -66,6 +75,18 @@ class ClassesStage(RecordStage):
 
     def make(self, index: int, draw: Draw, runner: "Runner") -> Record:
         return self._encoded(as_dict(self.parents[0].make(index, draw, runner), "encode_classes"), index)
+
+
+def require_same_classes(first: Stage, second: Stage) -> None:
+    """In a sum of two datasets, a number must mean one class."""
+    ours, theirs = ([stage for stage in side.walk() if isinstance(stage, ClassesStage)] for side in (first, second))
+    for one, other in itertools.product(ours, theirs):
+        pairs = zip(map(identity, one.classes), map(identity, other.classes), strict=False)
+        if set(one.names) & set(other.names) and any(a != b for a, b in pairs):
+            raise UsageError(
+                f"The two datasets number the classes of {one.field!r} differently: {one.classes[:20]} and "
+                f"{other.classes[:20]}. Add them first and encode the sum, or give both the same classes=."
+            )
 
 
 def _sorted(present: set[Any], field: str) -> list[Any]:

@@ -7,8 +7,16 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from voxfeed.datasets.columns import codes_of, fingerprints, natural_ranks
-from voxfeed.datasets.fields import RecordStage, as_dict, describe, find_fields, names_in, spellings
-from voxfeed.datasets.selection import filled_column
+from voxfeed.datasets.fields import (
+    RecordStage,
+    as_dict,
+    describe,
+    fields_of,
+    filled_column,
+    find_fields,
+    names_in,
+    spellings,
+)
 from voxfeed.datasets.stage import Draw, Record, Stage
 from voxfeed.datasets.wording import counted, listed, warn
 from voxfeed.errors import UsageError
@@ -84,7 +92,7 @@ class ConsecutiveStage(RecordStage):
         return self.order[start : start + self.n].tolist()
 
     def record(self, index: int) -> Record:
-        return self._merged([self.parents[0].record(member) for member in self._members(index)], join_volumes=False)
+        return self._merged([fields_of(self.parents[0], member) for member in self._members(index)], join_volumes=False)
 
     def make(self, index: int, draw: Draw, runner: "Runner") -> Record:
         samples = [as_dict(self.parents[0].make(each, draw, runner), "consecutive") for each in self._members(index)]

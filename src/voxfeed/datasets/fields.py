@@ -6,6 +6,7 @@ from typing import Any
 from voxfeed.datasets.columns import Column, plain
 from voxfeed.datasets.stage import Record, Stage
 from voxfeed.datasets.tables.table import find_name, lower_name, unknown_name
+from voxfeed.datasets.wording import counted, listed
 from voxfeed.errors import UsageError
 
 
@@ -17,12 +18,31 @@ class RecordStage(Stage):
         return _collected(self, name)
 
 
+def fields_of(stage: Stage, index: int) -> Record:
+    """A copy of the record. An item that is no dict, such as a tuple, has no fields."""
+    record = stage.record(index)
+    return dict(record) if isinstance(record, Mapping) else {}
+
+
 def column(stage: Stage, name: str) -> Sequence[Any]:
     return stage.column(name) if isinstance(stage, RecordStage) else _collected(stage, name)
 
 
 def _collected(stage: Stage, name: str) -> Column:
-    return Column(plain(stage.record(index).get(name)) for index in range(len(stage)))
+    return Column(plain(fields_of(stage, index).get(name)) for index in range(len(stage)))
+
+
+def filled_column(stage: Stage, field: str, step: str) -> Sequence[Any]:
+    """The field's column, refused if a sample has no value in it."""
+    values = column(stage, field)
+    empty = [index for index, value in enumerate(values) if value is None or (type(value) is str and not value.strip())]
+    if empty:
+        raise UsageError(
+            f"{step}: {field!r} is empty in {counted(len(empty), 'sample')}: "
+            f"{listed((describe(stage, index) for index in empty), len(empty), '; ')}. Fill it in, or leave them "
+            f"out first with .filter(lambda record: record[{field!r}] is not None)."
+        )
+    return values
 
 
 def names_in(argument: str | Iterable[str] | None) -> list[str]:
@@ -45,7 +65,7 @@ def find_fields(stage: Stage, names: Sequence[str], step: str) -> list[str]:
 def look_for_fields(stage: Stage, names: Sequence[str]) -> tuple[list[str], list[str]]:
     if not len(stage) or not names:
         return list(names), []
-    known = stage.record(0)
+    known = fields_of(stage, 0)
     found = [find_name(name, known) for name in names]
     unknown = [name for name, field in zip(names, found, strict=True) if field is None]
     problems = [f"The records have {unknown_name(name, known, 'field')}" for name in unknown]
@@ -54,14 +74,14 @@ def look_for_fields(stage: Stage, names: Sequence[str]) -> tuple[list[str], list
 
 def spellings(stage: Stage, field: str) -> list[str]:
     """The field, and its twin where a table's header gave it two names."""
-    record = stage.record(0) if len(stage) else {}
+    record = fields_of(stage, 0) if len(stage) else {}
     alike = [name for name in record if isinstance(name, str) and lower_name(name) == lower_name(field)]
     return [name for name in alike if name == field or (record[name] == record[field]) is True]
 
 
 def describe(stage: Stage, index: int) -> str:
     """A sample's number and its first few plain fields, for a message."""
-    fields = [f"{name}={value!r}" for name, value in stage.record(index).items() if isinstance(value, str | int)]
+    fields = [f"{name}={value!r}" for name, value in fields_of(stage, index).items() if isinstance(value, str | int)]
     return f"sample {index} ({', '.join(fields[:3])})" if fields else f"sample {index}"
 
 

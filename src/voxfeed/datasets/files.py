@@ -98,6 +98,19 @@ class _PatternStage(RecordStage):
             reports.append(f"{pattern.text!r} fails for {counted(len(missing), 'sample')}:\n  {lines}\n{near}")
         return reports
 
+    def _refuse_partner_in_stack(self) -> None:
+        """A mask that lies among the slices would become one more slice. The first sample stands for the layout."""
+        every = [each for located in self.sources.values() for each in located]
+        for stack in (each for each in every if each.pattern.is_wild):
+            paths = stack.matched(0)
+            suffixes = [os.path.splitext(path)[1] for path in paths]
+            for partner in (each[0] for each in every if each is not stack):
+                if isinstance(partner, str) and partner in paths and suffixes.count(os.path.splitext(partner)[1]) > 1:
+                    raise UsageError(
+                        f"The pattern {stack.pattern.text!r} takes {partner!r} for one of its slices, but another "
+                        "pattern names that file. Narrow the first, as in 'slice_*.png'."
+                    )
+
     def _survey_boxes(self) -> None:
         problems = []
         for key, located in self.sources.items():
@@ -135,6 +148,7 @@ class FilesStage(_PatternStage):
         if problems:
             remedy = "Add the files, correct the pattern, or list the samples to use with vf.from_table."
             raise MissingFileError("\n".join(self._report(problems, self._name, remedy)))
+        self._refuse_partner_in_stack()
         self._survey_boxes()
 
     def _take(self, columns: Columns) -> None:
@@ -181,6 +195,7 @@ class TableStage(_PatternStage):
         if hidden := [title for title in table.columns if title not in plain and title not in titles.values()]:
             warn(f"{table.name}: the columns {hidden} are left out, since patterns have their names. Rename either.")
         warn_of_empty_cells(table, plain, range(self.count))
+        self._refuse_partner_in_stack()
         self._survey_boxes()
 
 

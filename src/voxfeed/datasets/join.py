@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from voxfeed.datasets.columns import fingerprints, identity, take
-from voxfeed.datasets.fields import RecordStage, as_dict, column, look_for_fields, names_in
+from voxfeed.datasets.fields import RecordStage, as_dict, column, fields_of, look_for_fields, names_in
 from voxfeed.datasets.stage import Draw, Record, Stage
 from voxfeed.datasets.tables.boxes import BOX_HEADER, BoxTable
 from voxfeed.datasets.tables.reading import read_table
@@ -153,7 +153,7 @@ class JoinStage(RecordStage):
         return self.columns[name] if name in self.columns else column(self.parents[0], name)
 
     def record(self, index: int) -> Record:
-        return self.parents[0].record(index) | self._fields(index)
+        return fields_of(self.parents[0], index) | self._fields(index)
 
     def make(self, index: int, draw: Draw, runner: "Runner") -> Record:
         return as_dict(self.parents[0].make(index, draw, runner), "join") | self._fields(index)

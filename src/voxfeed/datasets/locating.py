@@ -32,6 +32,11 @@ class Located:
         paths = tuple(map(self.pattern.absolute, exception.split("\0")))
         return paths if len(paths) > 1 else paths[0]
 
+    def matched(self, index: int) -> list[str]:
+        """The paths that the pattern matches with this sample's fields."""
+        values = {field: column[index] for field, column in self.columns.items()}
+        return [path for _, path in self.pattern.matches(list_folder, values)]
+
 
 def discover(pattern: Pattern) -> dict[str, Column]:
     """Each distinct set of the pattern's fields, in natural order."""

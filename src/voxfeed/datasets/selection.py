@@ -5,11 +5,12 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from voxfeed.datasets.classes import require_same_classes
 from voxfeed.datasets.columns import Column, codes_of, fingerprints, take
-from voxfeed.datasets.fields import RecordStage, column, describe, find_fields, names_in
+from voxfeed.datasets.fields import RecordStage, column, describe, fields_of, filled_column, find_fields, names_in
 from voxfeed.datasets.splitting import assign_parts, checked_fractions
 from voxfeed.datasets.stage import Draw, Record, Stage
-from voxfeed.datasets.wording import counted, listed
+from voxfeed.datasets.wording import counted
 from voxfeed.errors import UsageError
 
 if TYPE_CHECKING:
@@ -46,6 +47,7 @@ class SubsetStage(RecordStage):
 
 class ConcatStage(RecordStage):
     def __init__(self, first: Stage, second: Stage) -> None:
+        require_same_classes(first, second)
         self.parents = (first, second)
         self.lengths = (len(first), len(second))
 
@@ -89,11 +91,13 @@ def filtered(parent: Stage, fn: Callable[[Record], Any]) -> Stage:
         raise UsageError(f"filter takes a function of a record, such as lambda r: r['age'] > 18, not {fn!r}.")
     kept = np.zeros(len(parent), bool)
     for index in range(len(parent)):
-        record = dict(parent.record(index))
+        record = parent.record(index)
         try:
-            kept[index] = bool(fn(record))
+            kept[index] = bool(fn(dict(record) if isinstance(record, dict) else record))
         except Exception as error:
-            error.add_note(f"In filter, on {describe(parent, index)}, whose fields are {list(record)}.")
+            error.add_note(
+                f"In filter, on {describe(parent, index)}, whose fields are {list(fields_of(parent, index))}."
+            )
             raise
     return SubsetStage(parent, np.flatnonzero(kept))
 
@@ -118,19 +122,6 @@ def split(
         raise UsageError(f"split cannot make {np.count_nonzero(shares)} parts from {units}. Ask for fewer parts.")
     parts = assign_parts(groups, strata, shares, Draw(int(seed), 0).rng("split"))
     return [SubsetStage(parent, np.flatnonzero(parts == part)) for part in range(len(shares))]
-
-
-def filled_column(stage: Stage, field: str, step: str) -> Sequence[Any]:
-    """The field's column, refused if a sample has no value in it."""
-    values = column(stage, field)
-    empty = [index for index, value in enumerate(values) if value is None or (type(value) is str and not value.strip())]
-    if empty:
-        raise UsageError(
-            f"{step}: {field!r} is empty in {counted(len(empty), 'sample')}: "
-            f"{listed((describe(stage, index) for index in empty), len(empty), '; ')}. Fill it in, or leave them "
-            f"out first with .filter(lambda record: record[{field!r}] is not None)."
-        )
-    return values
 
 
 def _codes(stage: Stage, fields: list[str]) -> np.ndarray:
