@@ -23,10 +23,9 @@ def main() -> None:
 
     side, folder = workload.named_sides[options.side], workload.data.folder()
     result = time_epochs(workload, lambda: side(folder), None if options.one_epoch else options.seconds)
-    print(
-        f"{result.rate:.1f} {workload.unit}/s over {result.epochs} epochs; "
-        f"first batch {result.first_batch:.2f} s, first epoch {result.first_epoch:.2f} s"
-    )
+    print(f"first batch {result.first_batch:.2f} s, first epoch {result.first_epoch:.2f} s")
+    if result.epochs:
+        print(f"then {result.rate:.1f} {workload.unit}/s over {result.epochs} epochs")
     if options.json:
         options.json.write_text(json.dumps(asdict(result)))
 

@@ -70,15 +70,16 @@ def queue_loader(
 def torchio_queue(folder: Path) -> Iterable[Batch]:
     import torchio as tio
 
-    def z_score(image: torch.Tensor) -> torch.Tensor:  # several times as fast as tio.ZNormalization, which masks
-        image = image.float()
-        return image.sub_(image.mean()).div_(image.std())
+    def z_score(subject: Any) -> Any:  # cheaper than tio.ZNormalization, which masks and copies
+        image = subject["image"].data.float()
+        subject["image"].set_data(image.sub_(image.mean()).div_(image.std()))
+        return subject
 
     subjects = [
         tio.Subject(image=tio.ScalarImage(paths["image"]), label=tio.LabelMap(paths["label"]))
         for paths in volumes.files(folder, ".nii.gz")
     ]
-    dataset = tio.SubjectsDataset(subjects, tio.Lambda(z_score, types_to_apply=[tio.INTENSITY], copy=False))
+    dataset = tio.SubjectsDataset(subjects, z_score)
     affine = tio.RandomAffine(scales=SCALE, degrees=DEGREES, default_pad_value=0, copy=False)
 
     def rotate(patch: Any) -> Batch:
