@@ -53,6 +53,9 @@ class ClassesStage(RecordStage):
                 f"{listed(examples, len(first), '; ')}. Add them, or .filter those samples out."
             )
 
+    def __repr__(self) -> str:
+        return f"encode_classes({self.field!r})"
+
     def _encoded(self, fields: Record, index: int) -> Record:
         for name in self.names:
             if name in fields:

@@ -84,6 +84,9 @@ class ConsecutiveStage(RecordStage):
             samples = listed((describe(self.parents[0], int(index)) for index in short), len(short), "; ")
             warn(f"consecutive: left out {counted(len(short), 'group')} of under {self.n} samples, from {samples}.")
 
+    def __repr__(self) -> str:
+        return f"consecutive({self.n})"
+
     def __len__(self) -> int:
         return len(self.starts)
 

@@ -32,6 +32,7 @@ class _PatternStage(RecordStage):
 
     columns: Columns
     count: int
+    source_name: str
 
     def __init__(self, patterns: Patterns, root: PathLike, label_maps: Iterable[str], options: dict[str, Any]) -> None:
         if not isinstance(patterns, Mapping) or not patterns:
@@ -48,6 +49,9 @@ class _PatternStage(RecordStage):
         self.options = dict(options)
         self.sources: dict[str, list[Located]] = {}
         self.box_kinds: dict[str, Kinds] = {}
+
+    def __repr__(self) -> str:
+        return f"{self.source_name}({list(self.patterns)})"
 
     def __len__(self) -> int:
         return self.count
@@ -98,18 +102,21 @@ class _PatternStage(RecordStage):
             reports.append(f"{pattern.text!r} fails for {counted(len(missing), 'sample')}:\n  {lines}\n{near}")
         return reports
 
-    def _refuse_partner_in_stack(self) -> None:
+    def _check_stacks(self) -> None:
         """A mask that lies among the slices would become one more slice. The first sample stands for the layout."""
-        every = [each for located in self.sources.values() for each in located]
-        for stack in (each for each in every if each.pattern.is_wild):
+        every = [(key, each) for key, located in self.sources.items() for each in located]
+        for stack in (each for _, each in every if each.pattern.is_wild):
             paths = stack.matched(0)
             suffixes = [os.path.splitext(path)[1] for path in paths]
-            for partner in (each[0] for each in every if each is not stack):
-                if isinstance(partner, str) and partner in paths and suffixes.count(os.path.splitext(partner)[1]) > 1:
-                    raise UsageError(
-                        f"The pattern {stack.pattern.text!r} takes {partner!r} for one of its slices, but another "
-                        "pattern names that file. Narrow the first, as in 'slice_*.png'."
+            for key, path in ((key, each[0]) for key, each in every if each is not stack):
+                if isinstance(path, str) and path in paths and suffixes.count(os.path.splitext(path)[1]) > 1:
+                    message = (
+                        f"The pattern {stack.pattern.text!r} takes {path!r} for one of its slices, but that file is "
+                        f"the sample's {key!r}. To leave it out, narrow the pattern, as in 'slice_*.png'."
                     )
+                    if key in self.label_maps:
+                        raise UsageError(message)
+                    warn(message)
 
     def _survey_boxes(self) -> None:
         problems = []
@@ -128,6 +135,8 @@ class _PatternStage(RecordStage):
 
 class FilesStage(_PatternStage):
     """One sample for each distinct set of fields in the first pattern."""
+
+    source_name = "from_files"
 
     def __init__(self, patterns: Patterns, root: PathLike, label_maps: Iterable[str], options: dict[str, Any]) -> None:
         super().__init__(patterns, root, label_maps, options)
@@ -148,7 +157,7 @@ class FilesStage(_PatternStage):
         if problems:
             remedy = "Add the files, correct the pattern, or list the samples to use with vf.from_table."
             raise MissingFileError("\n".join(self._report(problems, self._name, remedy)))
-        self._refuse_partner_in_stack()
+        self._check_stacks()
         self._survey_boxes()
 
     def _take(self, columns: Columns) -> None:
@@ -173,6 +182,8 @@ class FilesStage(_PatternStage):
 class TableStage(_PatternStage):
     """One sample for each row of a table."""
 
+    source_name = "from_table"
+
     def __init__(
         self, table: Any, patterns: Patterns, root: PathLike, label_maps: Iterable[str], options: dict[str, Any]
     ) -> None:
@@ -195,7 +206,7 @@ class TableStage(_PatternStage):
         if hidden := [title for title in table.columns if title not in plain and title not in titles.values()]:
             warn(f"{table.name}: the columns {hidden} are left out, since patterns have their names. Rename either.")
         warn_of_empty_cells(table, plain, range(self.count))
-        self._refuse_partner_in_stack()
+        self._check_stacks()
         self._survey_boxes()
 
 

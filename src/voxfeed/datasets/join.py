@@ -101,6 +101,9 @@ class JoinStage(RecordStage):
         else:
             self._add_boxes(table, titles, matches)
 
+    def __repr__(self) -> str:
+        return f"join({list(self.columns) if self.box_field is None else [self.box_field]})"
+
     def _add_columns(self, table: Table, titles: list[str], rows: np.ndarray) -> None:
         parent = self.parents[0]
         existing = {lower_name(str(name)): name for name in parent.record(0)} if len(parent) else {}

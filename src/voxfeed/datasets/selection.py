@@ -22,6 +22,9 @@ class SubsetStage(RecordStage):
         self.parents = (parent,)
         self.indices = np.asarray(indices, np.int64)
 
+    def __repr__(self) -> str:
+        return f"subset({len(self)} of {len(self.parents[0])})"
+
     def __len__(self) -> int:
         return len(self.indices)
 
@@ -53,6 +56,9 @@ class ConcatStage(RecordStage):
 
     def __len__(self) -> int:
         return sum(self.lengths)
+
+    def __repr__(self) -> str:
+        return f"concat({self.lengths[0]} + {self.lengths[1]})"
 
     def _place(self, index: int, draw: Draw) -> tuple[Stage, int, Draw]:
         if index < self.lengths[0]:

@@ -1,0 +1,235 @@
+import csv
+import datetime
+import io
+
+import numpy as np
+import openpyxl
+import pandas as pd
+import polars as pl
+import pyarrow as pa
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import voxfeed as vf
+from tests.datasets.folders import samples, values, write_text
+from voxfeed.datasets.columns import BLOCK, Column, natural_ranks
+from voxfeed.formats.listing import natural_key
+
+pytestmark = pytest.mark.filterwarnings("error::voxfeed.VoxfeedWarning")
+
+COLUMNS = {"id": [7, 12], "grade": [2, 0], "weight": [71.5, 1080.25], "site": ["Köln", "Genève"]}
+CLEAN = "id,grade,weight,site\n00007,2,71.5,Köln\n00012,0,1080.25,Genève\n"
+SEMICOLONS = CLEAN.replace(",", ";")
+SAVED = {
+    "clean": CLEAN,
+    "semicolons": SEMICOLONS,
+    "tabs": CLEAN.replace(",", "\t"),
+    "bars": CLEAN.replace(",", "|"),
+    "decimal commas": SEMICOLONS.replace(".", ","),
+    "thousands points": SEMICOLONS.replace(".", ",").replace("1080", "1.080"),
+    "thousands spaces": SEMICOLONS.replace(".", ",").replace("1080", "1\N{NO-BREAK SPACE}080"),
+    "thousands commas": CLEAN.replace("1080.25", '"1,080.25"'),
+    "windows lines": CLEAN.replace("\n", "\r\n"),
+    "old mac lines": CLEAN.replace("\n", "\r"),
+    "sep line": "sep=;\r\n" + SEMICOLONS,
+    "title": "Knee study, wave 2\n\n" + SEMICOLONS,
+    "padded title": "Knee study;;;\n;;;\n" + SEMICOLONS,
+    "title that is a column's name": "ID\n" + CLEAN,
+    "comments": "# exported today\n" + CLEAN + "# end\n",
+    "empty rows": CLEAN.replace("\n", "\n\n,,,\n  \n"),
+    "spaces": CLEAN.replace(",", " , "),
+    "quotes": "".join('"' + line.replace(",", '", "') + '"\n' for line in CLEAN.splitlines()),
+    "trailing separator": CLEAN.replace("\n", ",\n"),
+    "pandas index": pd.DataFrame(COLUMNS).to_csv(),
+    "two files in one": CLEAN.replace("00012", "id,grade,weight,site\n00012"),
+    "lost zeros": CLEAN.replace("0000", "").replace("000", ""),
+    "ids as floats": CLEAN.replace("00007", "7.0").replace("00012", "12.0"),
+    "decomposed accents": CLEAN.replace("ö", "o\N{COMBINING DIAERESIS}"),
+}
+EXPECTED = [
+    {"id": "00012", "grade": 0, "weight": 1080.25, "site": "Genève"},
+    {"id": "00007", "grade": 2, "weight": 71.5, "site": "Köln"},
+]
+
+
+def joined(table):
+    return samples(vf.Dataset([{"id": "00012"}, {"id": "00007"}]).join(table, on="id"))
+
+
+def typed(records):
+    return [{name: (type(value), value) for name, value in record.items()} for record in records]
+
+
+def column_of(tmp_path, cells, separator=";"):
+    rows = "".join(f"{number}{separator}{cell}\n" for number, cell in enumerate(cells))
+    table = write_text(tmp_path / "t.csv", f"id{separator}v\n{rows}")
+    return values(vf.Dataset([{"id": number} for number in range(len(cells))]).join(table, on="id"), "v")
+
+
+@pytest.mark.parametrize("name", SAVED)
+def test_a_table_as_people_save_it_reads_like_a_clean_one(tmp_path, name):
+    assert typed(joined(write_text(tmp_path / "t.csv", SAVED[name]))) == typed(EXPECTED)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"])
+def test_encodings(tmp_path, encoding):
+    assert joined(write_text(tmp_path / "t.txt", SAVED["sep line"], encoding)) == EXPECTED
+
+
+def test_a_header_gives_its_own_spelling_and_the_lower_case_one(tmp_path):
+    table = write_text(tmp_path / "t.csv", " ID ;GRADE;Body Weight\n7;2;1,5\n12;0;2\n")
+    assert joined(table)[1] == {"id": "00007", "GRADE": 2, "grade": 2, "Body Weight": 1.5, "body_weight": 1.5}
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        dict,
+        pd.DataFrame,
+        pl.DataFrame,
+        pl.LazyFrame,
+        pa.table,
+        lambda columns: pd.DataFrame(columns).set_index("id"),
+        lambda columns: pd.DataFrame(columns).astype({"site": "category", "grade": "Int64"}),
+        lambda columns: pd.DataFrame(columns).to_dict("records"),
+        lambda columns: {name: np.array(cells) for name, cells in columns.items()},
+    ],
+)
+def test_frames(make):
+    assert typed(joined(make(COLUMNS))) == typed(EXPECTED)
+
+
+def test_parquet_is_known_by_its_content(tmp_path):
+    pd.DataFrame(COLUMNS, index=[5, 3]).to_parquet(tmp_path / "t.dat")
+    assert typed(joined(tmp_path / "t.dat")) == typed(EXPECTED)
+
+
+def test_a_workbook_with_notes_first_and_the_table_set_in(tmp_path):
+    book = openpyxl.Workbook()
+    book.active.append(["Read me", "first"])
+    sheet = book.create_sheet("Data")
+    for row in [["Knees"], [], [None, *COLUMNS, "seen"], [None, 7, "2", 71.5, "Köln ", datetime.date(2024, 1, 31)]]:
+        sheet.append(row)
+    sheet.append([None, "00012", 0, 1080.25, "Genève", datetime.datetime(2024, 2, 1, 9, 30)])
+    book.save(tmp_path / "t.xlsx")
+    records = joined(tmp_path / "t.xlsx")
+    assert [record.pop("seen") for record in records] == ["2024-02-01 09:30:00", "2024-01-31"]
+    assert typed(records) == typed(EXPECTED)
+
+
+@pytest.mark.parametrize(
+    ("cells", "expected"),
+    [
+        (["007", "12"], ["007", "12"]),
+        (["1", "2.5"], [1.0, 2.5]),
+        (["1.234", "2"], [1.234, 2.0]),
+        (["1,234", "0,5"], [1.234, 0.5]),
+        (["\N{MINUS SIGN}3", "+4"], [-3, 4]),
+        (["1e-3", "2E2"], [0.001, 200.0]),
+        (["12345678901234567890123", "1"], ["12345678901234567890123", "1"]),
+        (["1.2.840.10008", "1.2.840.113619"], ["1.2.840.10008", "1.2.840.113619"]),
+        (["TRUE", "false"], [True, False]),
+        (["None", "mild"], ["None", "mild"]),
+    ],
+)
+def test_a_column_has_one_type(tmp_path, cells, expected):
+    found = column_of(tmp_path, cells)
+    assert found == expected
+    assert list(map(type, found)) == list(map(type, expected))
+
+
+@pytest.mark.parametrize("empty", ["", " ", "NA", "NaN", "#N/A", "-", "None"])
+def test_an_empty_cell_is_none_and_is_reported(tmp_path, empty):
+    with pytest.warns(vf.VoxfeedWarning, match=r"column 'v' is empty for 1 sample \(line 3\)"):
+        assert column_of(tmp_path, ["1", empty, "0"]) == [1, None, 0]
+
+
+def test_a_gap_in_pandas_does_not_turn_classes_into_floats():
+    with pytest.warns(vf.VoxfeedWarning, match="row 1"):
+        records = joined(pd.DataFrame({"id": [7, 12], "grade": [2, None]}))
+    assert typed(records) == typed([{"id": "00012", "grade": None}, {"id": "00007", "grade": 2}])
+
+
+def test_a_stray_word_among_numbers_is_reported(tmp_path):
+    with pytest.warns(vf.VoxfeedWarning, match=r"line 3, column 'v': '2\?' is not a number"):
+        assert column_of(tmp_path, ["1", "2?", "3"]) == ["1", "2?", "3"]
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (CLEAN + "Total,2,1151.75,\n", "line 4: the row 'Total'"),
+        (CLEAN.replace("site\n", "site\n,-,[kg],\n"), "line 2: .* row of units"),
+        (CLEAN.replace("71.5", '"71,5"').replace("1080.25", '"1080,25"'), "decimal comma"),
+    ],
+)
+def test_what_is_worked_around_is_reported(tmp_path, text, message):
+    with pytest.warns(vf.VoxfeedWarning, match=message):
+        assert typed(joined(write_text(tmp_path / "t.csv", text))) == typed(EXPECTED)
+
+
+def test_total_can_be_a_label(tmp_path):
+    table = write_text(tmp_path / "t.csv", "implant,id\npartial,7\ntotal,12\n")
+    assert [record["implant"] for record in joined(table)] == ["total", "partial"]
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (b"id;v\n7;1\n12;1,234\n", r"line 3, column 'v': '1,234' is ambiguous.*decimal points"),
+        (b"id;v;w\n7;1.234;0,5\n12;5;1\n", r"line 2, column 'v': '1.234' is ambiguous"),
+        (b"id,v\n7,1\n12,1,5\n", r"line 3: '5' stands beyond"),
+        (b'id,v\n7,"a\n12,b\n', "line 2: a double quote is never closed"),
+        (b"id,v,V\n7,1,2\n12,1,2\n", "same name: 'v', 'V'"),
+        (b"subject,v\n7,1\n", "no column 'id'. The columns are: 'subject', 'v'"),
+        (b"", "no column 'id'"),
+        (b"\x89PNG\r\n\x1a\n\0\0", "not a table"),
+        (b"\xd0\xcf\x11\xe0\0\0", "xlsx or CSV"),
+        (b"PK\3\4 cut short", "workbook"),
+        (b"PAR1\0 cut short", "Parquet"),
+    ],
+)
+def test_a_bad_table_is_refused_with_its_name_and_the_cause(tmp_path, content, message):
+    (tmp_path / "t.csv").write_bytes(content)
+    with pytest.raises(vf.VoxfeedError, match=rf"t\.csv.*{message}"):
+        joined(tmp_path / "t.csv")
+
+
+def test_what_is_no_table_is_refused(tmp_path):
+    with pytest.raises(FileNotFoundError, match=r"absent\.csv"):
+        joined(tmp_path / "absent.csv")
+    with pytest.raises(vf.VoxfeedError, match="not a table"):
+        joined(7)
+    with pytest.raises(vf.VoxfeedError, match="differ in length"):
+        joined({"id": [7, 12], "v": [1]})
+
+
+@given(
+    st.lists(st.tuples(st.integers(-(10**15), 10**15), st.floats(allow_nan=False), st.text('ab,;"\t|\né')), min_size=1),
+    st.sampled_from(",;\t|"),
+)
+def test_what_the_csv_module_writes_comes_back(tmp_path, rows, separator):
+    rows = [(number, whole, real, f"x{text}x") for number, (whole, real, text) in enumerate(rows)]
+    stream = io.StringIO()
+    csv.writer(stream, delimiter=separator).writerows([("id", "whole", "real", "text"), *rows])
+    dataset = vf.Dataset([{"id": row[0]} for row in rows]).join(write_text(tmp_path / "t.csv", stream.getvalue()), "id")
+    assert [tuple(sample.values()) for sample in samples(dataset)] == rows
+
+
+@given(st.one_of(*(st.lists(st.none() | kind, min_size=1) for kind in (st.integers(), st.text(), st.booleans()))))
+def test_a_packed_column_equals_the_list(cells):
+    cells = cells * (BLOCK // len(cells) + 2)
+    column = Column(cells)
+    assert list(column) == cells
+    for index in (0, 1, BLOCK - 1, BLOCK, -1, -BLOCK, -len(cells)):
+        assert (type(column[index]), column[index]) == (type(cells[index]), cells[index])
+    for index in (len(cells), -len(cells) - 1, 5 * len(cells)):
+        with pytest.raises(IndexError):
+            column[index]
+
+
+@given(st.lists(st.text("aB0129_.-", max_size=6), min_size=1))
+def test_samples_sort_as_slices_do(names):
+    in_order = [natural_key(names[index])[0] for index in np.argsort(natural_ranks(names))]
+    assert in_order == sorted(in_order)
