@@ -84,13 +84,15 @@ def series_folders(folder: Path) -> list[Path]:
     return sorted((folder / "subjects").iterdir())
 
 
-def read_slices(series: Path) -> list[np.ndarray]:
-    """The pydicom loop: every file, in order along the slice normal."""
+def read_slices(series: Path, raw: bool = False) -> list[np.ndarray]:
+    """The pydicom loop: every file, in order along the slice normal. `raw` assumes uncompressed uint16 pixels."""
     from pydicom import dcmread
 
     files = [dcmread(path) for path in series.iterdir()]
     normal = np.cross(*np.reshape(files[0].ImageOrientationPatient, (2, 3)))
     files.sort(key=lambda file: normal @ file.ImagePositionPatient)
+    if raw:
+        return [np.frombuffer(file.PixelData, np.uint16).reshape(PLANE) for file in files]
     return [file.pixel_array for file in files]
 
 

@@ -15,6 +15,7 @@ from benchmarks.workloads import dicom
 
 SIZE = (256, 256)
 BATCH, BUDGET = 2, 256 * MIB
+PEERS = ("pydicom-opencv", "pydicom-raw-opencv", "monai")
 
 
 def voxfeed(folder: Path) -> Iterable[Batch]:
@@ -35,8 +36,8 @@ def records(folder: Path) -> list[dict]:
 
 
 class Knees(torch.utils.data.Dataset):
-    def __init__(self, folder: Path) -> None:
-        self.records = records(folder)
+    def __init__(self, folder: Path, raw: bool = False) -> None:
+        self.records, self.raw = records(folder), raw
 
     def __len__(self) -> int:
         return len(self.records)
@@ -46,7 +47,7 @@ class Knees(torch.utils.data.Dataset):
 
         cv2.setNumThreads(1)
         record = self.records[index]
-        slices = dicom.read_slices(record["image"])
+        slices = dicom.read_slices(record["image"], self.raw)
         image = np.empty((1, len(slices), *SIZE), np.float32)
         for plane, pixels in zip(image[0], slices, strict=True):
             cv2.resize(cv2.normalize(pixels, None, 0, 1, cv2.NORM_MINMAX, cv2.CV_32F), SIZE[::-1], dst=plane)
@@ -63,11 +64,15 @@ def pad_collate(samples: list[Batch]) -> Batch:
     return {"image": images, "grade": torch.tensor([sample["grade"] for sample in samples])}
 
 
-def pydicom_opencv(folder: Path) -> Iterable[Batch]:
+def pydicom_opencv(folder: Path, raw: bool = False) -> Iterable[Batch]:
     import cv2  # noqa: F401  (imported before the fork, so that the workers share it)
     import pydicom  # noqa: F401
 
-    return torch_loader(Knees(folder), BATCH, pad_collate)
+    return torch_loader(Knees(folder, raw), BATCH, pad_collate)
+
+
+def pydicom_raw_opencv(folder: Path) -> Iterable[Batch]:
+    return pydicom_opencv(folder, raw=True)
 
 
 def monai(folder: Path) -> Iterable[Batch]:
@@ -91,7 +96,7 @@ WORKLOAD = Workload(
     data=dicom.WORKLOAD.data,
     unit="series",
     batch={"image": ("float32", (BATCH, 1, None, *SIZE)), "grade": ("int64", (BATCH,))},
-    sides=[voxfeed, pydicom_opencv, monai],
-    targets=[faster(5, "pydicom-opencv", "monai"), first_epoch_within(1, "pydicom-opencv", "monai")],
+    sides=[voxfeed, pydicom_opencv, pydicom_raw_opencv, monai],
+    targets=[faster(5, *PEERS), first_epoch_within(1, *PEERS)],
     budget=BUDGET,
 )

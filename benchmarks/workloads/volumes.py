@@ -25,10 +25,13 @@ RADIANS = math.radians(DEGREES)
 def write(folder: Path, rng: np.random.Generator) -> None:
     import nibabel
 
+    y, x = (np.linspace(-1, 1, length) for length in SHAPE[1:])
+    padding = np.hypot(y[:, None], x) > 0.95  # CT is constant outside the reconstructed circle
     for number in range(COUNT):
         anatomy = smooth(rng, SHAPE, 36)
         label = (anatomy > 0.6).astype(np.uint8) + (anatomy > 1.1)
         image = noisy(rng, 300 * anatomy + 150 * label.astype(np.float32), 20, np.int16)
+        image[:, padding], label[:, padding] = -1024, 0
         for name, array in ("image", image), ("label", label):
             np.save(folder / f"{name}_{number}.npy", array)
             nibabel.Nifti1Image(array.T, np.eye(4)).to_filename(folder / f"{name}_{number}.nii.gz")
