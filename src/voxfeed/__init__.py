@@ -1,21 +1,78 @@
 """Feed PyTorch from images and volumes, inside a memory budget."""
 
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from voxfeed.datasets.dataset import Dataset, from_files, from_table
 from voxfeed.errors import MemoryBudgetError, VoxfeedError, VoxfeedWarning
 from voxfeed.formats.opening import register_reader
 from voxfeed.formats.reader import Header, Reader
+from voxfeed.transforms.geometry import (
+    CenterSquare,
+    Crop,
+    CropOrPad,
+    Pad,
+    RandomAffine,
+    RandomFlip,
+    RandomRotate90,
+    Resize,
+)
+from voxfeed.transforms.intensity import Clip, Difference, Normalize, Rescale, Scale, SigmaClip
 from voxfeed.volume.boxes import Boxes
 from voxfeed.volume.opening import concat, open
 from voxfeed.volume.volume import Volume
 
+if TYPE_CHECKING:
+    from voxfeed.batching.ragged import padding_mask
+    from voxfeed.loading.loader import DataLoader
+    from voxfeed.training.accumulate import accumulate
+
 __all__ = [
     "Boxes",
+    "CenterSquare",
+    "Clip",
+    "Crop",
+    "CropOrPad",
+    "DataLoader",
+    "Dataset",
+    "Difference",
     "Header",
     "MemoryBudgetError",
+    "Normalize",
+    "Pad",
+    "RandomAffine",
+    "RandomFlip",
+    "RandomRotate90",
     "Reader",
+    "Rescale",
+    "Resize",
+    "Scale",
+    "SigmaClip",
     "Volume",
     "VoxfeedError",
     "VoxfeedWarning",
+    "accumulate",
     "concat",
+    "from_files",
+    "from_table",
     "open",
+    "padding_mask",
     "register_reader",
 ]
+
+# These import torch, which takes seconds, so they are imported when first used.
+_LAZY = {
+    "DataLoader": "voxfeed.loading.loader",
+    "accumulate": "voxfeed.training.accumulate",
+    "padding_mask": "voxfeed.batching.ragged",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _LAZY:
+        raise AttributeError(f"module 'voxfeed' has no attribute {name!r}")
+    return getattr(importlib.import_module(_LAZY[name]), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

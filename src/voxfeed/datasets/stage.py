@@ -32,6 +32,9 @@ class Stage(abc.ABC):
     """Immutable and picklable. The defaults are those of a stage that turns one sample into one sample."""
 
     parents: tuple["Stage", ...] = ()
+    is_random = False  # a built-in step whose result changes with the draw
+    runs_user_code = False
+    draws = 0  # how many streams of random numbers it takes
 
     def __len__(self) -> int:
         return len(self.parents[0])
@@ -56,3 +59,10 @@ class Stage(abc.ABC):
     def walk(self) -> list["Stage"]:
         """This stage and all before it."""
         return [self, *(stage for parent in self.parents for stage in parent.walk())]
+
+    def draws_so_far(self) -> int:
+        """Sets the next stage's random numbers apart. Adding a stage that draws none does not change them."""
+        return sum(stage.draws for stage in self.walk())
+
+    def follows_user_code(self) -> bool:
+        return any(stage.runs_user_code for stage in self.walk())

@@ -28,6 +28,12 @@ class ArrayReader(Reader):
         scratch = 0 if in_memory else min(_SLICE_BYTES, math.prod(array.shape) * dtype.itemsize)
         self.header = Header(self._axes.shape, dtype, self._axes.planar, meta={"format": "array"}, scratch=scratch)
 
+    def as_stored(self) -> np.ndarray | None:
+        """The array itself as (C, Z, Y, X), if it is contiguous in that order and of the header's dtype."""
+        array = self._array
+        plain = isinstance(array, np.ndarray) and array.flags.c_contiguous and array.dtype == self.header.dtype
+        return array.reshape(self.header.shape) if plain and not self._axes.reorders else None
+
     def fill(self, window: Window, out: np.ndarray) -> None:
         for stored, target in self._axes.pieces(window, out):
             if isinstance(self._array, np.ndarray):

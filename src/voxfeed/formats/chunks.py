@@ -13,8 +13,7 @@ import numpy as np
 from voxfeed.formats.reader import Reader, naming_errors
 from voxfeed.formats.windows import Shape, Window, size_of
 from voxfeed.memory.budget import Budget
-from voxfeed.memory.buffers import allocate
-from voxfeed.memory.sizes import MIB
+from voxfeed.memory.buffers import fresh_bytes
 from voxfeed.memory.spill import SpillFile
 
 _USE = "decoded volumes and chunks"
@@ -41,8 +40,7 @@ def unit_bytes(reader: Reader) -> int:
 def decode(reader: Reader, unit: Window, out: np.ndarray | None = None) -> np.ndarray:
     if out is None:
         shape, dtype = size_of(unit), reader.header.dtype
-        nbytes = math.prod(shape) * dtype.itemsize
-        out = np.frombuffer(allocate(nbytes), dtype).reshape(shape) if nbytes >= 4 * MIB else np.empty(shape, dtype)
+        out = fresh_bytes(math.prod(shape) * dtype.itemsize).view(dtype).reshape(shape)
     with naming_errors(reader.name):
         reader.fill(unit, out)
     return out
@@ -150,6 +148,16 @@ class ChunkCache:
                     self._drop_idle(chunk)
             finally:
                 self.budget.changed.release()
+
+    def close(self) -> None:
+        """Drops what is idle, and unhooks from the budget so that the rest goes with the last reference.
+
+        Call with the budget's lock held.
+        """
+        while self._evict():
+            pass
+        if self._evict in self.budget.evictors:
+            self.budget.evictors.remove(self._evict)
 
     def _find(self, key: Hashable) -> Chunk | None:
         while (chunk := self._chunks.get(key)) is not None:

@@ -13,6 +13,7 @@ from voxfeed.formats.block import BlockReader, Deflated
 from voxfeed.formats.files import File
 from voxfeed.formats.inflate import GZIP_MAGIC, inflate_head
 from voxfeed.formats.reader import Options, Reader, Source
+from voxfeed.formats.saved_geometry import PLANAR_MARK
 
 _SIZE_1, _SIZE_2 = 348, 540
 _SIZES = {size.to_bytes(4, order): size for size in (_SIZE_1, _SIZE_2) for order in ("little", "big")}  # type: ignore[arg-type]
@@ -90,7 +91,8 @@ def _data_of_pair(header_file: File) -> File:
 
 def _layout(file: File, header: Any) -> tuple[Axes, np.dtype]:
     shape = (*header.get_data_shape(), 1)[: max(2, header["dim"][0])][::-1]
-    letters = "CCCCZYX"[-len(shape) :]
+    planar = shape[-3:-2] == (1,) and PLANAR_MARK in header.binaryblock
+    letters = ("CCCCCYX" if planar else "CCCCZYX")[-len(shape) :]
     dtype = header.get_data_dtype()
     if dtype.names:
         return Axes(file.path, (*shape, len(dtype.names)), letters + "S"), np.dtype(np.uint8)

@@ -15,6 +15,7 @@ from voxfeed.formats.files import File
 from voxfeed.formats.inflate import inflate_head
 from voxfeed.formats.keys import choose_a_key, no_such_key
 from voxfeed.formats.reader import Options, Reader, Source
+from voxfeed.formats.saved_geometry import PLANAR_MARK
 from voxfeed.formats.windows import Shape
 
 _MOST_HEADER_BYTES = 12 + 10_000  # NumPy's own limit
@@ -37,7 +38,7 @@ class _Array(NamedTuple):
     def reader(self, file: File, offset: int, options: Options, meta: dict, deflated: Deflated | None = None) -> Reader:
         if self.dtype.hasobject:
             raise ReadError(f"{file.path}: holds pickled Python objects, which are never loaded. Save a plain array.")
-        axes = Axes(file.path, self.shape, options.axes)
+        axes = Axes(file.path, self.shape, options.axes or ("CYX" if PLANAR_MARK in self.header_bytes else None))
         return BlockReader(file, offset, axes, self.dtype, deflated=deflated, fortran=self.fortran, meta=meta)
 
 

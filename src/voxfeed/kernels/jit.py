@@ -11,7 +11,7 @@ import numpy as np
 from numba import types
 from numba.extending import intrinsic
 
-helper = numba.njit(nogil=True, error_model="numpy", forceinline=True)
+helper: Any = numba.njit(nogil=True, error_model="numpy", forceinline=True)
 
 
 class Kernel:
@@ -49,8 +49,7 @@ def _numba_type(argument: Any) -> types.Type:
     return numba.typeof(argument)
 
 
-@intrinsic
-def dense(typing_context: Any, array: Any) -> Any:
+def _dense(typing_context: Any, array: Any) -> Any:
     """The same array, typed as C-contiguous so that loops over it vectorise. The caller knows that it is."""
     result = array.copy(layout="C")
 
@@ -59,3 +58,6 @@ def dense(typing_context: Any, array: Any) -> Any:
         return arguments[0]
 
     return result(array), generate
+
+
+dense: Any = intrinsic(_dense)

@@ -3,16 +3,17 @@
 import ctypes
 import os
 import sys
+from typing import Any
 
 import numpy as np
 from numba import types
 
 from voxfeed.kernels.jit import Kernel, dense, helper
 
-_open = types.ExternalFunction("open", types.intc(types.uintp, types.intc))
-_close = types.ExternalFunction("close", types.intc(types.intc))
-_pread = types.ExternalFunction("pread", types.intp(types.intc, types.uintp, types.intp, types.int64))
-_statx = types.ExternalFunction("statx", types.intc(types.intc, types.uintp, types.intc, types.uintc, types.uintp))
+_open: Any = types.ExternalFunction("open", types.intc(types.uintp, types.intc))
+_close: Any = types.ExternalFunction("close", types.intc(types.intc))
+_pread: Any = types.ExternalFunction("pread", types.intp(types.intc, types.uintp, types.intp, types.int64))
+_statx: Any = types.ExternalFunction("statx", types.intc(types.intc, types.uintp, types.intc, types.uintc, types.uintp))
 
 _OPEN_FLAGS = os.O_RDONLY | getattr(os, "O_CLOEXEC", 0)
 # Unlike stat, statx has one layout on every architecture. Fields are counted here in 64-bit words.

@@ -14,8 +14,8 @@ def rescale_planes(stored: np.ndarray, slopes: np.ndarray, intercepts: np.ndarra
     for plane in range(out.shape[0]):
         slope, intercept = slopes[plane], intercepts[plane]
         for start in range(0, out.shape[1], _BLOCK):
-            source: np.ndarray = dense(stored[plane, start : start + _BLOCK])  # type: ignore[call-arg]
-            target: np.ndarray = dense(out[plane, start : start + _BLOCK])  # type: ignore[call-arg]
+            source: np.ndarray = dense(stored[plane, start : start + _BLOCK])
+            target: np.ndarray = dense(out[plane, start : start + _BLOCK])
             for i in range(len(source)):
                 block[i] = source[i]
             for i in range(len(target)):

@@ -13,8 +13,8 @@ def moments(block: np.ndarray, low: float, high: float) -> tuple[int, int, float
     for i in range(len(values)):
         value = np.float64(values[i])
         inside = (value >= low) & (value <= high)
-        below += value < low
-        count += inside
+        below += int(value < low)
+        count += int(inside)
         total += value if inside else 0.0
     mean = total / max(count, 1)
     squares = 0.0

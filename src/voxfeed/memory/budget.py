@@ -8,12 +8,13 @@ from collections.abc import Callable
 class Budget:
     """Its lock also guards everything that holds its bytes, so that counts and holdings change together.
 
-    Call every method with `changed` held.
+    Call every method with the lock held. `changed` is notified when bytes may have come free.
     """
 
     def __init__(self, limit: int) -> None:
         self.limit = limit
-        self.changed = threading.Condition(threading.Lock())
+        self.lock = threading.Lock()
+        self.changed = threading.Condition(self.lock)
         self.used = 0
         self.by_use: Counter[str] = Counter()
         self.peak = 0

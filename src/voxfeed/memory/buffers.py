@@ -5,6 +5,7 @@ import functools
 import mmap
 import weakref
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -68,9 +69,9 @@ class BufferPool:
         if nbytes < _WORTH_REUSING:
             return np.empty(nbytes, np.uint8)
         if memory is None:
-            memory = allocate(capacity(nbytes))
+            memory = _allocate(capacity(nbytes))
         # Every view and tensor keeps this one owner alive, which a weak reference to an array would not see.
-        owner = _owner_type(len(memory)).from_buffer(memory)
+        owner: Any = _owner_type(len(memory)).from_buffer(memory)
         weakref.finalize(owner, self._take_back, memory).atexit = False
         return np.frombuffer(owner, np.uint8, nbytes)
 
@@ -96,7 +97,11 @@ def _owner_type(nbytes: int) -> type[ctypes.Array]:
     return ctypes.c_uint8 * nbytes
 
 
-def allocate(nbytes: int) -> mmap.mmap:
+def fresh_bytes(nbytes: int) -> np.ndarray:
+    return np.frombuffer(_allocate(nbytes), np.uint8) if nbytes >= 4 * MIB else np.empty(nbytes, np.uint8)
+
+
+def _allocate(nbytes: int) -> mmap.mmap:
     """Private memory that goes back to the system when freed, where malloc might keep it."""
     memory = mmap.mmap(-1, nbytes, access=mmap.ACCESS_COPY)
     if nbytes >= 4 * MIB and hasattr(mmap, "MADV_HUGEPAGE"):

@@ -75,7 +75,8 @@ def scratch_folder() -> str:
     import psutil
 
     mounts = sorted(psutil.disk_partitions(all=True), key=lambda mount: len(mount.mountpoint))
-    for folder in map(os.path.realpath, (tempfile.gettempdir(), "/var/tmp", cache_folder().parent, ".")):
+    for usual in (tempfile.gettempdir(), "/var/tmp", str(cache_folder().parent), "."):
+        folder = os.path.realpath(usual)
         kinds = [m.fstype for m in mounts if (folder + os.sep).startswith(m.mountpoint.rstrip(os.sep) + os.sep)]
         if os.access(folder, os.W_OK) and kinds[-1:] not in (["tmpfs"], ["ramfs"]):
             return folder

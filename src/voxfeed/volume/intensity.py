@@ -78,6 +78,11 @@ class Mapped(Node):
         if self.voxel_map.measurement:
             self.voxel_map.measurement.values(work)
 
+    @property
+    def is_measured(self) -> bool:
+        measurement = self.voxel_map.measurement
+        return (measurement is None or measurement.is_known) and super().is_measured
+
     def _tile_voxels(self, tile_bytes: int) -> int:
         return staging_bytes(tile_bytes) // (self.inputs[0].dtype.itemsize + self.voxel_map.scratch_per_voxel)
 

@@ -49,6 +49,10 @@ class Node(abc.ABC):
         for node in self.inputs:
             node.measure(work)
 
+    @property
+    def is_measured(self) -> bool:
+        return all(node.is_measured for node in self.inputs)
+
     def sources(self) -> list["Source"]:
         return [source for node in self.inputs for source in node.sources()]
 

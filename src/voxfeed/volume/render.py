@@ -32,6 +32,10 @@ def render(node: Node, window: Window, name: str, out: np.ndarray | None, dtype:
     require_memory(needed, f"Reading {name}")
     if out is None:
         out = np.empty(size, dtype)
-    if out.size:
-        fill_as(node, window, out, work)
+    try:
+        if out.size:
+            fill_as(node, window, out, work)
+    finally:
+        if size == node.shape:
+            chunks.close()
     return out

@@ -146,7 +146,7 @@ class Volume:
                 window.append(slice(ends[0], ends[1] + 1))
                 picks.append(slice(None, None, chosen.step))
                 continue
-            if isinstance(entry, bool) or not hasattr(entry, "__index__") or getattr(entry, "ndim", 0):
+            if isinstance(entry, bool) or not hasattr(entry, "__index__") or np.ndim(entry):
                 raise UsageError(f"{self._name}: a Volume takes ints and slices, not {entry!r}. Use .read() first.")
             index = operator.index(entry)
             if not -length <= index < length:

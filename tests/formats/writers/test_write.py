@@ -66,8 +66,6 @@ def test_shape_values_and_geometry_come_back(tmp_path, suffix, shape, planar):
     path = save(tmp_path / f"a.{suffix}", array, planar=planar, spacing=spacing, affine=AFFINE)
     np.testing.assert_array_equal(load(path).squeeze(), array.squeeze())
     header = (reader := opened(path)).header
-    if planar and not header.planar and (suffix == "npy" or (shape[0] > 1 and "nii" in suffix)):
-        pytest.xfail("the NIfTI and .npy readers do not look for PLANAR_MARK")
     assert (header.shape, header.planar, header.dtype) == (shape, planar, array.dtype)
     np.testing.assert_array_equal(read_all(reader), array)
     if suffix != "npy":

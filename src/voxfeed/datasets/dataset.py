@@ -1,0 +1,198 @@
+"""Dataset: what sample `i` is, as a pure function of the seed, the epoch and `i`."""
+
+import inspect
+import operator
+import os
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+from voxfeed.datasets.batched import BatchStage
+from voxfeed.datasets.classes import ClassesStage
+from voxfeed.datasets.consecutive import ConsecutiveStage
+from voxfeed.datasets.expanding import UnbatchStage
+from voxfeed.datasets.files import FilesStage, TableStage
+from voxfeed.datasets.join import JoinStage
+from voxfeed.datasets.mapping import ListStage, OpenStage, TransformStage
+from voxfeed.datasets.opening import Opening
+from voxfeed.datasets.patches import GridStage, PatchStage
+from voxfeed.datasets.runner import Runner
+from voxfeed.datasets.selection import ConcatStage, filtered, split
+from voxfeed.datasets.slices import SliceStage
+from voxfeed.datasets.stage import Draw, Record, Stage
+from voxfeed.datasets.user_code import Call, UserStage
+from voxfeed.errors import OutOfRangeError, UsageError
+from voxfeed.transforms.base import Transform
+from voxfeed.volume.opening import open
+from voxfeed.volume.samples import rendered
+from voxfeed.volume.volume import Volume
+
+Count = int | Callable[[Record], int]
+
+
+class Dataset:
+    """Samples of Volumes, Boxes and plain values. Every method returns a new Dataset.
+
+    items: any object with `len` and indexing, such as a list of dicts or a torch Dataset.
+    volumes, label_maps: the fields, arrays or paths, to open. `options` are those of `vf.open`.
+    """
+
+    def __init__(self, items: Any, *, volumes: Any = (), label_maps: Any = (), **options: Any) -> None:
+        opening = Opening.of(volumes, label_maps, _checked(options))
+        if isinstance(items, Volume | str | os.PathLike | dict) or not (
+            hasattr(items, "__len__") and hasattr(items, "__getitem__")
+        ):
+            raise UsageError(
+                f"Dataset takes an object with len and indexing, not a {type(items).__name__}. Write "
+                'vf.Dataset([{"image": volume}]), or use vf.from_files for a pattern.'
+            )
+        self._stage: Stage
+        if isinstance(items, Dataset):
+            self._stage = OpenStage(items._stage, opening)
+        elif type(items) in (list, tuple):
+            self._stage = ListStage(items, opening)
+        else:
+            self._stage = UserStage(None, Call(items, opening, is_source=True))
+
+    @staticmethod
+    def _of(stage: Stage) -> "Dataset":
+        dataset = Dataset.__new__(Dataset)
+        dataset._stage = stage
+        return dataset
+
+    def __len__(self) -> int:
+        return len(self._stage)
+
+    def __repr__(self) -> str:
+        chain = [self._stage]
+        while len(chain[-1].parents) == 1:
+            chain.append(chain[-1].parents[0])
+        return ".".join(map(repr, reversed(chain)))
+
+    def lazy(self, index: int, seed: int = 0, epoch: int = 0) -> Any:
+        """Sample `index`, with its Volumes unread."""
+        position = operator.index(index)
+        if not -len(self) <= position < len(self):
+            raise OutOfRangeError(f"There is no sample {index} in a dataset of {len(self)}.")
+        sample = self._stage.make(position % len(self), Draw(operator.index(seed), operator.index(epoch)), Runner())
+        return dict(sample) if type(sample) is dict else sample
+
+    def sample(self, index: int, seed: int = 0, epoch: int = 0) -> Any:
+        """Sample `index` with NumPy arrays: what a loader with this seed gives in this epoch."""
+        return rendered(self.lazy(index, seed, epoch))
+
+    def __getitem__(self, index: int) -> Any:
+        """A sample whose seed is drawn from torch's generator, so that it is fresh under torch's own DataLoader."""
+        import torch
+
+        return self.sample(index, seed=int(torch.empty((), dtype=torch.int64, device="cpu").random_()))
+
+    def __iter__(self) -> Iterator[Any]:
+        return (self[index] for index in range(len(self)))
+
+    def __add__(self, other: "Dataset") -> "Dataset":
+        if not isinstance(other, Dataset):
+            raise UsageError(
+                f"Only a Dataset can be added to a Dataset. Wrap the {type(other).__name__} in vf.Dataset."
+            )
+        return self._of(ConcatStage(self._stage, other._stage))
+
+    @property
+    def classes(self) -> list[Any]:
+        """The classes of the latest `encode_classes`, in the order of their numbers."""
+        for stage in self._stage.walk():
+            if isinstance(stage, ClassesStage):
+                return list(stage.classes)
+        raise AttributeError("This dataset has no classes. Call .encode_classes(field) first.")
+
+    def join(self, table: Any, on: Any, boxes: str | None = None) -> "Dataset":
+        """Adds the columns of each sample's one row. With `boxes="name"`, its rows, however many, become that field."""
+        return self._of(JoinStage(self._stage, table, on, boxes))
+
+    def filter(self, fn: Callable[[Record], Any]) -> "Dataset":
+        """Keeps the samples whose record passes. No voxel is read."""
+        return self._of(filtered(self._stage, fn))
+
+    def split(self, fractions: Any, by: Any = None, stratify: Any = None, seed: int = 0) -> list["Dataset"]:
+        """Random parts. Samples that agree in `by` stay together, and each part gets its share of each `stratify`."""
+        return [self._of(part) for part in split(self._stage, fractions, by, stratify, seed)]
+
+    def encode_classes(self, field: str, classes: Iterable[Any] | None = None) -> "Dataset":
+        """Replaces a field by its position in `classes`, which by default are the sorted values."""
+        return self._of(ClassesStage(self._stage, field, classes))
+
+    def consecutive(self, n: int, by: Any = None, order: Any = None) -> "Dataset":
+        """Runs of `n` neighbours in the natural order of `order`, never across the groups of `by`."""
+        return self._of(ConsecutiveStage(self._stage, n, by, order))
+
+    def map(self, *steps: Any, volumes: Any = (), label_maps: Any = ()) -> "Dataset":
+        """Adds transforms, or functions `fn(sample)` or `fn(sample, rng)` of a dict with NumPy arrays.
+
+        `volumes` and `label_maps` name new fields to open once the last function has run.
+        """
+        if bad := [
+            step for step in steps if not callable(step) or (isinstance(step, type) and issubclass(step, Transform))
+        ]:
+            raise UsageError(f"map takes transforms and functions, as in .map(vf.Normalize(), fn), not {bad[0]!r}.")
+        stage, opening = self._stage, Opening.of(volumes, label_maps)
+        functions = [position for position, step in enumerate(steps) if not isinstance(step, Transform)]
+        if not functions and (opening.volumes or opening.label_maps):
+            stage = OpenStage(stage, opening)
+        for position, step in enumerate(steps):
+            if isinstance(step, Transform):
+                stage = TransformStage(stage, step)
+            else:
+                stage = UserStage(stage, Call.of_function(step, opening if position == functions[-1] else Opening()))
+        return self._of(stage)
+
+    def patches(
+        self,
+        size: Any,
+        per_volume: Count,
+        *,
+        foreground: Any = None,
+        foreground_share: float = 1.0,
+        classes: Mapping[Any, float] | Sequence[Any] | None = None,
+        within: Any = None,
+    ) -> "Dataset":
+        """Random patches, each with its `"corner"`. A volume smaller than the patch is padded at the end.
+
+        `foreground_share` of them are centred on a voxel or box of the field `foreground`, whose labels `classes`
+        weighs, and then shifted to lie inside. `within` names a mask that the centres stay in.
+        """
+        return self._of(PatchStage(self._stage, size, per_volume, foreground, foreground_share, classes, within))
+
+    def grid(self, size: Any, overlap: Any = 0) -> "Dataset":
+        """Patches that cover each volume, each with its `"corner"`. `overlap` is in voxels, or a share if below 1."""
+        return self._of(GridStage(self._stage, size, overlap))
+
+    def slices(self, axis: str = "z", context: int = 0, foreground: Any = None) -> "Dataset":
+        """2D samples, each with its `"slice"`. Images get `context` neighbours to each side in C.
+
+        `foreground` keeps only the slices in which that field is not all 0.
+        """
+        return self._of(SliceStage(self._stage, axis, context, foreground))
+
+    def unbatch(self, count: Count) -> "Dataset":
+        """For items that are each a list of `count` samples."""
+        return self._of(UnbatchStage(self._stage, count))
+
+    def map_batch(self, fn: Callable[[Any], Any], *, batch_size: int = 32, device: Any = "auto") -> "Dataset":
+        """Runs `fn` on collated tensors on the device, in the training process, in eval mode without gradients."""
+        return self._of(BatchStage(self._stage, fn, batch_size, device))
+
+
+def from_files(patterns: Any, *, root: Any = ".", label_maps: Any = (), **options: Any) -> Dataset:
+    """One sample for each distinct set of `{fields}` in the first pattern. `options` are those of `vf.open`."""
+    return Dataset._of(FilesStage(patterns, root, label_maps, _checked(options)))
+
+
+def from_table(table: Any, patterns: Any, *, root: Any = ".", label_maps: Any = (), **options: Any) -> Dataset:
+    """One sample a row. Columns become fields, and fill in the patterns. `options` are those of `vf.open`."""
+    return Dataset._of(TableStage(table, patterns, root, label_maps, _checked(options)))
+
+
+def _checked(options: dict[str, Any]) -> dict[str, Any]:
+    known = [name for name in inspect.signature(open).parameters if name not in ("source", "label_map")]
+    if unknown := [name for name in options if name not in known]:
+        raise UsageError(f"{unknown} are not among the options for opening, which are {known}.")
+    return options

@@ -1,0 +1,62 @@
+"""The stages without user code: a list of records, and a built-in transform."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from voxfeed.datasets.opening import Opening
+from voxfeed.datasets.runner import Runner
+from voxfeed.datasets.stage import Draw, Record, Stage
+from voxfeed.transforms.base import Transform
+from voxfeed.volume.samples import volumes_in
+
+
+class ListStage(Stage):
+    def __init__(self, items: Sequence[Any], opening: Opening) -> None:
+        self.items, self.opening = list(items), opening
+        # An array opened again would be a new volume, whose statistics and foreground would be found again.
+        self._of_arrays: dict[int, Any] = {}
+
+    def __len__(self) -> int:
+        return len(self.items)
+
+    def record(self, index: int) -> Record:
+        return self.items[index]
+
+    def make(self, index: int, draw: Draw, runner: Runner) -> Any:
+        if index in self._of_arrays:
+            return self._of_arrays[index]
+        sample = self.opening.lazy(self.items[index])
+        if sample is not self.items[index] and not any(v._node.sources()[0].reader.files for v in volumes_in(sample)):
+            self._of_arrays[index] = sample
+        return sample
+
+    def __repr__(self) -> str:
+        return f"Dataset(list of {len(self)})"
+
+
+class OpenStage(Stage):
+    """Opens fields that an earlier stage left as arrays or paths."""
+
+    def __init__(self, parent: Stage, opening: Opening) -> None:
+        self.parents, self.opening = (parent,), opening
+
+    def make(self, index: int, draw: Draw, runner: Runner) -> Any:
+        return self.opening.lazy(self.parents[0].make(index, draw, runner))
+
+    def __repr__(self) -> str:
+        return f"map(volumes={list(self.opening.volumes)}, label_maps={list(self.opening.label_maps)})"
+
+
+class TransformStage(Stage):
+    def __init__(self, parent: Stage, transform: Transform) -> None:
+        self.parents, self.transform = (parent,), transform
+        self.is_random = transform.is_random
+        self.draws = int(transform.is_random)
+        self._salt = parent.draws_so_far()
+
+    def make(self, index: int, draw: Draw, runner: Runner) -> Any:
+        rng = draw.rng(self._salt, index) if self.is_random else None
+        return self.transform(self.parents[0].make(index, draw, runner), rng)
+
+    def __repr__(self) -> str:
+        return f"map({self.transform!r})"

@@ -1,0 +1,106 @@
+"""Making Volumes and Boxes of a sample's arrays and paths, at a source and after the user's code."""
+
+import dataclasses
+import os
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from voxfeed.errors import UsageError
+from voxfeed.volume.boxes import Boxes
+from voxfeed.volume.opening import open, open_remembered
+from voxfeed.volume.volume import Volume
+
+
+class Kind(NamedTuple):
+    """What is kept of a Volume while the user's code has its voxels."""
+
+    name: str
+    shape: tuple[int, ...]
+    spacing: tuple[float, ...]
+    affine: np.ndarray | None
+    meta: Mapping[str, Any]
+    label_map: bool
+
+    def revive(self, array: Any) -> Volume:
+        """The array as such a volume. Its geometry holds only while its size does."""
+        shape = tuple(array.shape)
+        has_channels = len(self.shape) == 3 or (shape != self.shape[1:] and shape[0] == self.shape[0])
+        volume = open(array, label_map=self.label_map, axes="CYX" if len(shape) == 3 and has_channels else None)
+        volume = dataclasses.replace(volume, _name=self.name, _meta=self.meta)
+        if volume.shape[1:] != self.shape[1:]:
+            return volume
+        return dataclasses.replace(volume, _spacing=self.spacing, _affine=self.affine)
+
+
+Kinds = dict[Any, Kind | tuple[str, ...]]  # a tuple names the columns of Boxes
+
+
+def kinds_of(sample: Any) -> Kinds:
+    kinds: Kinds = {}
+    for key, value in _entries(sample):
+        if isinstance(value, Volume):
+            kinds[key] = Kind(value._name, value.shape, value._spacing, value._affine, value._meta, value._label_map)
+        elif isinstance(value, Boxes):
+            kinds[key] = tuple(value._columns)
+    return kinds
+
+
+@dataclasses.dataclass(frozen=True)
+class Opening:
+    """Which fields to open as Volumes, and how."""
+
+    volumes: tuple[Any, ...] = ()
+    label_maps: tuple[Any, ...] = ()
+    options: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+
+    @classmethod
+    def of(cls, volumes: Any, label_maps: Any, options: Mapping[str, Any] | None = None) -> "Opening":
+        volumes, label_maps = (
+            (keys,) if isinstance(keys, str | int) else tuple(keys) for keys in (volumes, label_maps)
+        )
+        return cls(volumes, label_maps, dict(options or {}))
+
+    def lazy(self, sample: Any, kinds: Kinds | None = None) -> Any:
+        """Opens the named fields, and makes arrays under the keys of `kinds` what they were before."""
+        if not (kinds or self.volumes or self.label_maps):
+            return sample
+        if isinstance(sample, list | tuple) and sample and all(isinstance(part, Mapping) for part in sample):
+            return [self.lazy(part, kinds) for part in sample]  # on its way to .unbatch
+        fields = dict(_entries(sample))
+        named = dict.fromkeys((*self.volumes, *self.label_maps))
+        if missing := [key for key in named if key not in fields]:
+            raise UsageError(f"volumes= or label_maps= names {missing}, but the sample has the fields {list(fields)}.")
+        for key, kind in (kinds or {}).items():
+            value = fields.get(key)
+            if isinstance(kind, Kind):
+                if (
+                    hasattr(value, "dtype")
+                    and 2 <= len(getattr(value, "shape", ())) <= 4
+                    and not isinstance(value, Volume)
+                ):
+                    fields[key] = kind.revive(value)
+            elif value is not None and not isinstance(value, Boxes):
+                fields[key] = Boxes(value, **{c: fields.pop(f"{key}_{c}") for c in kind if f"{key}_{c}" in fields})
+        for key in named:
+            fields[key] = self._opened(fields[key], key in self.label_maps)
+        if isinstance(sample, Mapping):
+            return fields
+        if not isinstance(sample, list | tuple):
+            return sample
+        return type(sample)(*fields.values()) if hasattr(sample, "_fields") else type(sample)(fields.values())
+
+    def _opened(self, source: Any, label_map: bool) -> Volume:
+        if isinstance(source, Volume):
+            return open(source, label_map=label_map)
+        options = {name: value for name, value in self.options.items() if not (label_map and name == "channels")}
+        return open_remembered(
+            os.fspath(source) if isinstance(source, os.PathLike) else source, label_map=label_map, **options
+        )
+
+
+def _entries(sample: Any) -> list[tuple[Any, Any]]:
+    if isinstance(sample, Mapping):
+        return list(sample.items())
+    return list(enumerate(sample)) if isinstance(sample, list | tuple) else []

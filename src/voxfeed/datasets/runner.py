@@ -1,0 +1,76 @@
+"""What stages ask of whoever runs them. This plain runner does it all at once; the loader's keeps a budget."""
+
+import contextlib
+from collections.abc import Callable, Hashable, Iterator
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import numpy as np
+
+from voxfeed.datasets.opening import kinds_of
+from voxfeed.datasets.seeding import globals_restored
+from voxfeed.formats.windows import Shape, whole
+from voxfeed.memory.limits import require_memory
+from voxfeed.volume.node import fill_as
+from voxfeed.volume.render import working_bytes
+from voxfeed.volume.samples import rendered, volumes_in
+from voxfeed.volume.volume import Volume
+from voxfeed.volume.workspace import Workspace, common_cache
+
+if TYPE_CHECKING:
+    from voxfeed.datasets.stage import Draw
+    from voxfeed.datasets.user_code import Calls
+
+T = TypeVar("T")
+
+
+class Runner:
+    """Lives as long as one group of samples that share upstream work, or as one sample that stands alone."""
+
+    def __init__(self) -> None:
+        self._shared: dict[Hashable, Any] = {}
+
+    def shared(self, key: Hashable, make: Callable[[], T]) -> T:
+        """The result of `make`, which runs once for the group."""
+        if key not in self._shared:
+            self._shared[key] = make()
+        return self._shared[key]
+
+    @contextlib.contextmanager
+    def apart(self) -> Iterator["Runner"]:
+        """A runner for samples that are needed only within the block."""
+        yield Runner()
+
+    def keep_open(self, sample: Any) -> None:
+        """Says that many windows of the sample's volumes will be read."""
+
+    def own(self, sample: T) -> T:
+        """Takes charge of a sample whose arrays exist only in memory, and returns what to use in its place."""
+        return sample
+
+    @contextlib.contextmanager
+    def workspace(self, reads: list[tuple[Volume, Shape]], nbytes: int = 0) -> Iterator[Workspace]:
+        """Room for `nbytes`, and to read windows of these sizes one at a time. Ask for nothing else meanwhile."""
+        work = Workspace(common_cache.chunks)
+        scratch = max([working_bytes(v._node, size, work.tile_bytes, work.chunks) for v, size in reads], default=0)
+        require_memory(nbytes + scratch, f"Reading {', '.join(volume._name for volume, _ in reads[:3])}")
+        yield work
+
+    def call(self, calls: "Calls", index: int, draw: "Draw", given: Any) -> Any:
+        """Runs the user's code on the lazy sample `given`, and returns a lazy sample."""
+        arrays = rendered(given)
+        with globals_restored(calls.generators()):
+            return calls.run(index, draw, arrays, kinds_of(given))
+
+    def in_caller(self, step: str, function: Callable[[], T]) -> T:
+        """Runs a function in the thread that asks for batches, where the user's device and models are safe to use."""
+        return function()
+
+
+def whole_reads(sample: Any) -> list[tuple[Volume, Shape]]:
+    return [(volume, volume._node.shape) for volume in volumes_in(sample)]
+
+
+def render_into(work: Workspace, volume: Volume, out: np.ndarray | None = None) -> np.ndarray:
+    out = np.empty(volume.shape, volume.dtype) if out is None else out
+    fill_as(volume._node, whole(volume._node.shape), volume._with_z(out), work)
+    return out

@@ -1,0 +1,111 @@
+"""The stage that calls the user's Dataset and functions."""
+
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from voxfeed.datasets.context import name_origin
+from voxfeed.datasets.opening import Kinds, Opening, kinds_of
+from voxfeed.datasets.runner import Runner
+from voxfeed.datasets.seeding import globals_restored, own_generators, seed_globals
+from voxfeed.datasets.stage import Draw, Record, Stage
+from voxfeed.errors import UsageError
+from voxfeed.volume.samples import rendered
+
+
+def name_of(code: Any) -> str:
+    return getattr(code, "__name__", type(code).__name__)
+
+
+@dataclass(frozen=True)
+class Call:
+    """`code[index]` for a source, else `code(sample)` or `code(sample, rng)`."""
+
+    code: Any
+    opening: Opening
+    is_source: bool = False
+    takes_rng: bool = False
+
+    @classmethod
+    def of_function(cls, function: Callable[..., Any], opening: Opening) -> "Call":
+        try:
+            parameters = list(inspect.signature(function).parameters.values())[1:2]
+        except (TypeError, ValueError):
+            parameters = []
+        positional = [p for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
+        return cls(function, opening, takes_rng=any(p.name == "rng" or p.default is p.empty for p in positional))
+
+    def __repr__(self) -> str:
+        return f"{'Dataset' if self.is_source else 'map'}({name_of(self.code)})"
+
+
+class Calls:
+    """Adjacent calls, which run together so that a sample crosses to a worker and back only once."""
+
+    def __init__(self, calls: tuple[Call, ...], salt: int) -> None:
+        self.calls, self.salt = calls, salt
+        self._generators: list[Any] | None = None
+
+    def __reduce__(self) -> tuple[type, tuple[Any, ...]]:
+        return Calls, (self.calls, self.salt)
+
+    def __repr__(self) -> str:
+        return ".".join(map(repr, self.calls))
+
+    def generators(self) -> list[Any]:
+        if self._generators is None:
+            self._generators = own_generators([call.code for call in self.calls])
+        return self._generators
+
+    def run(self, index: int, draw: Draw, sample: Any, kinds: Kinds, *, seeded: bool = True) -> Any:
+        """From a rendered sample to a lazy one. Seeds the global generators, unless `seeded` is off."""
+        for salt, call in enumerate(self.calls, self.salt):
+            if salt > self.salt:
+                sample, kinds = rendered(sample), kinds_of(sample)
+            if seeded:
+                seed_globals(draw.number(salt, index, "globals"), self.generators())
+            try:
+                if call.is_source:
+                    sample = call.code[index]
+                else:
+                    sample = call.code(sample, draw.rng(salt, index)) if call.takes_rng else call.code(sample)
+                    if sample is None:
+                        raise UsageError("The function returned None. End it with `return sample`.")
+                sample = call.opening.lazy(sample, kinds)
+            except Exception as error:
+                name_origin(error, f"in {call!r}, on item {index}")
+                raise
+        return sample
+
+
+class UserStage(Stage):
+    runs_user_code = True
+    calls: Calls
+
+    def __init__(self, parent: Stage | None, call: Call) -> None:
+        if isinstance(parent, UserStage):
+            self.parents, self.calls = parent.parents, Calls((*parent.calls.calls, call), parent.calls.salt)
+        else:
+            self.parents = () if parent is None else (parent,)
+            self.calls = Calls((call,), 0 if parent is None else parent.draws_so_far())
+        self.draws = len(self.calls.calls)
+        self._length = len(call.code if parent is None else parent)
+
+    def __len__(self) -> int:
+        return self._length
+
+    def record(self, index: int) -> Record:
+        """The record of the user's own Dataset is its item, so asking for one reads it."""
+        if self.parents:
+            return self.parents[0].record(index)
+        with globals_restored(self.calls.generators()):
+            seed_globals(index, self.calls.generators())
+            return self.calls.calls[0].code[index]
+
+    def make(self, index: int, draw: Draw, runner: Runner) -> Any:
+        given = self.parents[0].make(index, draw, runner) if self.parents else None
+        return runner.call(self.calls, index, draw, given)
+
+    def __repr__(self) -> str:
+        return repr(self.calls)

@@ -1,0 +1,132 @@
+"""Keeps a window of batches in the making, and hands them over in order."""
+
+import abc
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from voxfeed.batching.ragged import Ragged
+from voxfeed.datasets.stage import Draw
+from voxfeed.errors import MemoryBudgetError, WorkerError
+from voxfeed.loading.plans import Plan, Stream
+from voxfeed.loading.scheduler import Scheduler
+from voxfeed.loading.tally import Tally
+
+BATCHES = "batches"
+MOST_TRIES = 10
+_MOST_SAMPLES_PLANNED = 16384
+
+
+@dataclass(frozen=True)
+class Settings:
+    """How samples become a batch."""
+
+    rules: Ragged
+    collate_fn: Callable[[Any], Any] | None
+    is_batched: bool
+    wants_shapes: bool
+    skips: bool
+
+
+def substitute(draw: Draw, index: Any, attempt: int, length: int) -> int:
+    """The sample that stands in for one that failed. It follows from the seed, so every run agrees."""
+    return draw.number("substitute", repr(index), attempt) % length
+
+
+def can_skip(error: BaseException) -> bool:
+    return isinstance(error, Exception) and not isinstance(error, MemoryBudgetError | WorkerError)
+
+
+class Job:
+    """One batch in the making. Its fields change under the scheduler's lock."""
+
+    def __init__(self, rank: int, plan: Plan) -> None:
+        self.rank, self.plan = rank, plan
+        self.is_done = False
+        self.error: BaseException | None = None
+        self.batch: Any = None
+        self.shapes: Any = None
+        self.nbytes = 0  # counted under BATCHES until it is handed over
+        self.skipped: list[tuple[Any, str]] = []
+        self.new_groups = 0
+
+
+class Engine(abc.ABC):
+    """`depth` batches are made ahead, and `groups_ahead` more volumes opened. Only the caller's thread calls this."""
+
+    def __init__(
+        self, scheduler: Scheduler, tally: Tally, send_off: Callable[[Any], Any], depth: int, groups_ahead: int = 0
+    ) -> None:
+        self.scheduler, self.tally = scheduler, tally
+        self.stream = Stream(iter(()))
+        self.jobs: deque[Job] = deque()
+        self._send_off, self._depth, self._groups_ahead = send_off, depth, groups_ahead
+        self._begun = 0
+        self._groups_coming = 0
+        scheduler.chunks.counts = tally.chunks
+
+    @abc.abstractmethod
+    def _plan(self, rank: int, plan: Plan) -> Job:
+        """Makes the job, and may start the work that it shares with others. Called with the lock held."""
+
+    @abc.abstractmethod
+    def _begin(self, job: Any) -> None:
+        """Starts the job's own work. Called with the lock held."""
+
+    def take(self) -> Job:
+        """Waits for the stream's next batch, and stops counting its bytes."""
+        scheduler = self.scheduler
+        self._top_up()
+        job = self.jobs[0]
+        scheduler.wait(lambda: job.is_done)
+        with scheduler.lock:
+            self.jobs.popleft()
+            self.stream.undelivered.popleft()
+            self._begun -= 1
+            self._groups_coming -= job.new_groups
+            scheduler.head += 1
+            scheduler.budget.give_back(job.nbytes, BATCHES)
+            scheduler.announce()
+            self.note_peak()
+        if scheduler.lanes:
+            self._top_up()
+        return job
+
+    def note_peak(self) -> None:
+        budget = self.scheduler.budget
+        if budget.peak > self.tally.peak:
+            self.tally.peak, self.tally.peak_by_use = budget.peak, budget.peak_by_use
+
+    def close(self) -> None:
+        self.scheduler.close()
+        self.note_peak()
+        self.jobs.clear()
+
+    def _finish(self, job: Job, error: BaseException | None = None) -> None:
+        """Called once for each job, without the lock."""
+        if error is None:
+            try:
+                job.batch = self._send_off(job.batch)
+            except Exception as failure:
+                error = failure
+        with self.scheduler.lock:
+            job.error, job.is_done = error, True
+            self.scheduler.announce()
+
+    def _top_up(self) -> None:
+        scheduler, jobs = self.scheduler, self.jobs
+        while (len(jobs) < self._depth or self._looks_further()) and (plan := self.stream.at(len(jobs))):
+            if jobs and plan.draw.epoch > jobs[0].plan.draw.epoch + 1:
+                break
+            with scheduler.lock:
+                jobs.append(self._plan(scheduler.head + len(jobs), plan))
+            self._groups_coming += jobs[-1].new_groups
+        with scheduler.lock:
+            while self._begun < min(self._depth, len(jobs)):
+                self._begin(jobs[self._begun])
+                self._begun += 1
+
+    def _looks_further(self) -> bool:
+        planned = len(self.jobs) * len(self.jobs[-1].plan.indices)
+        return self._groups_coming < self._groups_ahead and planned < _MOST_SAMPLES_PLANNED

@@ -1,0 +1,205 @@
+"""The engine for a torch Dataset: one call of the user's code makes and collates a whole batch."""
+
+import functools
+import itertools
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from torch.utils.data import default_convert
+
+from voxfeed.batching.collate import collate
+from voxfeed.datasets.context import name_origin
+from voxfeed.datasets.seeding import own_generators, seed_globals
+from voxfeed.datasets.user_code import name_of
+from voxfeed.formats.array import is_tensor
+from voxfeed.loading.engine import BATCHES, MOST_TRIES, Engine, Job, Settings, can_skip, substitute
+from voxfeed.loading.hosting import USE, Host
+from voxfeed.loading.plans import Plan
+from voxfeed.loading.runner import over_budget
+from voxfeed.loading.scheduler import Cancelled, Scheduler
+from voxfeed.loading.tally import Tally
+from voxfeed.memory.buffers import capacity
+from voxfeed.volume.samples import leaves
+
+Fetched = tuple[Any, Any, list[tuple[Any, str]]]  # the batch, its shapes, and the samples skipped with why
+
+
+@dataclass
+class Fetcher:
+    """The user's dataset and how to collate it. It travels to the workers."""
+
+    dataset: Any
+    settings: Settings
+    batch_size: int = 1
+    drop_last: bool = False
+    _generators: list[Any] | None = None
+    _iterator: Iterator[Any] | None = field(default=None, repr=False)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_generators": None, "_iterator": None}
+
+    def _seed(self, number: int) -> None:
+        if self._generators is None:
+            self._generators = own_generators([self.dataset, self.settings.collate_fn])
+        seed_globals(number, self._generators)
+
+    def fetch(self, plan: Plan, seeded: bool) -> Fetched:
+        indices, skipped = list(plan.indices), list[tuple[Any, str]]()
+        if self.settings.is_batched and getattr(self.dataset, "__getitems__", None):
+            try:
+                if seeded:
+                    self._seed(plan.draw_of(0).number(repr(indices)))
+                return *self._collated(self.dataset.__getitems__(indices), indices), skipped
+            except Exception as error:
+                if not (self.settings.skips and can_skip(error)):
+                    name_origin(error, f"while loading samples {indices}")
+                    raise
+        samples = []
+        for position, original in enumerate(plan.indices):
+            draw = plan.draw_of(position)
+            for tries in itertools.count(1):
+                index = indices[position]
+                if seeded:
+                    self._seed(draw.number(original, tries))
+                try:
+                    samples.append(self.dataset[index])
+                    break
+                except Exception as error:
+                    if not (self.settings.skips and can_skip(error)) or tries == MOST_TRIES:
+                        gave_up = f'; on_error="skip" gave up after {tries} samples in a row failed' * (tries > 1)
+                        name_origin(error, f"in {name_of(self.dataset)}, while loading sample {index}{gave_up}")
+                        raise
+                    skipped.append((index, f"{type(error).__name__}: {error}"))
+                    indices[position] = substitute(draw, original, tries, len(self.dataset))
+        return *self._collated(samples, indices), skipped
+
+    def fetch_next(self, plan: Plan, seeded: bool) -> Fetched | None:
+        """An iterable dataset's next batch, or None at its end. The plan holds the worker and its turn."""
+        worker, turn = plan.indices
+        if seeded:  # its own generators are left alone, since workers may share a shuffle on purpose
+            seed_globals(plan.draw.number(worker, turn))
+        try:
+            if not turn:
+                self._iterator = iter(self.dataset)
+            samples = list(itertools.islice(self._iterator or (), self.batch_size))
+        except Exception as error:
+            name_origin(error, f"in {name_of(self.dataset)}, for batch {turn} of worker {worker}")
+            raise
+        if len(samples) < self.batch_size:
+            self._iterator = None
+            if not samples or self.drop_last:
+                return None
+        first = turn * self.batch_size
+        return *self._collated(samples, range(first, first + len(samples))), []
+
+    def _collated(self, samples: Any, indices: Any) -> tuple[Any, Any]:
+        settings = self.settings
+        if not settings.is_batched:
+            return (settings.collate_fn or default_convert)(samples[0]), None
+        if settings.collate_fn is not None:
+            return settings.collate_fn(samples), None
+        return collate(samples, indices, settings.rules, shapes=settings.wants_shapes)
+
+
+def fetch(fetcher: Fetcher, request: tuple[Plan, bool]) -> Fetched:
+    return fetcher.fetch(*request)
+
+
+def fetch_next(fetcher: Fetcher, request: tuple[Plan, bool]) -> Fetched | None:
+    return fetcher.fetch_next(*request)
+
+
+class FetchingEngine(Engine):
+    def __init__(
+        self, scheduler: Scheduler, tally: Tally, send_off: Callable[[Any], Any], depth: int, host: Host, step: str
+    ) -> None:
+        super().__init__(scheduler, tally, send_off, depth)
+        self._host, self._step = host, step
+
+    def _plan(self, rank: int, plan: Plan) -> Job:
+        return Job(rank, plan)
+
+    def _begin(self, job: Job) -> None:
+        self.scheduler.submit(job.rank, functools.partial(self._run, job))
+
+    def _call(self, job: Job, run: Callable[..., tuple[Any, int | None]]) -> tuple[Any, int | None]:
+        plan = job.plan
+        return run(fetch, label=f"sample {', '.join(map(str, plan.indices))}", samples=len(plan.indices))
+
+    def _run(self, job: Job) -> None:
+        scheduler, host, budget = self.scheduler, self._host, self.scheduler.budget
+        with scheduler.lock:
+            scheduler.await_room(job.rank, lambda: host.expected_bytes(self._step))
+            granted = host.expected_bytes(self._step)
+            budget.take(granted, USE)
+
+        def trade(nbytes: int) -> None:
+            """Passes bytes from the call's grant to its batch. Called with the lock held."""
+            nonlocal granted
+            if nbytes > budget.limit:
+                listed = ", ".join(map(str, job.plan.indices[:8]))
+                raise over_budget(f"the batch of sample {listed}", nbytes, budget.limit)
+            budget.give_back(granted, USE)
+            granted, job.nbytes = 0, nbytes
+            scheduler.headroom = nbytes
+
+        def allocate(sizes: list[int]) -> list[np.ndarray]:
+            with scheduler.lock:
+                trade(sum(map(capacity, sizes)))
+                return scheduler.buffers.lend(sizes, BATCHES)
+
+        def run(function: Callable[..., Any], **where: Any) -> tuple[Any, int | None]:
+            def request(place: str) -> tuple[Plan, bool]:
+                return job.plan, place != "threads"
+
+            return host.run(scheduler, job.rank, function, request, step=self._step, allocate=allocate, **where)
+
+        error = None
+        try:
+            fetched, growth = self._call(job, run)
+            job.batch, job.shapes, job.skipped = fetched or (END, None, [])
+            with scheduler.lock:
+                if growth is None:
+                    trade(sum(v.nbytes for v in leaves(job.batch) if isinstance(v, np.ndarray) or _is_dense(v)))
+                    budget.take(job.nbytes, BATCHES)
+                host.record(self._step, job.nbytes + (job.nbytes if growth is None else growth))
+        except (Cancelled, KeyboardInterrupt):
+            raise
+        except BaseException as failure:
+            error = failure
+        with scheduler.lock:
+            budget.give_back(granted, USE)
+        self._finish(job, error)
+
+
+END = object()  # in place of a batch, from a worker whose iterator has ended
+
+
+def _is_dense(value: Any) -> bool:
+    return is_tensor(value) and not value.is_sparse
+
+
+class IteratingEngine(FetchingEngine):
+    """For an iterable dataset, of which each worker has its own iterator. They take turns, as in torch."""
+
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self._latest: dict[int, Job] = {}
+
+    def _begin(self, job: Job) -> None:
+        worker = job.plan.indices[0]
+        earlier, self._latest[worker] = self._latest.get(worker), job
+        self.scheduler.submit(job.rank, functools.partial(self._run_after, earlier, job))
+
+    def _run_after(self, earlier: Job | None, job: Job) -> None:
+        with self.scheduler.lock:
+            self.scheduler.block_until(lambda: earlier is None or earlier.is_done)
+        self._run(job)
+
+    def _call(self, job: Job, run: Callable[..., tuple[Any, int | None]]) -> tuple[Any, int | None]:
+        worker, turn = job.plan.indices
+        if worker and self._host.place != "processes":
+            return None, None  # outside processes there is one iterator
+        return run(fetch_next, label=f"batch {turn} of worker {worker}", worker=worker, replaceable=False)

@@ -1,0 +1,113 @@
+"""Open volumes: the work that a run of samples shares, done once an epoch and ahead of need."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from voxfeed.datasets.stage import Draw, Stage
+from voxfeed.loading.plans import Plan
+from voxfeed.loading.runner import CountingRunner, Holdings, Site
+from voxfeed.volume.samples import volumes_in
+
+
+class Group:
+    def __init__(self) -> None:
+        self.holdings = Holdings()
+        self.users = 1  # samples that are planned and not yet rendered, and 1 while more may come
+        self.is_open = False
+        self.when_open: list[Callable[[], None]] = []
+        self.cut: dict[int, Any] | None = None  # its samples, where only those are kept
+
+
+class Groups:
+    """`at_once` groups are in use at a time, and `ahead` more are opened early if there is room.
+
+    With `may_cut`, each of a group's samples is used at most once, so they can be cut out ahead.
+    """
+
+    def __init__(
+        self, stage: Stage, site: Site, starts: np.ndarray | None, at_once: int, ahead: int, may_cut: bool
+    ) -> None:
+        self._stage, self._site, self._starts = stage, site, starts
+        self._at_once, self._may_cut = at_once, may_cut
+        self.ahead = 0 if starts is None else ahead
+        # Without groups, planning a sample is what opens its files.
+        self.plans_slowly = starts is None or stage.follows_user_code()
+        self._current: dict[int, Group] = {}
+        self._draw: Draw | None = None
+
+    def join(self, rank: int, plan: Plan) -> tuple[list[Group], int]:
+        """The group of each of the plan's samples, and how many of them are new. Call with the lock held."""
+        if plan.draw != self._draw or not plan.number:
+            self._draw = plan.draw
+            self._expect_no_more(rank, list(self._current))
+        groups, new = [], 0
+        for number, index in zip(plan.groups or (), plan.indices, strict=False):
+            if number not in self._current:
+                self._current[number] = Group()
+                opening = functools.partial(self._open, self._current[number], number, index, plan.draw, rank)
+                self._site.scheduler.submit(rank, opening)
+                new += 1
+            groups.append(self._current[number])
+            groups[-1].users += 1
+        self._expect_no_more(rank, plan.closes)
+        return groups, new
+
+    def leave(self, groups: list[Group]) -> None:
+        with self._site.scheduler.lock:
+            for group in groups:
+                group.users -= 1
+            finished = {group for group in groups if not group.users}
+        for group in finished:
+            self._release(group)
+        groups.clear()
+
+    def close(self) -> None:
+        for group in self._current.values():
+            group.when_open.clear()
+        self._current = {}
+
+    def _expect_no_more(self, rank: int, numbers: Any) -> None:
+        for number in numbers:
+            if group := self._current.pop(number, None):
+                group.users -= 1
+                if not group.users:
+                    self._site.scheduler.submit(-1, functools.partial(self._release, group))
+
+    def _release(self, group: Group) -> None:
+        group.cut = None
+        group.holdings.release(self._site.scheduler)
+
+    def _open(self, group: Group, number: int, index: int, draw: Draw, rank: int) -> None:
+        try:
+            self._stage.open_group(index, draw, CountingRunner(self._site, rank, group.holdings))
+            if self._may_cut and group.holdings.nbytes * self._at_once > 0.75 * self._site.scheduler.budget.limit:
+                self._cut(group, number, draw, rank)
+        except Exception:
+            pass  # each of the group's samples meets the error again, and reports it in its turn
+        finally:
+            with self._site.scheduler.lock:
+                group.is_open = True
+                while group.when_open:
+                    group.when_open.pop(0)()
+
+    def _cut(self, group: Group, number: int, draw: Draw, rank: int) -> None:
+        """Keeps the group's samples in place of its volumes, if they are smaller."""
+        assert self._starts is not None
+        indices = range(*self._starts[number : number + 2].tolist())
+        kept, passing = Holdings(), Holdings()
+        runner = CountingRunner(self._site, rank, group.holdings, passing)
+        try:
+            cut: dict[int, Any] = {}
+            for index in indices:
+                sample = self._stage.make(index, draw, runner)
+                if not cut and sum(v.nbytes for v in volumes_in(sample)) * len(indices) >= group.holdings.nbytes:
+                    return
+                cut[index] = CountingRunner(self._site, rank, kept).materialised(sample)
+            group.cut, group.holdings, kept = cut, kept, group.holdings
+            self._site.tally.cut_volumes += 1
+        finally:
+            kept.release(self._site.scheduler)
+            passing.release(self._site.scheduler)

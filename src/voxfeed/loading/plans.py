@@ -1,0 +1,59 @@
+"""Plans: which samples make each batch, and which volumes it opens and is the last to use."""
+
+from collections import Counter, deque
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from voxfeed.datasets.stage import Draw
+
+
+class Plan(NamedTuple):
+    draw: Draw
+    number: int  # within the epoch
+    indices: list[Any]
+    repeats: list[int] | None = None  # for each index, its earlier uses this epoch; None if all are 0
+    groups: list[int] | None = None  # for each index, the run of samples that it shares work with
+    closes: tuple[int, ...] = ()  # the groups that are not needed after this batch
+
+    def draw_of(self, position: int) -> Draw:
+        return self.draw._replace(repeat=self.repeats[position]) if self.repeats else self.draw
+
+
+def plans_of(batches: Iterable[list[Any]], draw: Draw, starts: np.ndarray | None, may_repeat: bool) -> Iterator[Plan]:
+    uses: Counter[Any] = Counter()
+    drawn: Counter[int] = Counter()
+    for number, indices in enumerate(batches):
+        repeats, groups, closes = None, None, []
+        if may_repeat:
+            repeats = []
+            for index in indices:
+                key = index if isinstance(index, int | str) else repr(index)
+                repeats.append(uses[key])
+                uses[key] += 1
+        if starts is not None:
+            groups = (starts.searchsorted(indices, side="right") - 1).tolist()
+            for group in groups:
+                drawn[group] += 1
+                if drawn[group] == starts[group + 1] - starts[group]:
+                    closes.append(group)
+                    if not may_repeat:
+                        del drawn[group]
+        yield Plan(draw, number, indices, repeats, groups, tuple(closes))
+
+
+class Stream:
+    """Plans in delivery order. Those taken stay in `undelivered`, so that work on them can be dropped and redone."""
+
+    def __init__(self, plans: Iterator[Plan]) -> None:
+        self.undelivered: deque[Plan] = deque()
+        self._plans = plans
+
+    def at(self, position: int) -> Plan | None:
+        while len(self.undelivered) <= position:
+            plan = next(self._plans, None)
+            if plan is None:
+                return None
+            self.undelivered.append(plan)
+        return self.undelivered[position]

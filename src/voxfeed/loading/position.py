@@ -1,0 +1,83 @@
+"""Where a loader stands: its seed, its epoch and its batch. That is all there is to its state."""
+
+import operator
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+from voxfeed.datasets.stage import Draw
+from voxfeed.errors import UsageError
+from voxfeed.loading.order import Order
+
+STATE_VERSION = 1
+
+
+class Position:
+    def __init__(self, seed: int) -> None:
+        self.seed, self.epoch, self.batch = seed, 0, 0
+        self._owner: object | None = None  # the pass that has begun here, finished or not
+
+    def next_pass(self) -> tuple[Draw, int]:
+        """The draw and first batch of the pass that would begin now. An abandoned pass counts as an epoch."""
+        if self._owner is None:
+            return Draw(self.seed, self.epoch), self.batch
+        return Draw(self.seed, self.epoch + 1), 0
+
+    def begin(self, owner: object) -> tuple[Draw, int]:
+        draw, self.batch = self.next_pass()
+        self.epoch, self._owner = draw.epoch, owner
+        return draw, self.batch
+
+    def advance(self, owner: object) -> None:
+        if owner is self._owner:
+            self.batch += 1
+
+    def finish(self, owner: object) -> None:
+        if owner is self._owner:
+            self.epoch, self.batch, self._owner = self.epoch + 1, 0, None
+
+    def set_epoch(self, epoch: int) -> None:
+        """A restored position within that very epoch is kept, since training loops call this after restoring."""
+        epoch = operator.index(epoch)
+        if self._owner is not None or epoch != self.epoch:
+            self.epoch, self.batch, self._owner = epoch, 0, None
+
+    def state(self, shape: Mapping[str, Any]) -> dict[str, Any]:
+        """`shape` is everything else that the order depends on."""
+        return {"version": STATE_VERSION, "seed": self.seed, "epoch": self.epoch, "batch": self.batch, **shape}
+
+    def restore(self, state: Any, shape: Mapping[str, Any]) -> None:
+        numbers = ("version", "seed", "epoch", "batch")
+        if not isinstance(state, Mapping) or not all(type(state.get(name)) is int for name in numbers):
+            raise UsageError("This is not the state of a vf.DataLoader. Pass what its state_dict() returned.")
+        if state["version"] != STATE_VERSION:
+            raise UsageError(
+                f"The state has format version {state['version']}, and this voxfeed reads {STATE_VERSION}. Upgrade it."
+            )
+        differences = [
+            f"{name} is {state.get(name)!r} in the state and {value!r} here"
+            for name, value in shape.items()
+            if state.get(name) != value
+        ]
+        if differences or state["batch"] < 0:
+            raise UsageError(
+                f"The state does not fit this loader: {'; '.join(differences) or 'its batch is negative'}. Build the "
+                f"loader as it was, or start the next epoch afresh with set_epoch({state['epoch'] + 1})."
+            )
+        self.seed, self.epoch, self.batch, self._owner = state["seed"], state["epoch"], state["batch"], None
+
+
+class EpochSampler:
+    """`loader.sampler` where the user gave none. Frameworks call `set_epoch` here, not on the loader."""
+
+    def __init__(self, position: Position, order: Callable[[], Order]) -> None:
+        self._position, self._order = position, order
+
+    def set_epoch(self, epoch: int) -> None:
+        self._position.set_epoch(epoch)
+
+    def __len__(self) -> int:
+        return len(self._order())
+
+    def __iter__(self) -> Iterator[int]:
+        """The indices of the next pass."""
+        return self._order().indices(self._position.next_pass()[0])

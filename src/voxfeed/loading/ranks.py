@@ -1,0 +1,25 @@
+"""This process's place among the ranks of torch.distributed."""
+
+from collections import Counter
+
+import torch.distributed as dist
+
+_loaders_seen: Counter[str] = Counter()
+
+
+def rank_and_world_size() -> tuple[int, int]:
+    return (dist.get_rank(), dist.get_world_size()) if dist.is_available() and dist.is_initialized() else (0, 1)
+
+
+def rank_zeros_seed(seed: int, loader: str) -> int:
+    """The seed of rank 0's matching loader: the first, second or later one with the same description.
+
+    It goes through the process group's store. A collective would hang rank 0 if it alone used a loader.
+    """
+    _loaders_seen[loader] += 1
+    key = f"voxfeed/seed/{loader}/{_loaders_seen[loader]}"
+    store = dist.distributed_c10d._get_default_store()
+    if dist.get_rank() == 0:
+        store.set(key, str(seed))
+        return seed
+    return int(store.get(key))

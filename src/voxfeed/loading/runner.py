@@ -1,0 +1,277 @@
+"""The runner that stages get inside a loader: everything that they hold or allocate is counted."""
+
+import contextlib
+import dataclasses
+import functools
+import math
+from collections.abc import Callable, Hashable, Iterator
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import numpy as np
+
+from voxfeed.datasets.opening import kinds_of
+from voxfeed.datasets.runner import Runner, render_into, whole_reads
+from voxfeed.datasets.stage import Draw
+from voxfeed.datasets.user_code import Calls
+from voxfeed.errors import MemoryBudgetError
+from voxfeed.formats.array import ArrayReader, is_tensor
+from voxfeed.formats.chunks import Chunk, ChunkCache
+from voxfeed.formats.reader import Header, Reader
+from voxfeed.formats.windows import Shape, Window, whole
+from voxfeed.loading.hosting import USE, Host
+from voxfeed.loading.scheduler import Scheduler
+from voxfeed.loading.tally import Tally
+from voxfeed.memory.buffers import fresh_bytes
+from voxfeed.memory.sizes import KIB, format_size
+from voxfeed.volume.node import Source
+from voxfeed.volume.render import working_bytes
+from voxfeed.volume.samples import leaves, rendered, replaced, volumes_in
+from voxfeed.volume.volume import Volume
+from voxfeed.volume.workspace import LARGEST_TILE, Workspace
+
+T = TypeVar("T")
+SCRATCH = "reads under way"
+READING = "reading and built-in steps"
+
+
+@dataclass(frozen=True)
+class Site:
+    """What all of a loader's runners share."""
+
+    scheduler: Scheduler
+    tally: Tally
+    host: Host | None
+    calls: list[Calls]  # as the host has them
+
+    def scratch_for(self, reads: list[tuple[Volume, Shape]], nbytes: int, what: str) -> tuple[int, int]:
+        """The tile size and scratch with which to read beside `nbytes`. Refuses what the budget could never hold."""
+        limit, chunks = self.scheduler.budget.limit, self.scheduler.chunks
+        for share in (16, 256):
+            tile_bytes = min(max((limit - nbytes) // share, 4 * KIB), LARGEST_TILE)
+            needs = [working_bytes(volume._node, size, tile_bytes, chunks) for volume, size in reads]
+            if nbytes + max(needs, default=0) <= limit:
+                return tile_bytes, max(needs, default=0)
+        scratch = max(needs, default=0)
+        reading = f" and {format_size(scratch)} to read {reads[needs.index(scratch)][0]._name}" if scratch else ""
+        raise over_budget(
+            f"{what} ({format_size(nbytes)}){reading}" if nbytes else reading[5:], nbytes + scratch, limit
+        )
+
+
+def over_budget(what: str, need: int, limit: int) -> MemoryBudgetError:
+    return MemoryBudgetError(
+        f"The loader needs {format_size(need)} ({need:,} bytes) at once, but its memory budget is {format_size(limit)} "
+        f"({limit:,} bytes). That is {what}. Raise memory=, make batches or patches smaller, or store a large "
+        "compressed file in a chunked or raw format."
+    )
+
+
+class HeldReader(Reader):
+    """A volume that exists only in the chunk cache, in memory or spilled."""
+
+    def __init__(self, name: str, chunks: ChunkCache, chunk: Chunk, dtype: np.dtype) -> None:
+        self.name, self.header = name, Header(chunk.shape, dtype)
+        self._chunks, self._chunk = chunks, chunk
+
+    def fill(self, window: Window, out: np.ndarray) -> None:
+        self._chunks.read(self._chunk, window, out)
+
+
+class Holdings:
+    """What one group, or one lone sample, holds until its last batch is rendered."""
+
+    def __init__(self) -> None:
+        self.shared: dict[Hashable, list[tuple[Any, Exception | None]]] = {}
+        self.chunks: list[Chunk] = []
+        self.loose_bytes = 0  # of arrays that are not volumes, and so cannot be spilled
+
+    @property
+    def nbytes(self) -> int:
+        return sum(chunk.nbytes for chunk in set(self.chunks)) + self.loose_bytes
+
+    def release(self, scheduler: Scheduler) -> None:
+        self.shared.clear()
+        while self.chunks:
+            scheduler.chunks.let_go(self.chunks.pop())
+        if self.loose_bytes:
+            with scheduler.lock:
+                scheduler.budget.give_back(self.loose_bytes, USE)
+                self.loose_bytes = 0
+                scheduler.announce()
+
+
+class CountingRunner(Runner):
+    """Works at one rank for one sample. What is shared goes to `group`, and the rest to the sample's `own`."""
+
+    def __init__(self, site: Site, rank: int, group: Holdings, own: Holdings | None = None) -> None:
+        self._site, self._scheduler, self._rank = site, site.scheduler, rank
+        self._group, self._own = group, own or group
+
+    def shared(self, key: Hashable, make: Callable[[], T]) -> T:
+        mine: list[tuple[Any, Exception | None]] = []
+        outcome = self._group.shared.setdefault(key, mine)
+        if outcome is mine:
+            own, self._own = self._own, self._group
+            try:
+                outcome.append((make(), None))
+            except Exception as error:
+                outcome.append((error.__traceback__, error))
+            finally:
+                self._own = own
+            with self._scheduler.lock:
+                self._scheduler.announce()
+        elif not outcome:
+            with self._scheduler.lock:
+                self._scheduler.block_until(lambda: bool(outcome))
+        result, failure = outcome[0]
+        if failure is not None:
+            raise failure.with_traceback(result)  # or each sample that meets it would lengthen the traceback
+        return result
+
+    @contextlib.contextmanager
+    def apart(self) -> Iterator[Runner]:
+        holdings = Holdings()
+        try:
+            yield CountingRunner(self._site, self._rank, holdings)
+        finally:
+            holdings.release(self._scheduler)
+
+    def keep_open(self, sample: Any) -> None:
+        """Decodes each file that has to be decoded whole, and computes statistics, once for all its windows."""
+        scheduler = self._scheduler
+        for volume in volumes_in(sample):
+            for source in volume._node.sources():
+                if source.grain == source.shape:
+                    self._own.chunks.append(self._hold(source))
+            if not volume._node.is_measured:
+                with self.workspace([(volume, (1, 1, 1, 1))]) as work, self._site.tally.timing(READING):
+                    volume._node.measure(work)
+            scheduler.check_open()
+
+    def _hold(self, source: Source) -> Chunk:
+        scheduler, unit = self._scheduler, whole(source.shape)
+        key, need, scratch = source.unit_key(unit), source.decode_bytes, source.reader.header.scratch
+        if chunk := scheduler.chunks.hold_if_present(key):
+            return chunk
+        if need > scheduler.budget.limit:
+            raise over_budget(f"what decoding {source.reader.name} takes", need, scheduler.budget.limit)
+        with self._granted(lambda: need, SCRATCH) as grant, self._site.tally.timing(READING):
+            grant[0] = scratch
+            return scheduler.chunks.hold(key, source.reader, unit, need - scratch, SCRATCH)
+
+    @contextlib.contextmanager
+    def _granted(self, need: Callable[[], int], use: str) -> Iterator[list[int]]:
+        """Yields the bytes granted, as a list of one that may be lowered when some are passed on."""
+        scheduler = self._scheduler
+        with scheduler.lock:
+            scheduler.await_room(self._rank, need)
+            grant = [need()]
+            scheduler.budget.take(grant[0], use)
+        try:
+            yield grant
+        finally:
+            with scheduler.lock:
+                scheduler.budget.give_back(grant[0], use)
+                scheduler.announce()
+
+    @contextlib.contextmanager
+    def workspace(self, reads: list[tuple[Volume, Shape]], nbytes: int = 0) -> Iterator[Workspace]:
+        tile_bytes, scratch = self._site.scratch_for(reads, nbytes, "the input of a step")
+        with self._granted(lambda: nbytes + scratch, SCRATCH):
+            yield Workspace(self._scheduler.chunks, tile_bytes)
+
+    def in_caller(self, step: str, function: Callable[[], T]) -> T:
+        def timed() -> T:
+            with self._site.tally.timing(step):
+                return function()
+
+        return self._scheduler.in_caller(self._rank, timed)
+
+    def call(self, calls: Calls, index: int, draw: Draw, given: Any) -> Any:
+        site, host, step = self._site, self._site.host, repr(calls)
+        assert host is not None
+        reads = whole_reads(given)
+        given_bytes = sum(volume.nbytes for volume, _ in reads)
+        tile_bytes, scratch = site.scratch_for(reads, given_bytes, f"the input of {step}")
+        limit = self._scheduler.budget.limit
+        with self._granted(lambda: min(given_bytes + max(scratch, host.expected_bytes(step)), limit), USE) as grant:
+            with site.tally.timing(READING):
+                arrays = rendered(given, functools.partial(render_into, Workspace(self._scheduler.chunks, tile_bytes)))
+            request = (site.calls.index(calls), index, draw, arrays, kinds_of(given))
+            sample, growth = host.run(
+                self._scheduler,
+                self._rank,
+                run_calls,
+                lambda place: (*request, place != "threads"),
+                step=step,
+                label=f"item {index}",
+                allocate=lambda sizes: [fresh_bytes(size) for size in sizes],
+            )
+            del arrays
+            # Code that ran in this process may still have, and later overwrite, the arrays that it returned.
+            arrays_of = _arrays_of(sample, copy=growth is None)
+            with self._scheduler.lock:
+                self._scheduler.budget.give_back(grant.pop(), USE)
+                grant.append(0)
+                before = self._own.nbytes
+                sample = self._adopt(sample, arrays_of)
+                host.record(step, self._own.nbytes - before + (growth or 0))
+        return sample
+
+    def own(self, sample: T) -> T:
+        arrays_of = _arrays_of(sample, copy=False)
+        with self._scheduler.lock:
+            return self._adopt(sample, arrays_of)
+
+    def materialised(self, sample: T) -> T:
+        """The sample with its volumes rendered and held, so that what they were cut from can go."""
+
+        def cut(volume: Any) -> Any:
+            if not isinstance(volume, Volume):
+                return volume
+            tile_bytes, scratch = self._site.scratch_for(whole_reads(volume), volume.nbytes, "one patch")
+            with self._granted(lambda: volume.nbytes + scratch, SCRATCH) as grant, self._site.tally.timing(READING):
+                array = render_into(Workspace(self._scheduler.chunks, tile_bytes), volume)
+                with self._scheduler.lock:
+                    self._scheduler.budget.give_back(volume.nbytes, SCRATCH)
+                    grant[0] = scratch
+                    return self._held(volume, volume._with_z(array))
+
+        return replaced(sample, cut)
+
+    def _adopt(self, sample: Any, arrays_of: dict[int, np.ndarray]) -> Any:
+        loose = sum(_loose_bytes(value) for value in leaves(sample) if id(value) not in arrays_of)
+        self._scheduler.budget.take(loose, USE)
+        self._own.loose_bytes += loose
+        if not arrays_of:
+            return sample
+        return replaced(sample, lambda v: self._held(v, arrays_of[id(v)]) if id(v) in arrays_of else v)
+
+    def _held(self, volume: Volume, array: np.ndarray) -> Volume:
+        chunks = self._scheduler.chunks
+        self._own.chunks.append(chunk := chunks.adopt(array))
+        reader = HeldReader(volume._name, chunks, chunk, volume.dtype)
+        return dataclasses.replace(volume, _node=Source(reader, None), _key=None)
+
+
+def run_calls(code: list[Calls], request: tuple[Any, ...]) -> Any:
+    number, index, draw, arrays, kinds, seeded = request
+    return code[number].run(index, draw, arrays, kinds, seeded=seeded)
+
+
+def _arrays_of(sample: Any, copy: bool) -> dict[int, np.ndarray]:
+    """The (C, Z, Y, X) voxels of each volume that is just an array, by the volume's id."""
+    arrays = {}
+    for volume in volumes_in(sample):
+        if isinstance(volume._node, Source) and isinstance(volume._node.reader, ArrayReader):
+            stored = None if copy else volume._node.reader.as_stored()
+            arrays[id(volume)] = volume._with_z(volume.read()) if stored is None else stored
+    return arrays
+
+
+def _loose_bytes(value: Any) -> int:
+    if isinstance(value, Volume):
+        arrays = [source for source in value._node.sources() if isinstance(source.reader, ArrayReader)]
+        return sum(math.prod(source.shape) * source.dtype.itemsize for source in arrays)
+    return value.nbytes if isinstance(value, np.ndarray) or (is_tensor(value) and not value.is_sparse) else 0

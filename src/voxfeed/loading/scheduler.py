@@ -1,0 +1,246 @@
+"""Runs tasks on threads, and grants them bytes, in delivery order.
+
+A task's rank is the number of the batch that needs it, and the head is the batch that the caller wants next.
+Nothing deadlocks, because:
+
+- a task that waits for bytes holds none, and gives up its lane, so an earlier task can always start;
+- the bytes of batches are granted in order, so the head never waits for a later batch;
+- everything else that is held can be evicted or spilled.
+"""
+
+import bisect
+import contextlib
+import heapq
+import itertools
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
+
+from voxfeed.formats.chunks import ChunkCache
+from voxfeed.memory.budget import Budget
+from voxfeed.memory.buffers import BufferPool
+
+T = TypeVar("T")
+Task = Callable[[], None]
+
+_IDLE_SECONDS = 1.0  # then a thread ends, so a loader at rest has none
+_CLOSING_SECONDS = 2.0
+
+
+class Cancelled(BaseException):
+    """Ends a task whose scheduler has closed."""
+
+
+class Scheduler:
+    """With no lanes, tasks run in the caller's thread while it waits."""
+
+    def __init__(self, limit: int, lanes: int) -> None:
+        self.budget = Budget(limit)
+        self.lock = self.budget.lock
+        self.buffers = BufferPool(self.budget)
+        self.chunks = ChunkCache(self.budget)
+        self.lanes = lanes
+        self.head = 0
+        self.headroom = 0  # what read-ahead leaves free, so that the head and returning buffers find room
+        self.closed = False
+        self._serial = itertools.count()
+        self._queued: list[tuple[int, int, Task]] = []
+        self._errands: list[tuple[int, int, Task]] = []  # tasks that only the caller may run
+        self._started: deque[Task] = deque()
+        self._running = 0
+        self._idle = 0
+        self._wanting_bytes: list[tuple[int, int]] = []
+        self._blocked: list[Callable[[], bool]] = []
+        self._caller_awaits: Callable[[], bool] | None = None
+        self._threads: set[threading.Thread] = set()
+        self._has_task = threading.Condition(self.lock)
+        self._for_caller = threading.Condition(self.lock)
+
+    def submit(self, rank: int, task: Task) -> None:
+        """Call with the lock held. The task handles its own errors."""
+        heapq.heappush(self._queued if self.lanes else self._errands, (rank, next(self._serial), task))
+        self._dispatch()
+
+    def announce(self) -> None:
+        """Says that bytes came free, or that something waited for has happened. Call with the lock held."""
+        self.budget.changed.notify_all()
+        if self._caller_awaits is not None and self._caller_awaits():
+            self._for_caller.notify()
+
+    def check_open(self) -> None:
+        if self.closed:
+            raise Cancelled
+
+    def await_room(self, rank: int, need: Callable[[], int], reuses: Callable[[], bool] = bool) -> None:
+        """Returns when `need()` bytes can be taken. Call with the lock held, and take them before releasing it.
+
+        Read-ahead also leaves the headroom free, unless it `reuses` a spare buffer.
+        """
+
+        def fits() -> bool:
+            return self.budget.obtainable >= need() + (0 if rank <= self.head or reuses() else self.headroom)
+
+        self.check_open()
+        if not (self._wanting_bytes and self._wanting_bytes[0][0] <= rank) and fits():
+            return
+        ticket = (rank, next(self._serial))
+        bisect.insort(self._wanting_bytes, ticket)
+        try:
+            while not (self._wanting_bytes[0] is ticket and fits()):
+                is_first = self._wanting_bytes[0] is ticket
+                stalled = is_first and self._is_stalled()
+                if stalled and self.budget.obtainable >= need():
+                    break
+                if is_first and (stalled or rank <= self.head) and self.chunks.spill_one():
+                    self.announce()
+                elif stalled:
+                    break  # only the results of the user's code, which cannot be refused, are in the way
+                else:
+                    with self._out_of_lane():
+                        self.budget.changed.wait(_IDLE_SECONDS)
+                self.check_open()
+        finally:
+            self._wanting_bytes.remove(ticket)
+            self.budget.changed.notify_all()
+            self._dispatch()
+
+    def has_room(self, rank: int, nbytes: int) -> bool:
+        """Whether bytes can be taken now, ahead of nobody. Call with the lock held."""
+        return self.budget.obtainable >= nbytes and not (self._wanting_bytes and self._wanting_bytes[0][0] < rank)
+
+    def block_until(self, happened: Callable[[], bool]) -> None:
+        """Waits, in a task, for another task's work. Call with the lock held."""
+        self._blocked.append(happened)
+        try:
+            while not happened():
+                self.check_open()
+                with self._out_of_lane():
+                    self.budget.changed.notify_all()
+                    self._wait_quietly(happened)
+        finally:
+            self._blocked.remove(happened)
+
+    def in_caller(self, rank: int, function: Callable[[], T]) -> T:
+        """Has the caller run a function the next time that it waits."""
+        if not self.lanes:
+            return function()
+        outcome: list[tuple[Any, Exception | None]] = []
+
+        def errand() -> None:
+            try:
+                outcome.append((function(), None))
+            except Exception as error:
+                outcome.append((None, error))
+
+        with self.lock:
+            heapq.heappush(self._errands, (rank, next(self._serial), errand))
+            self._for_caller.notify()
+            self.block_until(lambda: bool(outcome))
+        result, error = outcome.pop()
+        if error is not None:
+            raise error
+        return result
+
+    def wait(self, ready: Callable[[], bool]) -> None:
+        """Waits in the caller's thread, running errands meanwhile."""
+        while True:
+            with self.lock:
+                self._caller_awaits = ready
+                try:
+                    if self._wanting_bytes:
+                        self.budget.changed.notify_all()
+                    while not (ready() or self._errands):
+                        self.check_open()
+                        self._for_caller.wait(_IDLE_SECONDS)
+                finally:
+                    self._caller_awaits = None
+                if ready():
+                    return
+                errand = heapq.heappop(self._errands)[2]
+            errand()
+            del errand
+            with self.lock:
+                self.announce()
+
+    def close(self) -> None:
+        """Drops the tasks that have not begun. The collector may call this inside the lock, so it does not insist."""
+        self.closed = True
+        if self.lock.acquire(timeout=0.2):
+            try:
+                self._queued.clear()
+                self._errands.clear()
+                self.buffers.close()
+                self.chunks.close()
+                for condition in (self.budget.changed, self._has_task, self._for_caller):
+                    condition.notify_all()
+            finally:
+                self.lock.release()
+
+    def join(self) -> None:
+        deadline = time.monotonic() + _CLOSING_SECONDS
+        threads = list(self._threads)
+        if threading.current_thread() not in threads:
+            for thread in threads:
+                thread.join(max(0, deadline - time.monotonic()))
+
+    def _wait_quietly(self, happened: Callable[[], bool]) -> None:
+        while not (happened() or self.closed):
+            self.budget.changed.wait(_IDLE_SECONDS)
+
+    def _is_stalled(self) -> bool:
+        """Whether the caller waits, and only the asking task could still get anywhere."""
+        if not self.lanes:
+            return True
+        waits = self._caller_awaits is not None and not self._caller_awaits()
+        busy = self._running > 1 or self._errands or self._can_start()
+        return waits and not busy and not any(happened() for happened in self._blocked)
+
+    @contextlib.contextmanager
+    def _out_of_lane(self) -> Iterator[None]:
+        self._running -= 1
+        try:
+            self._dispatch()
+            yield
+        finally:
+            self._running += 1
+
+    def _can_start(self) -> bool:
+        return bool(self._queued) and not (self._wanting_bytes and self._wanting_bytes[0][0] <= self._queued[0][0])
+
+    def _dispatch(self) -> None:
+        while self._running < self.lanes and self._can_start() and not self.closed:
+            self._started.append(heapq.heappop(self._queued)[2])
+            self._running += 1
+            if self._idle >= len(self._started):
+                self._has_task.notify()
+            else:
+                self._idle += 1
+                thread = threading.Thread(target=self._work, name="voxfeed", daemon=True)
+                thread.start()
+                self._threads.add(thread)
+
+    def _work(self) -> None:
+        with self.lock:
+            while self._started or (not self.closed and self._has_task.wait_for(self._has_news, _IDLE_SECONDS)):
+                if not self._started:
+                    break
+                task = self._started.popleft()
+                self._idle -= 1
+                self.lock.release()
+                try:
+                    with contextlib.suppress(Cancelled):
+                        task()
+                finally:
+                    del task
+                    self.lock.acquire()
+                    self._running -= 1
+                    self._idle += 1
+                    self._dispatch()
+                    self.announce()
+            self._idle -= 1
+            self._threads.discard(threading.current_thread())
+
+    def _has_news(self) -> bool:
+        return bool(self._started) or self.closed

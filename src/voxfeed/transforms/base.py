@@ -1,0 +1,152 @@
+"""What all transforms share: being values, choosing fields, and drawing once a sample."""
+
+import abc
+import dataclasses
+import math
+import numbers
+from collections.abc import Hashable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, ClassVar, NoReturn
+
+import numpy as np
+
+from voxfeed.errors import UsageError
+from voxfeed.volume.boxes import Boxes
+from voxfeed.volume.volume import Volume
+
+Fields = dict[Any, Any]
+
+
+@dataclass(frozen=True, repr=False)
+class Transform(abc.ABC):
+    """An immutable step that edits the plans of a Volume or a sample. `keys` limits it to some fields."""
+
+    keys: Any = field(default=None, kw_only=True)
+    is_random: ClassVar[bool] = False
+
+    def __post_init__(self) -> None:
+        for parameter in dataclasses.fields(self):
+            object.__setattr__(self, parameter.name, _hashable(getattr(self, parameter.name)))
+        if self.keys is not None and not isinstance(self.keys, tuple):
+            object.__setattr__(self, "keys", (self.keys,))
+        self._check()
+
+    def __call__(self, x: Any, rng: np.random.Generator | int | None = None) -> Any:
+        """Returns a new Volume or sample. No voxel is read."""
+        if self.is_random:
+            rng = np.random.default_rng(_seed_from_numpy() if rng is None else rng)
+        if isinstance(x, Volume):
+            return self._changes({"volume": x}, {"volume": x}, rng).get("volume", x)
+        if not isinstance(x, Mapping | tuple | list):
+            self._refuse(f"it takes a Volume or a sample, not {type(x).__name__}. Wrap an array with vf.open(array)")
+        sample = dict(x) if isinstance(x, Mapping) else dict(enumerate(x))
+        sample.update(self._changes(self._chosen(sample), sample, rng))
+        if isinstance(x, Mapping):
+            return sample
+        return type(x)(*sample.values()) if hasattr(x, "_fields") else type(x)(sample.values())
+
+    def __repr__(self) -> str:
+        parameters = sorted(dataclasses.fields(self), key=lambda parameter: bool(parameter.kw_only))
+        given = [f"{p.name}={getattr(self, p.name)!r}" for p in parameters if getattr(self, p.name) != p.default]
+        return f"{type(self).__name__}({', '.join(given)})"
+
+    @abc.abstractmethod
+    def _changes(self, chosen: Fields, sample: Fields, rng: Any) -> Fields:
+        """New values for some of the chosen Volumes and Boxes."""
+
+    def _check(self) -> None:  # noqa: B027
+        """Refuses bad parameters."""
+
+    @property
+    def _step(self) -> Hashable | None:
+        """What a Volume's key records of this step."""
+        return None if self.is_random else self
+
+    def _chosen(self, sample: Fields) -> Fields:
+        chosen = {key: value for key, value in sample.items() if isinstance(value, Volume | Boxes)}
+        if self.keys is not None:
+            if unknown := [key for key in self.keys if key not in chosen]:
+                self._refuse(f"{unknown} are not among the sample's volumes and boxes, which are {list(chosen)}")
+            return {key: chosen[key] for key in self.keys}
+        if not any(isinstance(value, Volume) for value in chosen.values()):
+            self._refuse(
+                f"none of the fields {list(sample)} is a Volume. Name the arrays or paths that are, as in "
+                'vf.Dataset(items, volumes=["image"], label_maps=["label"])'
+            )
+        return chosen
+
+    def _refuse(self, reason: str) -> NoReturn:
+        raise UsageError(f"{self!r}: {reason}.")
+
+
+@dataclass(frozen=True, repr=False)
+class RandomTransform(Transform):
+    """Acts with probability `p`, and draws once for all the fields of a sample."""
+
+    p: float = field(default=1.0, kw_only=True)
+    is_random: ClassVar[bool] = True
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not is_number(self.p) or not 0 <= self.p <= 1:
+            self._refuse("p must lie between 0 and 1")
+
+    def _acts(self, rng: np.random.Generator) -> bool:
+        return self.p == 1 or rng.random() < self.p
+
+    def _range(self, name: str, centre: float = 0) -> tuple[float, float]:
+        """The parameter as (low, high): a pair as it is, and a number as that far to both sides of `centre`."""
+        value = getattr(self, name)
+        ends = (centre - value, centre + value) if is_number(value) else value
+        if not (isinstance(ends, tuple) and len(ends) == 2 and all(map(is_number, ends)) and ends[0] <= ends[1]):
+            self._refuse(f"{name} must be a number from 0 up, or a pair (low, high)")
+        return ends
+
+
+def is_number(value: Any) -> bool:
+    return isinstance(value, numbers.Real) and not isinstance(value, bool) and math.isfinite(value)
+
+
+def per_axis(value: Any, grid: Volume, step: object, name: str = "size") -> tuple[Any, ...]:
+    """A parameter for (z, y, x), from one value for all axes or one for each. Z is None for a 2D image."""
+    axes = grid.ndim - 1
+    values = tuple(value) if isinstance(value, tuple | list) else (value,) * axes
+    if axes == 2 and len(values) == 3 and values[0] is None:
+        return values
+    if len(values) != axes:
+        example = f"(None, {values[0]}, {values[1]})" if len(values) == 2 else "(y, x)" if axes == 2 else "(z, y, x)"
+        raise UsageError(
+            f"{step}: {name} has {len(values)} entries, but {grid._name} has {axes} axes after C in its shape "
+            f"{grid.shape}. Write {example}."
+        )
+    return (None,) * (3 - axes) + values
+
+
+def checked_size(size: Any, step: object) -> Any:
+    """One positive int, or a tuple of them in which None keeps an axis."""
+    size = _hashable(size)
+    entries = size if isinstance(size, tuple) else (size,)
+    good = [n is None or (isinstance(n, int) and not isinstance(n, bool) and n > 0) for n in entries]
+    if size is None or not entries or not all(good):
+        raise UsageError(f"{step}: size {size!r} must be positive ints, as in (16, 256, 256). None keeps an axis.")
+    return size
+
+
+def size_for(size: Any, grid: Volume, step: object) -> tuple[int, ...]:
+    """A checked size as (z, y, x) ints for this grid."""
+    return tuple([n or kept for n, kept in zip(per_axis(size, grid, step), grid._node.shape[1:], strict=True)])
+
+
+def _hashable(value: Any) -> Any:
+    if isinstance(value, np.ndarray | np.generic) or type(value).__name__ == "Tensor":
+        value = value.tolist()
+    if isinstance(value, Mapping):
+        return tuple((_hashable(key), _hashable(entry)) for key, entry in value.items())
+    if isinstance(value, slice) and value.step in (None, 1):
+        return _hashable((value.start, value.stop))
+    return tuple(map(_hashable, value)) if isinstance(value, list | tuple) else value
+
+
+def _seed_from_numpy() -> int:
+    """NumPy's global generator is seeded for each sample, so a transform inside the user's code repeats too."""
+    return int(np.random.randint(0, 2**63, dtype=np.int64))

@@ -1,0 +1,273 @@
+"""Transforms that move images, label maps and boxes together."""
+
+import abc
+import math
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from voxfeed.transforms.base import (
+    Fields,
+    RandomTransform,
+    Transform,
+    checked_size,
+    is_number,
+    per_axis,
+    size_for,
+)
+from voxfeed.volume.grids import common_grid
+from voxfeed.volume.moves import Move
+from voxfeed.volume.remap import Shift
+from voxfeed.volume.volume import Volume
+
+
+@dataclass(frozen=True, repr=False)
+class Geometry(Transform):
+    """`fill` lies outside images. Outside label maps lies `label_fill`: by default 0 beside an image, else `fill`."""
+
+    fill: float = field(default=0, kw_only=True)
+    label_fill: float | None = field(default=None, kw_only=True)
+
+    @abc.abstractmethod
+    def _move(self, grid: Volume, rng: Any) -> Move | None:
+        """The move for volumes on this grid, or None to leave them."""
+
+    @property
+    def _tilts(self) -> bool:
+        """Whether it can mix Z with Y or X."""
+        return False
+
+    def _changes(self, chosen: Fields, sample: Fields, rng: Any) -> Fields:
+        volumes = {key: value for key, value in chosen.items() if isinstance(value, Volume)}
+        if not volumes:
+            self._refuse("boxes move with their image, so keys= must name it too")
+        grid = common_grid(volumes, self)
+        flat = [key for key in chosen if key not in volumes or volumes[key]._planar]
+        if flat and not grid._planar and self._tilts:
+            self._refuse(f'it would tilt the plane that the 2D fields {flat} lie in. Use axes="yx"')
+        move = self._move(grid, rng)
+        return {} if move is None else self._moved(chosen, grid, move)
+
+    def _moved(self, chosen: Fields, grid: Volume, move: Move) -> Fields:
+        label_fill = self.label_fill
+        if label_fill is None:
+            has_image = any(isinstance(value, Volume) and not value._label_map for value in chosen.values())
+            label_fill = 0 if has_image else self.fill
+        return {
+            key: move.volume(value, label_fill if value._label_map else self.fill, self._step)
+            if isinstance(value, Volume)
+            else move.boxes(value, grid)
+            for key, value in chosen.items()
+        }
+
+    def _axis_numbers(self, axes: Any, counts: tuple[int, ...] = (1, 2, 3)) -> list[int]:
+        letters = "".join(map(str, axes)).lower() if isinstance(axes, str | tuple) else ""
+        if len(letters) not in counts or len(set(letters) & set("zyx")) != len(letters):
+            self._refuse(f'axes must be {" or ".join(map(str, counts))} different letters of "zyx"')
+        return ["zyx".index(letter) for letter in letters]
+
+
+def _space(grid: Volume) -> tuple[int, ...]:
+    return grid._node.shape[1:]
+
+
+@dataclass(frozen=True, repr=False)
+class Crop(Geometry):
+    """Keeps `(start, stop)` of each axis given; None and negative ends mean what they do in a slice.
+
+    A crop is a wall: later steps see fill beyond it, so it is the way to hold out a region.
+    """
+
+    z: Any = None
+    y: Any = None
+    x: Any = None
+
+    def _check(self) -> None:
+        for span in (self.z, self.y, self.x):
+            pair = isinstance(span, tuple) and len(span) == 2 and all(isinstance(end, int | None) for end in span)
+            if span is not None and not pair:
+                self._refuse("give each axis as a pair of ints, as in Crop(z=(8, 58))")
+
+    def _move(self, grid: Volume, rng: Any) -> Move:
+        if grid._planar and self.z is not None:
+            self._refuse(f"{grid._name} is a 2D image, without Z")
+        kept = []
+        for letter, span, length in zip("zyx", (self.z, self.y, self.x), _space(grid), strict=True):
+            kept.append(range(length)[slice(*span or (None,))])
+            if not kept[-1] or any(abs(end or 0) > length for end in span or ()):
+                self._refuse(f"{letter}={span} is empty or reaches outside {grid._name}, of shape {grid.shape}")
+        return Move(Shift(tuple(span.start for span in kept)), tuple(map(len, kept)), "wall")
+
+
+@dataclass(frozen=True, repr=False)
+class Pad(Geometry):
+    """Adds fill. `width` is an int for all axes or one entry an axis; an entry is an int or `(before, after)`.
+
+    `z=`, `y=` and `x=` give the entry of one axis.
+    """
+
+    width: Any = 0
+    z: Any = field(default=None, kw_only=True)
+    y: Any = field(default=None, kw_only=True)
+    x: Any = field(default=None, kw_only=True)
+
+    def _check(self) -> None:
+        for entry in (*(self.width if isinstance(self.width, tuple) else (self.width,)), self.z, self.y, self.x):
+            self._sides(entry)
+
+    def _sides(self, entry: Any) -> tuple[int, ...]:
+        sides = entry if isinstance(entry, tuple) else (entry or 0,) * 2
+        if len(sides) != 2 or not all(isinstance(n, int) and n >= 0 for n in sides):
+            self._refuse("give each axis as an int or (before, after), from 0 up, as in Pad(z=(0, 3))")
+        return sides
+
+    def _move(self, grid: Volume, rng: Any) -> Move:
+        if grid._planar and self.z is not None:
+            self._refuse(f"{grid._name} is a 2D image, without Z")
+        entries = zip((self.z, self.y, self.x), per_axis(self.width, grid, self, "width"), strict=True)
+        sides = [self._sides(common if own is None else own) for own, common in entries]
+        size = tuple(n + sum(pair) for n, pair in zip(_space(grid), sides, strict=True))
+        return Move(Shift(tuple(-pair[0] for pair in sides)), size, "wall")
+
+
+def _centred(grid: Volume, size: tuple[int, ...]) -> Move:
+    return Move(Shift(tuple(int((n - m) / 2) for n, m in zip(_space(grid), size, strict=True))), size, "wall")
+
+
+@dataclass(frozen=True, repr=False)
+class CropOrPad(Geometry):
+    """Crops or pads each axis to `size`, about the centre. An odd voxel goes at the end."""
+
+    size: Any
+
+    def _check(self) -> None:
+        checked_size(self.size, self)
+
+    def _move(self, grid: Volume, rng: Any) -> Move:
+        return _centred(grid, size_for(self.size, grid, self))
+
+
+@dataclass(frozen=True, repr=False)
+class CenterSquare(Geometry):
+    """Crops the longer of Y and X to the shorter, about the centre."""
+
+    def _move(self, grid: Volume, rng: Any) -> Move:
+        depth, height, width = _space(grid)
+        return _centred(grid, (depth, min(height, width), min(height, width)))
+
+
+def scaling(steps: Any) -> np.ndarray:
+    """The mapping whose voxels are `steps` input voxels wide, with the first edges aligned."""
+    matrix = np.diag([*steps, 1.0])
+    matrix[:3, 3] = (matrix.diagonal()[:3] - 1) / 2
+    return matrix
+
+
+@dataclass(frozen=True, repr=False)
+class Resize(Geometry):
+    """Interpolates to `size`, as torch's `interpolate` with `align_corners=False`. None keeps an axis."""
+
+    size: Any
+    antialias: bool = False
+
+    def _check(self) -> None:
+        checked_size(self.size, self)
+
+    def _move(self, grid: Volume, rng: Any) -> Move:
+        size = size_for(self.size, grid, self)
+        steps = [n / m for n, m in zip(_space(grid), size, strict=True)]
+        return Move(scaling(steps), size, resize=True, antialias=self.antialias and max(steps) > 1)
+
+
+@dataclass(frozen=True, repr=False)
+class RandomFlip(Geometry, RandomTransform):
+    """Flips each of `axes` with probability `p`."""
+
+    axes: Any = "zyx"
+    p: float = field(default=0.5, kw_only=True)
+
+    def _check(self) -> None:
+        object.__setattr__(self, "_numbers", self._axis_numbers(self.axes))
+
+    def _move(self, grid: Volume, rng: Any) -> Move | None:
+        flipped = [axis for axis in vars(self)["_numbers"] if self._acts(rng)]
+        if not flipped:
+            return None
+        size = _space(grid)
+        starts = tuple([size[axis] - 1 if axis in flipped else 0 for axis in range(3)])
+        return Move(Shift(starts, tuple([-1 if axis in flipped else 1 for axis in range(3)])), size)
+
+
+@dataclass(frozen=True, repr=False)
+class RandomRotate90(Geometry, RandomTransform):
+    """Makes 0 to 3 quarter turns in the plane of two axes. An odd number swaps their lengths."""
+
+    axes: Any = "yx"
+
+    def _check(self) -> None:
+        self._axis_numbers(self.axes, (2,))
+
+    @property
+    def _tilts(self) -> bool:
+        return 0 in self._axis_numbers(self.axes)
+
+    def _move(self, grid: Volume, rng: Any) -> Move | None:
+        if self._tilts and grid._planar:
+            self._refuse(f"{grid._name} is a 2D image, without Z")
+        turns = int(rng.integers(4)) if self._acts(rng) else 0
+        if not turns:
+            return None
+        a, b = self._axis_numbers(self.axes)
+        axes, signs = [0, 1, 2], [1, 1, 1]
+        if turns % 2:
+            axes[a], axes[b] = b, a
+        signs[a], signs[b] = (-1 if turns < 3 else 1), (-1 if turns > 1 else 1)
+        size = tuple(_space(grid)[axis] for axis in axes)
+        starts = tuple(n - 1 if sign < 0 else 0 for n, sign in zip(size, signs, strict=True))
+        return Move(Shift(starts, tuple(signs), tuple(axes)), size)
+
+
+@dataclass(frozen=True, repr=False)
+class RandomAffine(Geometry, RandomTransform):
+    """Rotates, zooms and shifts about the centre, in physical space, along `axes`.
+
+    degrees: 15 is -15 to 15 in each plane of `axes`. scale: 0.1 is one factor from 0.9 to 1.1.
+    translate: 5 is -5 to 5 along each axis, in the units of the spacing. Each also takes a pair (low, high).
+    """
+
+    degrees: Any = 0
+    scale: Any = 0
+    translate: Any = 0
+    axes: Any = "zyx"
+
+    def _check(self) -> None:
+        ranges = self._range("degrees"), self._range("scale", centre=1), self._range("translate")
+        if ranges[1][0] <= 0:
+            self._refuse("scale must keep the factor above 0, as scale=0.1 or scale=(0.9, 1.1) do")
+        if not (is_number(self.fill) or math.isnan(self.fill)):
+            self._refuse("fill must be a number")
+        object.__setattr__(self, "_parsed", (*ranges, self._axis_numbers(self.axes)))
+
+    @property
+    def _tilts(self) -> bool:
+        degrees, _, _, axes = vars(self)["_parsed"]
+        return 0 in axes and len(axes) > 1 and any(degrees)
+
+    def _move(self, grid: Volume, rng: Any) -> Move | None:
+        if not self._acts(rng):
+            return None
+        degrees, scale, translate, axes = vars(self)["_parsed"]
+        moving = np.array([axis in axes and (axis > 0 or not grid._planar) for axis in range(3)])
+        backward = np.diag(np.where(moving, 1 / rng.uniform(*scale), 1))
+        for (a, b), angle in zip(((1, 2), (0, 2), (0, 1)), np.radians(rng.uniform(*degrees, 3)), strict=True):
+            if moving[a] and moving[b]:
+                turn = np.eye(3)
+                turn[a, a] = turn[b, b] = math.cos(angle)
+                turn[a, b], turn[b, a] = math.sin(angle), -math.sin(angle)
+                backward = backward @ turn
+        spacing, centre = np.array(grid._spacing), (np.array(_space(grid)) - 1) / 2
+        matrix = np.eye(4)
+        matrix[:3, :3] = backward * spacing / spacing[:, None]
+        matrix[:3, 3] = centre - matrix[:3, :3] @ (centre + rng.uniform(*translate, 3) * moving / spacing)
+        return Move(matrix, _space(grid))

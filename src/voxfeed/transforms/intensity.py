@@ -1,0 +1,203 @@
+"""Transforms that change the values of images. They leave label maps alone, and give float32."""
+
+import abc
+import functools
+import math
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from voxfeed.transforms.base import Fields, Transform, is_number
+from voxfeed.volume.intensity import ChannelDifference, Gain, Mapped, gain_terms
+from voxfeed.volume.measurement import Measurement, Scope
+from voxfeed.volume.node import Node
+from voxfeed.volume.statistics import MeanAndDeviation, Percentiles, SigmaBounds, Statistic
+from voxfeed.volume.volume import Volume
+
+
+@dataclass(frozen=True, repr=False)
+class Intensity(Transform):
+    @abc.abstractmethod
+    def _node(self, image: Volume) -> Node:
+        """The image's plan with this step added."""
+
+    def _changes(self, chosen: Fields, sample: Fields, rng: Any) -> Fields:
+        return {key: image._changed(self._node(image), self._step) for key, image in images_of(chosen).items()}
+
+    def _check_numbers(self, *names: str) -> None:
+        for name in names:
+            value = getattr(self, name)
+            if value is not None and not all(map(is_number, np.ravel(np.array(value, object)))):
+                self._refuse(f"{name} must be a finite number, or one for each channel")
+
+    def _by_channel(self, name: str, image: Volume) -> np.ndarray:
+        """A parameter as a column of one number, or of one for each channel."""
+        column = np.reshape(getattr(self, name), (-1, 1))
+        if len(column) not in (1, image.shape[0]):
+            self._refuse(
+                f"{name} has {len(column)} values, but {image._name} has {image.shape[0]} channels. "
+                "For pictures of mixed kinds, open them with channels=3"
+            )
+        return column
+
+
+def images_of(fields: Fields) -> dict[Any, Volume]:
+    return {key: value for key, value in fields.items() if isinstance(value, Volume) and not value._label_map}
+
+
+@dataclass(frozen=True, repr=False)
+class Scale(Intensity):
+    """`value * factor + offset`. Each is a number, or one for each channel."""
+
+    factor: Any
+    offset: Any = 0
+
+    def _check(self) -> None:
+        self._check_numbers("factor", "offset")
+
+    @functools.cached_property
+    def _gains(self) -> dict[int, Gain]:
+        """By number of channels, since building one costs more than the rest of planning a patch."""
+        return {}
+
+    def _node(self, image: Volume) -> Node:
+        channels = image.shape[0]
+        if channels not in self._gains:
+            terms = gain_terms(self._by_channel("factor", image), self._by_channel("offset", image))
+            self._gains[channels] = Gain(terms, clips=False)
+        return Mapped(image._node, self._gains[channels])
+
+
+@dataclass(frozen=True, repr=False)
+class Clip(Intensity):
+    """Clamps to `low` and `high`. None leaves a side open."""
+
+    low: float | None = None
+    high: float | None = None
+
+    def _ends(self) -> tuple[float, float]:
+        return -math.inf if self.low is None else self.low, math.inf if self.high is None else self.high
+
+    def _check(self) -> None:
+        low, high = self._ends()
+        if not all(isinstance(end, int | float) for end in (low, high)) or not low <= high:
+            self._refuse("low and high must be numbers, with low not above high")
+
+    def _node(self, image: Volume) -> Node:
+        return Mapped(image._node, Gain(gain_terms(1, 0, *self._ends()), clips=True))
+
+
+@dataclass(frozen=True, repr=False)
+class Measuring(Intensity):
+    """Uses a statistic of what reaches it: of each channel, unless `per_channel=False` or `per_slice=True`.
+
+    With `nonzero=True` zeros are left out of the statistic, and are then mapped like any other value.
+    """
+
+    per_channel: bool = field(default=True, kw_only=True)
+    per_slice: bool = field(default=False, kw_only=True)
+    nonzero: bool = field(default=False, kw_only=True)
+
+    def _measurement(self, image: Volume, statistic: Statistic) -> Measurement:
+        return Measurement(image._node, statistic, Scope(self.per_channel, self.per_slice, self.nonzero), image._key)
+
+
+@dataclass(frozen=True, repr=False)
+class Rescale(Measuring):
+    """Maps two percentiles to 0 and 1, and clamps to those. A constant image gives 0."""
+
+    percentiles: Any = (0, 100)
+
+    def _check(self) -> None:
+        ends = self.percentiles
+        if not (
+            isinstance(ends, tuple) and len(ends) == 2 and all(map(is_number, ends)) and 0 <= ends[0] < ends[1] <= 100
+        ):
+            self._refuse("percentiles must be a rising pair within 0 to 100, such as (0.5, 99.5)")
+
+    def _node(self, image: Volume) -> Node:
+        measurement = self._measurement(image, Percentiles(*self.percentiles))
+        return Mapped(image._node, Gain(_to_unit_range, measurement, clips=True))
+
+
+def _to_unit_range(low: np.ndarray, high: np.ndarray) -> np.ndarray:
+    scale = np.divide(1, high - low, out=np.zeros_like(low), where=high > low)
+    return gain_terms(scale, -np.nan_to_num(low) * scale + 0.0, 0, 1)
+
+
+@dataclass(frozen=True, repr=False)
+class Normalize(Measuring):
+    """`(value - mean) / std`. Each is a number, one for each channel, or None to measure it.
+
+    The measured deviation is the population's. A constant image gives 0.
+    """
+
+    mean: Any = None
+    std: Any = None
+
+    def _check(self) -> None:
+        self._check_numbers("mean", "std")
+        if self.std is not None and np.min(self.std) <= 0:
+            self._refuse("std must be above 0")
+
+    def _node(self, image: Volume) -> Node:
+        mean, std = (None if getattr(self, name) is None else self._by_channel(name, image) for name in ("mean", "std"))
+        if mean is not None and std is not None:
+            return Mapped(image._node, Gain(gain_terms(1 / std, -mean / std), clips=False))
+        terms = functools.partial(_to_standard_scores, mean, std)
+        return Mapped(image._node, Gain(terms, self._measurement(image, MeanAndDeviation()), clips=False))
+
+
+def _to_standard_scores(
+    given_mean: np.ndarray | None, given_std: np.ndarray | None, mean: np.ndarray, std: np.ndarray
+) -> np.ndarray:
+    if given_std is None:
+        given_std = np.where(std > 1e-12 * np.abs(mean), std, 1)  # less than this is the rounding of a constant
+    scale = 1 / given_std
+    return gain_terms(scale, -(np.nan_to_num(mean) if given_mean is None else given_mean) * scale)
+
+
+@dataclass(frozen=True, repr=False)
+class SigmaClip(Measuring):
+    """Clamps to the bounds that astropy's `sigma_clip` finds. `max_iters=None` runs until nothing changes.
+
+    `lower` and `upper` are True for `sigma`, that side's own number of sigmas, or None or False to leave the side
+    unclamped. An infinite number also leaves the side out of the search for the bounds, as in astropy.
+    """
+
+    sigma: float = 3
+    max_iters: int | None = 5
+    lower: Any = field(default="sigma", kw_only=True)
+    upper: Any = field(default="sigma", kw_only=True)
+
+    def _check(self) -> None:
+        for name in ("lower", "upper"):  # True equals 1, which must not make two different steps equal
+            if getattr(self, name) is True or getattr(self, name) is False:
+                object.__setattr__(self, name, "sigma" if getattr(self, name) else None)
+        if not all(isinstance(sigmas, int | float) and sigmas > 0 for sigmas in self._sigmas()):
+            self._refuse("sigma, lower and upper must be above 0")
+        if self.max_iters is not None and not (isinstance(self.max_iters, int) and self.max_iters > 0):
+            self._refuse("max_iters must be a positive int or None")
+
+    def _sigmas(self) -> tuple[float, float]:
+        lower, upper = (self.sigma if side in ("sigma", None) else side for side in (self.lower, self.upper))
+        return lower, upper
+
+    def _terms(self, low: np.ndarray, high: np.ndarray) -> np.ndarray:
+        # A NaN bound, from an image without values, clamps nothing.
+        return gain_terms(1, 0, -np.inf if self.lower is None else low, np.inf if self.upper is None else high)
+
+    def _node(self, image: Volume) -> Node:
+        measurement = self._measurement(image, SigmaBounds(*self._sigmas(), self.max_iters))
+        return Mapped(image._node, Gain(self._terms, measurement, clips=True))
+
+
+@dataclass(frozen=True, repr=False)
+class Difference(Intensity):
+    """Each channel minus the one before, so C channels give C - 1. Unsigned values do not wrap around."""
+
+    def _node(self, image: Volume) -> Node:
+        if image.shape[0] < 2:
+            self._refuse(f"{image._name} has one channel. Join frames first, with .consecutive(2) or vf.concat")
+        return ChannelDifference(image._node)

@@ -1,0 +1,81 @@
+"""Properties of any plan: a window is that part of the whole, and the scratch that it declares is enough."""
+
+import pickle
+import tracemalloc
+
+import numpy as np
+import pytest
+import tifffile
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import voxfeed as vf
+from voxfeed.formats.chunks import ChunkCache
+from voxfeed.formats.windows import whole
+from voxfeed.memory.budget import Budget
+from voxfeed.volume.render import working_bytes
+from voxfeed.volume.workspace import Workspace
+
+STEPS = [
+    vf.Crop(y=(1, -1)),
+    vf.Pad((1, (0, 3), 2), fill=7),
+    vf.CropOrPad((9, 30, 41)),
+    vf.Resize((7, 50, 19)),
+    vf.Resize((None, 11, 13), antialias=True),
+    vf.RandomFlip(),
+    vf.RandomRotate90(),
+    vf.RandomRotate90("zy"),
+    vf.RandomAffine(30, 0.2, 2, fill=3),
+    vf.RandomAffine(30, axes="yx"),
+    vf.RandomAffine(scale=0.3),
+    vf.Scale(0.5, -3),
+    vf.Clip(5, 80),
+    vf.Normalize(),
+    vf.Rescale((2, 98), per_slice=True),
+    vf.SigmaClip(1.5),
+    "patch",
+]
+plans = st.tuples(st.lists(st.sampled_from(STEPS), max_size=5), st.integers(0, 2**16), st.booleans())
+
+
+@pytest.fixture(scope="module")
+def files(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("plans")
+    array = np.random.default_rng(0).integers(0, 100, (12, 40, 70)).astype(np.uint16)
+    np.save(folder / "raw.npy", array)
+    tifffile.imwrite(folder / "tiled.tif", array, tile=(16, 32), compression="zlib", photometric="minisblack")
+    return folder / "raw.npy", folder / "tiled.tif"
+
+
+def planned(path, steps, seed, label_map):
+    dataset = vf.Dataset([{"image": vf.open(path, label_map=label_map)}])
+    for step in steps:
+        dataset = dataset.patches((8, 20, 30), 1) if step == "patch" else dataset.map(step)
+    return dataset.lazy(0, seed)["image"]
+
+
+@settings(max_examples=300)
+@given(plans, st.data())
+def test_any_window_of_any_plan_is_that_part_of_the_whole(files, plan, data):
+    everything = planned(files[0], *plan).read()
+    window = tuple(data.draw(st.slices(n) | st.integers(-n, n - 1)) for n in everything.shape)
+    for path in files:
+        assert np.array_equal(planned(path, *plan)[window], everything[window])
+
+
+@settings(max_examples=150)
+@given(plans, st.sampled_from([4096, 50_000, 1 << 23]), st.booleans())
+def test_tiles_change_no_value_and_stay_within_the_declared_scratch(files, plan, tile_bytes, compressed):
+    expected = pickle.loads(pickle.dumps(planned(files[0], *plan))).read()
+    node = planned(files[compressed], *plan)._node
+    out = np.empty(node.shape, node.dtype)
+    work = Workspace(ChunkCache(Budget(0)), tile_bytes)
+    declared = working_bytes(node, node.shape, tile_bytes, work.chunks)
+    tracemalloc.start()
+    try:
+        node.fill(whole(node.shape), out, work)
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert np.array_equal(out, expected)
+    assert peak <= declared + 64_000  # Python's own objects
