@@ -33,7 +33,8 @@ class SpdlLoader:
                 yield from rng.permutation(len(dataset)).tolist()
 
         torch.set_num_threads(1)
-        builder = PipelineBuilder().add_source(indices()).pipe(dataset.__getitem__, concurrency=CORES)
+        builder: Any = PipelineBuilder()
+        builder = builder.add_source(indices()).pipe(dataset.__getitem__, concurrency=CORES)
         if batch_size:
             builder = builder.aggregate(batch_size).pipe(default_collate)
         self._pipeline = builder.add_sink(2).build(num_threads=CORES + 1)  # the extra thread collates

@@ -32,7 +32,7 @@ NUMBER_ELEMENTS = """
 def _header(subject: int) -> Any:
     from pydicom import Dataset, uid
 
-    header = Dataset()
+    header: Any = Dataset()
     header.update(dict.fromkeys(TEXT_ELEMENTS.split(), f"KNEE {subject:05d}"))
     header.update(dict.fromkeys(NUMBER_ELEMENTS.split(), "1"))
     for event in ("Study", "Series", "Acquisition", "Content", "InstanceCreation"):

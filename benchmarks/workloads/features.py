@@ -48,7 +48,7 @@ def resnet18() -> nn.Module:
     torch.manual_seed(0)
     widths = [64, 64, 64, 128, 128, 256, 256, 512, 512]
     stem = [_convolution(3, 64, 7, 2), nn.ReLU(inplace=True), nn.MaxPool2d(3, 2, 1)]
-    model = nn.Sequential(*stem, *map(_Block, widths, widths[1:]), nn.AdaptiveAvgPool2d(1), nn.Flatten())
+    model: Any = nn.Sequential(*stem, *map(_Block, widths, widths[1:]), nn.AdaptiveAvgPool2d(1), nn.Flatten())
     return model.eval().to(memory_format=torch.channels_last)
 
 

@@ -1,6 +1,6 @@
 """The volumes workload, from .nii.gz files."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -56,7 +56,7 @@ def monai(folder: Path) -> Iterable[Batch]:
 
 
 def queue_loader(
-    subjects: Any, patch: Sequence[int], mix: int, finish: Callable[[Any], Batch]
+    subjects: Any, patch: tuple[int, int, int], mix: int, finish: Callable[[Any], Batch]
 ) -> torch.utils.data.DataLoader:
     """TorchIO's Queue over `mix` volumes at a time. `finish` makes a sample of each patch, in the training process."""
     import torchio as tio

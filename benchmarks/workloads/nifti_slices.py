@@ -33,9 +33,12 @@ def voxfeed_whole(folder: Path) -> Iterable[Batch]:
 
 def nibabel(folder: Path) -> Iterable[Batch]:
     """With the file kept open, slices in ascending order carry on one inflation."""
-    from nibabel import load
+    from nibabel import Nifti1Image
 
-    return _slices(folder, lambda path: load(path, keep_file_open=True).dataobj, lambda proxy, z: proxy[..., z].T[None])
+    def open_proxy(path: Path) -> Any:
+        return Nifti1Image.from_filename(path, keep_file_open=True).dataobj
+
+    return _slices(folder, open_proxy, lambda proxy, z: proxy[..., z].T[None])
 
 
 WORKLOAD = Workload(

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -47,7 +48,7 @@ def monai(folder: Path) -> Iterable[Batch]:
     def run() -> Iterable[Batch]:
         image = torch.from_numpy(np.load(folder / "image.npy"))[None, None]
         with torch.inference_mode():
-            logits = sliding_window_inference(image, PATCH, BATCH, model, overlap=OVERLAP, mode="gaussian")
+            logits: Any = sliding_window_inference(image, PATCH, BATCH, model, overlap=OVERLAP, mode="gaussian")
             labels = logits.max(dim=1).indices.to(torch.uint8)  # on the CPU, faster than argmax
         yield {"labels": labels}
 

@@ -16,7 +16,7 @@ PATCHES, BATCH, BUDGET = 400, 4, 256_000_000
 
 
 def write(folder: Path, rng: np.random.Generator) -> None:
-    import zarr
+    import zarr.codecs
 
     store = zarr.create_array(
         folder / "sparse.zarr",
