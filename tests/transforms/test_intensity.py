@@ -73,7 +73,7 @@ def test_given_mean_and_deviation():
     array = values((3, 5, 6), "u1")
     result = vf.Normalize([1, 2, 3], np.array([2, 4, 8]))(vf.open(array, axes="CYX")).read()
     np.testing.assert_allclose(result, (array - np.reshape([1, 2, 3], (3, 1, 1))) / np.reshape([2, 4, 8], (3, 1, 1)))
-    with pytest.raises(vf.VoxfeedError, match="3 values.*1 channels"):
+    with pytest.raises(vf.VoxfeedError, match=r"3 values.*1 channels"):
         vf.Normalize([1, 2, 3], 1)(vf.open(array))
 
 

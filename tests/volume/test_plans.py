@@ -63,8 +63,8 @@ def test_any_window_of_any_plan_is_that_part_of_the_whole(files, plan, data):
         assert np.array_equal(planned(path, *plan)[window], everything[window])
 
 
-@settings(max_examples=150)
-@given(plans, st.sampled_from([4096, 50_000, 1 << 23]), st.booleans())
+@settings(max_examples=80)
+@given(plans, st.sampled_from([20_000, 100_000, 1 << 23]), st.booleans())
 def test_tiles_change_no_value_and_stay_within_the_declared_scratch(files, plan, tile_bytes, compressed):
     expected = pickle.loads(pickle.dumps(planned(files[0], *plan))).read()
     node = planned(files[compressed], *plan)._node

@@ -7,7 +7,6 @@ import pytest
 import torch
 
 import voxfeed as vf
-from voxfeed.formats.nifti import NiftiReader
 
 ARRAY = np.arange(2 * 3 * 4 * 5, dtype=np.int16).reshape(2, 3, 4, 5)
 
@@ -58,9 +57,10 @@ def scan(tmp_path):
 
 
 def test_slice_by_slice_from_threads_inflates_once(scan, monkeypatch):
-    fills, fill = [], NiftiReader.fill
-    monkeypatch.setattr(NiftiReader, "fill", lambda *arguments: fills.append(fill(*arguments)))
     volume = vf.open(scan[0])
+    reader = type(volume._node.reader)
+    fills, fill = [], reader.fill
+    monkeypatch.setattr(reader, "fill", lambda *arguments: fills.append(fill(*arguments)))
     with ThreadPoolExecutor(4) as pool:
         assert np.array_equal(list(pool.map(lambda z: volume[0, z], range(40))), scan[1])
     assert len(fills) == 1

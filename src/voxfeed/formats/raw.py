@@ -1,11 +1,13 @@
 """Windows of uncompressed data, read by offset.
 
-Files are not memory-mapped: a map of a file that shrinks gives SIGBUS or zeros, and its pages pile up in RSS.
+No memory map outlasts a read: the pages of a lasting one pile up in RSS, and touching it after its file has shrunk
+gives SIGBUS or zeros.
 """
 
 import itertools
 import math
 import os
+import time
 from collections.abc import Sequence
 
 import numpy as np
@@ -78,11 +80,37 @@ def _make_native(out: np.ndarray, stored: np.dtype) -> None:
         np.copyto(flat, flat.view(stored))  # unlike byteswap, this releases the GIL
 
 
+class _QuickerWay:
+    """Picks between the kernel's two ways of reading rows by timing them.
+
+    Either can be twice as quick as the other. It depends on the processor, the file system and the page cache.
+    """
+
+    _FEWEST_ROWS = 256
+    _RETRY_EVERY = 32
+
+    def __init__(self) -> None:
+        self._seconds_a_row = {False: 0.0, True: 0.0}
+        self._reads = 0
+
+    def is_mapped(self, stride: int, shape: Shape) -> bool:
+        if stride == shape[2] or shape[0] * shape[1] < self._FEWEST_ROWS or shape[2] > kernels.pread.WIDEST_MAPPED_ROW:
+            return False
+        self._reads += 1
+        return (self._seconds_a_row[True] < self._seconds_a_row[False]) != (self._reads % self._RETRY_EVERY == 0)
+
+    def record(self, mapped: bool, stride: int, shape: Shape, seconds: float) -> None:
+        if stride != shape[2] and (rows := shape[0] * shape[1]) >= self._FEWEST_ROWS:
+            # One slow read may be only a wait for the disk or the GIL, so the estimate rises slowly.
+            self._seconds_a_row[mapped] = min(seconds / rows, 1.1 * self._seconds_a_row[mapped] or math.inf)
+
+
 class _FileTable:
     """Files, in the form that the kernel takes."""
 
     def __init__(self, files: tuple[File, ...]) -> None:
         self._files = files
+        self._way = _QuickerWay()
         paths = [os.fsencode(file.path) + b"\0" for file in files]
         starts = itertools.accumulate(map(len, paths), initial=0)
         self._paths = np.frombuffer(b"".join(paths), np.uint8)
@@ -92,10 +120,16 @@ class _FileTable:
         return _FileTable, (self._files,)
 
     def read_rows(self, plane_files: np.ndarray, offsets: np.ndarray, stride: int, out: np.ndarray) -> None:
-        band_bytes = RAW_SCRATCH if stride - out.shape[2] <= _SMALL_GAP else 0
-        pread = kernels.pread
-        if pread.AVAILABLE and pread.read_rows(self._paths, self._rows, plane_files, offsets, stride, band_bytes, out):
-            return
+        if kernels.pread.AVAILABLE:
+            band_bytes = RAW_SCRATCH if stride - out.shape[2] <= _SMALL_GAP else 0
+            for mapped in (True, False) if self._way.is_mapped(stride, out.shape) else (False,):
+                started = time.perf_counter()
+                if kernels.pread.read_rows(
+                    self._paths, self._rows, plane_files, offsets, stride, band_bytes, mapped, out
+                ):
+                    self._way.record(mapped, stride, out.shape, time.perf_counter() - started)
+                    return
+                self._way.record(mapped, stride, out.shape, math.inf)
         # This path also finds out what went wrong when the kernel fails.
         for number, planes in itertools.groupby(range(len(offsets)), key=lambda plane: plane_files[plane]):
             self._read_portably(self._files[number], [(int(offsets[p]), out[p]) for p in planes], stride)

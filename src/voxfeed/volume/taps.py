@@ -33,7 +33,8 @@ def nearest_taps(positions: np.ndarray) -> Taps:
 
 def resize_nearest_positions(indices: np.ndarray, step: float) -> np.ndarray:
     """Rounds in float32, as torch's nearest-exact does, so that positions halfway between voxels go the same way."""
-    return np.floor(((indices + 0.5) * float(np.float32(step))).astype(np.float32)).astype(np.float64)
+    positions = ((indices + 0.5) * float(np.float32(step)) - 0.5).astype(np.float32)
+    return np.floor(positions + np.float32(0.5)).astype(np.float64)
 
 
 def linear_taps(positions: np.ndarray) -> Taps:
