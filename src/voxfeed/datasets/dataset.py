@@ -7,6 +7,8 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from voxfeed.datasets.batched import BatchStage
+from voxfeed.datasets.caching.filling import fill
+from voxfeed.datasets.caching.stage import CacheStage
 from voxfeed.datasets.classes import ClassesStage
 from voxfeed.datasets.consecutive import ConsecutiveStage
 from voxfeed.datasets.expanding import UnbatchStage
@@ -179,6 +181,15 @@ class Dataset:
     def map_batch(self, fn: Callable[[Any], Any], *, batch_size: int = 32, device: Any = "auto") -> "Dataset":
         """Runs `fn` on collated tensors on the device, in the training process, in eval mode without gradients."""
         return self._of(BatchStage(self._stage, fn, batch_size, device))
+
+    def cache(self, directory: Any = None, *, version: Any = None, max_size: int | str | None = None) -> "Dataset":
+        """Keeps what comes before on disk, still readable by window. Behind your own code it needs a `version`."""
+        return self._of(CacheStage(self._stage, directory, version, max_size))
+
+    def fill_cache(self, num_workers: int | None = None) -> "Dataset":
+        """Stores now, on threads and with a progress bar, every sample that the cache lacks. Returns this dataset."""
+        fill(self._stage, num_workers)
+        return self
 
 
 def from_files(patterns: Any, *, root: Any = ".", label_maps: Any = (), **options: Any) -> Dataset:

@@ -1,0 +1,278 @@
+"""A fingerprint of the user's code and of all that it can reach: the safety net beneath `version=`."""
+
+import contextlib
+import functools
+import re
+import sys
+import types
+from collections import deque
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from voxfeed.datasets.caching.fingerprint import Fingerprint, attributes_of
+from voxfeed.datasets.caching.own_state import ANY, Place, places_written
+from voxfeed.datasets.caching.stamps import guessed_stamps
+from voxfeed.datasets.code_origin import is_library_file, names_used
+from voxfeed.formats.array import is_tensor
+
+_ENTRY_POINTS = frozenset({"__call__", "__getitem__", "__getattr__", "__enter__", "__exit__", "forward"})
+# Objects of these packages hold the state of a process, and nothing that decides a value.
+_VOLATILE = re.compile(
+    r"(_?(thread|threading|io|queue|random|weakref|pytest|socket|asyncio)|os|logging|loguru|multiprocessing|concurrent"
+    r"|itertools|tempfile|tqdm|rich|wandb|IPython|ipykernel|unittest|numpy\.random)(\.|$)"
+)
+# Other files that code names are as likely to be its logs.
+_DATA_FILE = re.compile(
+    r".*\.(np[yz]|nii|gz|dcm|ima|tiff?|png|jpe?g|bmp|webp|h(df)?5|mat|mh[ad]|nrrd|raw|fits?|mrc|parquet|[ct]sv"
+    r"|pth?|ckpt|onnx|safetensors|pkl)",
+    re.IGNORECASE,
+)
+_DRAWS = re.compile(r"rand|rng|rvs|dropout|bernoulli|multinomial|poisson|^(normal|uniform)_?$|^Generator$|OneOf", re.I)
+_ABSENT: Any = object()
+
+
+class CodeState(NamedTuple):
+    digest: str
+    draws: bool  # whether it seems to take random numbers, whose seeds depend on a sample's index
+    weights: list[tuple[Any, int]]  # each tensor, and how often it had been written
+
+    def weights_changed(self) -> bool:
+        return any(tensor._version != version for tensor, version in self.weights)
+
+
+def code_state(code: Any, *, in_eval_mode: bool = False, is_source: bool = False) -> CodeState:
+    written: set[tuple[int, Any]] = set()
+    while True:
+        walk = _CodeFingerprint(written, in_eval_mode, is_source)
+        walk.add(code)
+        if not walk.is_outdated:
+            return CodeState(walk.digest(), any(map(_DRAWS.search, walk.names | walk.kinds)), walk.weights)
+
+
+class _CodeFingerprint(Fingerprint):
+    """Leaves out what the code itself writes to, which `written` holds as the id of a holder and a key in it."""
+
+    def __init__(self, written: set[tuple[int, Any]], in_eval_mode: bool, is_source: bool) -> None:
+        super().__init__(guesses_paths=True)
+        self.names = set(_ENTRY_POINTS)  # all that the code met so far mentions
+        self.kinds: set[str] = set()
+        self.weights: list[tuple[Any, int]] = []
+        self.is_outdated = False  # something went in before it was known to be written to
+        self._written, self._in_eval_mode, self._is_source = written, in_eval_mode, is_source
+        self._variables: set[int] = set()
+
+    def _guess_path(self, text: str) -> None:
+        if _DATA_FILE.fullmatch(text) or (self._is_source and text.strip("./~")):
+            found = guessed_stamps(text, folders=self._is_source)
+            self._guesses_left = max(0, self._guesses_left - max(1, len(found)))
+            self._add_stamps([stamp for stamp in found if _DATA_FILE.fullmatch(stamp[0])])
+
+    def _add_contents(self, value: Any) -> None:
+        self.kinds.add(type(value).__name__)
+        if (id(value), ANY) in self._written:
+            return
+        if is_tensor(value) and not sys.modules["torch"].nn.parameter.is_lazy(value) and not value.is_inference():
+            self.weights.append((value, value._version))
+        super()._add_contents(value)
+
+    def _add_items(self, holder: Any, items: Iterable[tuple[Any, Any]]) -> None:
+        if written := self._written:
+            items = [(key, value) for key, value in items if (id(holder), key) not in written]
+        super()._add_items(holder, items)
+
+    def _add_object(self, value: Any) -> None:
+        kind = type(value)
+        package = str(kind.__module__).partition(".")[0]
+        if kind is types.FunctionType:
+            self._add_function(value)
+        elif kind is types.CodeType:
+            self._add_bytecode(value)
+        elif kind in (types.MethodType, types.BuiltinFunctionType):
+            self.names.add(getattr(value, "__name__", ""))
+            self.add((getattr(value, "__func__", None) or value.__qualname__, value.__self__))
+        elif isinstance(value, functools.partial):
+            if isinstance(value.func, types.FunctionType):
+                given = dict(zip(value.func.__code__.co_varnames, value.args, strict=False)) | value.keywords
+                self._note_writes(value.func, given)
+            self.add((value.func, value.args, value.keywords))
+        elif isinstance(value, types.ModuleType):
+            self._tokens.append(value.__name__)
+        elif isinstance(value, type):
+            self._add_class(value)
+        elif package in ("pandas", "polars", "pyarrow") and (columns := _columns(value)) is not None:
+            self.add(columns)
+        elif package == "h5py":
+            with contextlib.suppress(Exception):  # closed
+                self.add_source(value.file.filename)
+                self.add(value.name)
+        elif not (_VOLATILE.match(str(kind.__module__)) or isinstance(value, Iterator) or kind.__name__ == "Generator"):
+            self._add_instance(value)
+
+    def _add_instance(self, value: Any) -> None:
+        for method in _reached(type(value), self.names):
+            self._note_writes(method, dict.fromkeys(method.__code__.co_varnames[:1], value))
+        self.add(type(value))
+        super()._add_object(value)
+        if type(value).__module__.startswith("torch.jit") and hasattr(value, "state_dict"):
+            self.add((dict(value.state_dict()), getattr(value, "code", None)))
+        elif not (hasattr(type(value), "__slots__") or hasattr(value, "__dict__")):
+            with contextlib.suppress(Exception):  # an extension type shows its state only to pickle, if at all
+                self.add(value.__reduce_ex__(2)[1:3])
+
+    def _attributes(self, value: Any) -> Iterable[tuple[str, Any]]:
+        attributes, lazy = attributes_of(value), _cached_properties(type(value))
+        if "_parameters" in attributes and "_modules" in attributes:  # a torch Module, most of whose tables are empty
+            lazy = lazy | {"_c", "_concrete_type", "_compiled_call_impl"} | {"training"} if self._in_eval_mode else lazy
+            attributes = {
+                name: list(item.values()) if "hook" in name and isinstance(item, dict) else item  # keys are serials
+                for name, item in attributes.items()
+                if not isinstance(item, dict | set) or item
+            }
+        return sorted((name, item) for name, item in attributes.items() if name not in lazy)
+
+    def _add_class(self, kind: type) -> None:
+        self._tokens.append(kind.__qualname__)
+        reached = _reached(kind, self.names)
+        for base in filter(_is_users, kind.__mro__):
+            members = []
+            for name, member in sorted(vars(base).items()):
+                if (function := _function_of(member)) is not None:
+                    if function in reached or function.__closure__ or not is_library_file(_file_of(function)):
+                        members.append((name, function if function in reached else function.__code__))
+                elif not name.startswith(("__", "_abc_")) and not hasattr(type(member), "__get__"):
+                    members.append((name, member))
+            self._add_items(base, members)
+
+    def _add_function(self, function: types.FunctionType) -> None:
+        code = function.__code__
+        is_users = not is_library_file(code.co_filename)
+        names = names_used(code) if is_users else []
+        self.names.update(names)
+        self.kinds.add(function.__name__)
+        self._note_writes(function, _defaults(function))
+        self.add(code if is_users else (function.__module__, function.__qualname__))
+        for cell in function.__closure__ or ():
+            self._add_variable(cell, None, _contents(cell), names)
+        if is_users:
+            self.add(_defaults(function))
+        for name in names:
+            self._add_variable(function.__globals__, name, function.__globals__.get(name, _ABSENT), names)
+
+    def _add_variable(self, holder: Any, key: str | None, value: Any, names: list[str]) -> None:
+        if value is _ABSENT or (id(holder), key) in self._written:
+            return
+        self._variables.add(id(holder))
+        self.add((key, value))
+        if isinstance(value, types.ModuleType) and not is_library_file(vars(value).get("__file__") or "<frozen "):
+            for name in names:  # of the user's own module, the parts that the function mentions
+                if not name.startswith("__"):
+                    rest = [other for other in names if other != name]
+                    self._add_variable(vars(value), name, vars(value).get(name, _ABSENT), rest)
+
+    def _add_bytecode(self, code: types.CodeType) -> None:
+        self._tokens.append((code.co_code, code.co_exceptiontable, code.co_names, code.co_argcount))
+        self.add(code.co_consts)
+
+    def _note_writes(self, function: types.FunctionType, arguments: dict[str, Any]) -> None:
+        code = function.__code__
+        cells = dict(zip(code.co_freevars, function.__closure__ or (), strict=True))
+        for variable, *steps in places_written(code):
+            target: tuple[Any, Any] | None = None
+            if variable in code.co_varnames or variable in code.co_cellvars:
+                target = _resolve(arguments.get(variable), tuple(steps)) if steps else None
+            elif steps:
+                root = _contents(cells[variable]) if variable in cells else function.__globals__.get(variable)
+                target = _resolve(root, tuple(steps))
+            else:
+                target = (cells[variable], None) if variable in cells else (function.__globals__, variable)
+            if target and (place := (id(target[0]), target[1])) not in self._written:
+                self._written.add(place)
+                self.is_outdated |= place[0] in self._seen or place[0] in self._variables
+
+
+def _resolve(holder: Any, steps: Place) -> tuple[Any, Any] | None:
+    """The object that a place lies in, and its key there."""
+    for step in steps[:-1]:
+        holder = holder.get(step) if isinstance(holder, dict) else attributes_of(holder).get(step)
+    if isinstance(holder, np.ndarray):
+        return holder, ANY
+    if holder is None or (steps[-1] is ANY and not isinstance(holder, dict | list | set | deque)):
+        return None
+    return vars(holder) if isinstance(holder, types.ModuleType) else holder, steps[-1]
+
+
+def _reached(kind: type, names: set[str]) -> list[types.FunctionType]:
+    return _reached_from(kind, frozenset(names.intersection(_methods(kind))))
+
+
+@functools.lru_cache(maxsize=1024)
+def _reached_from(kind: type, names: frozenset[str]) -> list[types.FunctionType]:
+    """The methods that can run when those of these names are called."""
+    methods, waiting = _methods(kind), sorted(names)
+    for name in waiting:
+        for method in methods[name]:
+            waiting += [used for used in names_used(method.__code__) if used in methods and used not in waiting]
+    return [method for name in waiting for method in methods[name]]
+
+
+@functools.lru_cache(maxsize=1024)
+def _methods(kind: type) -> dict[str, list[types.FunctionType]]:
+    """Without constructors, and without torch's, whose tables hold the weights."""
+    methods: dict[str, list[types.FunctionType]] = {}
+    for base in kind.__mro__:
+        for name, member in () if str(base.__module__).startswith("torch.nn") else vars(base).items():
+            if name not in ("__init__", "__post_init__") and (function := _function_of(member)):
+                methods.setdefault(name, []).append(function)
+                if isinstance(inner := getattr(function, "__wrapped__", None), types.FunctionType):
+                    methods[name].append(inner)
+    return methods
+
+
+@functools.lru_cache(maxsize=1024)
+def _cached_properties(kind: type) -> frozenset[str]:
+    members = (item for base in kind.__mro__ for item in vars(base).items())
+    return frozenset(name for name, member in members if isinstance(member, functools.cached_property))
+
+
+def _function_of(member: Any) -> types.FunctionType | None:
+    if isinstance(member, property | functools.cached_property):
+        member = member.fget if isinstance(member, property) else member.func
+    elif isinstance(member, staticmethod | classmethod | functools._lru_cache_wrapper):
+        member = member.__wrapped__
+    return member if isinstance(member, types.FunctionType) else None
+
+
+def _file_of(function: types.FunctionType) -> str:
+    return function.__code__.co_filename
+
+
+def _is_users(kind: type) -> bool:
+    if kind.__module__ == "__main__" or (module := sys.modules.get(kind.__module__)) is None:
+        return True
+    return not is_library_file(vars(module).get("__file__") or "<frozen ")
+
+
+def _defaults(function: types.FunctionType) -> dict[str, Any]:
+    names = function.__code__.co_varnames[: function.__code__.co_argcount]
+    given = zip(reversed(names), reversed(function.__defaults__ or ()), strict=False)
+    return dict(given) | (function.__kwdefaults__ or {})
+
+
+def _contents(cell: types.CellType) -> Any:
+    try:
+        return cell.cell_contents
+    except ValueError:  # not assigned yet
+        return _ABSENT
+
+
+def _columns(table: Any) -> Any:
+    """The values of a data frame or a series, whose attributes are mostly caches."""
+    if hasattr(type(table), "to_pydict"):
+        return table.to_pydict()
+    if hasattr(type(table), "columns"):
+        return [(name, _columns(table[name])) for name in table.columns]
+    if hasattr(type(table), "to_numpy"):
+        return np.array(table), np.array(getattr(table, "index", ())) if hasattr(type(table), "iloc") else None
+    return None

@@ -1,0 +1,86 @@
+"""What a function writes to as it runs, such as call counters and lazily filled caches, found from its bytecode."""
+
+import dis
+import functools
+from types import CodeType
+from typing import Any, NamedTuple
+
+ANY: Any = object()  # as the last step of a place: items of it are added or set
+_CHANGES_A_CONTAINER = {"add", "append", "appendleft", "extend", "insert", "setdefault", "update"}
+# `model = model.to(device)` keeps the weights, which must still count.
+_KEEPS_A_MODEL = {"bfloat16", "cpu", "cuda", "double", "eval", "float", "half", "to"}
+_LOADS = ("LOAD_GLOBAL", "LOAD_DEREF", "LOAD_NAME", "LOAD_FAST")
+_PUSHES_NOTHING = ("POP_", "JUMP", "NOP", "PRECALL", "KW_NAMES", "EXTENDED_ARG", "RESUME", "NOT_TAKEN", "PUSH_NULL")
+
+Place = tuple[Any, ...]  # a variable's name, then attributes and constant keys
+
+
+class _Constant(NamedTuple):
+    value: Any
+
+
+@functools.lru_cache(maxsize=4096)
+def places_written(code: CodeType) -> frozenset[Place]:
+    """A place that is overlooked stays in the fingerprint, which costs a miss and never a stale hit."""
+    trace = _Trace()
+    for instruction in dis.get_instructions(code):
+        trace.follow(instruction)
+    places = trace.written - trace.kept
+    for inner in code.co_consts:
+        if isinstance(inner, CodeType):
+            places |= {place for place in places_written(inner) if place[0] not in inner.co_varnames}
+    return frozenset(places)
+
+
+class _Trace:
+    """Runs through the instructions once, with places in the place of values, and None for all else."""
+
+    def __init__(self) -> None:
+        self.written: set[Place] = set()
+        self.kept: set[Place] = set()
+        self._stack: list[Any] = []
+        self._locals: dict[str, Any] = {}
+
+    def follow(self, instruction: dis.Instruction) -> None:
+        name, argument = instruction.opname, instruction.argval
+        effect = dis.stack_effect(instruction.opcode, instruction.arg, jump=False)
+        stack = self._stack
+        stack[:0] = [None] * (8 - len(stack))
+        top, below = stack[-1], stack[-2]
+        if name.startswith(_LOADS):
+            variables = argument if isinstance(argument, tuple) else (argument,)
+            stack += [None] * (effect - len(variables)) + [self._locals.get(each, (each,)) for each in variables]
+        elif name in ("LOAD_CONST", "LOAD_SMALL_INT"):
+            stack.append(_Constant(argument))
+        elif name in ("LOAD_ATTR", "LOAD_METHOD"):
+            if argument in _CHANGES_A_CONTAINER:
+                self._write(top, ANY)
+            elif argument in _KEEPS_A_MODEL and type(top) is tuple:
+                self.kept.add(top)
+            stack[-1:] = [None] * effect + [_within(top, argument)]
+        elif name == "BINARY_SUBSCR" or (name == "BINARY_OP" and instruction.argrepr == "[]"):
+            stack[-2:] = [_within(below, top.value) if isinstance(top, _Constant) else None]
+        elif name == "COPY" and argument <= len(stack):
+            stack.append(stack[-argument])
+        elif name == "SWAP" and argument <= len(stack):
+            stack[-1], stack[-argument] = stack[-argument], top
+        else:
+            if name in ("STORE_GLOBAL", "STORE_DEREF"):
+                self.written.add((argument,))
+            elif name == "STORE_FAST":
+                self._locals[argument] = top
+            elif name == "STORE_ATTR":
+                self._write(top, argument)
+            elif name == "STORE_SUBSCR":
+                self._write(below, top.value if isinstance(top, _Constant) else ANY)
+            stack[:] = stack + [None] * effect if effect >= 0 else stack[:effect]
+            if stack and not name.startswith(("STORE_", *_PUSHES_NOTHING)):
+                stack[-1] = None
+
+    def _write(self, place: Any, step: Any) -> None:
+        if within := _within(place, step):
+            self.written.add(within)
+
+
+def _within(place: Any, step: Any) -> Place | None:
+    return (*place, step) if type(place) is tuple and not isinstance(step, slice) else None

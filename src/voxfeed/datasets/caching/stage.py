@@ -1,0 +1,240 @@
+"""The stage that serves samples from disk, and computes and stores those that are not there."""
+
+import contextlib
+import functools
+import importlib.metadata
+import os
+import threading
+import weakref
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterator
+from typing import Any
+
+import numpy as np
+
+from voxfeed.datasets.batched import BatchStage
+from voxfeed.datasets.caching.code import CodeState, code_state
+from voxfeed.datasets.caching.entry import StoredVoxels
+from voxfeed.datasets.caching.fingerprint import digest_of
+from voxfeed.datasets.caching.lineage import FIXED_DRAW, Traced, Tracer, settings, user_code
+from voxfeed.datasets.caching.shelves import default_folder
+from voxfeed.datasets.caching.stamps import dependency
+from voxfeed.datasets.caching.store import MISSING, Shelf, Store
+from voxfeed.datasets.caching.values import as_if_stored
+from voxfeed.datasets.context import name_origin
+from voxfeed.datasets.expanding import ExpandingStage
+from voxfeed.datasets.runner import Runner
+from voxfeed.datasets.stage import Draw, Stage
+from voxfeed.errors import ReadError, UsageError
+from voxfeed.formats.files import File
+from voxfeed.memory.sizes import GIB, parse_size
+from voxfeed.volume import opening
+from voxfeed.volume.samples import volumes_in
+
+# The thread that computes a block may itself be waiting for the one that waits for it.
+_LONGEST_WAIT_SECONDS = 30.0
+_MOST_DIGESTS = 100_000
+
+
+class View:
+    """The cache as one pass, or one call of `.sample`, sees it: the code is fingerprinted once, at its start."""
+
+    def __init__(self, shelf: Shelf, code: list[CodeState]) -> None:
+        self.shelf, self.code = shelf, code
+        self.tracer = Tracer(bool(code), any(state.draws for state in code), functools.partial(_remembered, {}))
+
+
+class CacheStage(Stage):
+    """`counts` holds the "hits" and "misses" of this process."""
+
+    def __init__(self, parent: Stage, directory: Any, version: Any, max_size: Any) -> None:
+        _check(parent, directory, version)
+        self.parents, self.version = (parent,), version
+        folder = os.path.abspath(os.path.expanduser(default_folder() if directory is None else directory))
+        self._store = Store(folder, None if max_size is None else parse_size(max_size, "max_size"))
+        self._coded = [stage for stage in parent.walk() if stage.runs_user_code]
+        self._settings = digest_of((_release(), _recipe(self)))
+        self._start_afresh()
+
+    def _start_afresh(self) -> None:
+        self.counts: Counter[str] = Counter()
+        self._unserved: set[int] = set()  # computed along with their block, so not hits when they are asked for
+        self._computing: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+        self._lock = threading.Lock()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: vars(self)[name] for name in ("parents", "version", "_store", "_coded", "_settings")}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._start_afresh()
+
+    def __repr__(self) -> str:
+        return "cache()" if self.version is None else f"cache(version={self.version!r})"
+
+    @functools.cached_property
+    def _blocks(self) -> np.ndarray | None:
+        """Where the runs of samples start that `map_batch` computes together. They are stored together too."""
+        parent = self.parents[0]
+        return None if any(isinstance(stage, ExpandingStage) for stage in parent.walk()) else parent.group_starts()
+
+    def group_starts(self) -> np.ndarray | None:
+        return self.parents[0].group_starts() if self._blocks is None else None
+
+    def open_group(self, index: int, draw: Draw, runner: Runner) -> None:
+        view = self._view(draw, runner)
+        if self._blocks is None and not view.shelf.has(view.tracer.trace(self.parents[0], index).digest):
+            self._inputs(view, index)
+            self.parents[0].open_group(index, FIXED_DRAW, runner)
+
+    def make(self, index: int, draw: Draw, runner: Runner) -> Any:
+        view = self._view(draw, runner)
+        name = view.tracer.trace(self.parents[0], index).digest
+        sample = view.shelf.load(name)
+        is_hit = sample is not MISSING
+        if not is_hit and self._blocks is not None and view.shelf.is_writable():
+            number = int(self._blocks.searchsorted(index, side="right"))
+            block = range(*self._blocks[number - 1 : number + 1].tolist())
+            _lasting(runner)((id(view), block), functools.partial(self._store_block, view, block, runner))
+            sample = view.shelf.load(name)
+        with self._lock:
+            self.counts["hits" if is_hit and index not in self._unserved else "misses"] += 1
+            self._unserved.discard(index)
+        if sample is MISSING:
+            computed, name = self._store_sample(view, index, runner)
+            if (sample := view.shelf.load(name)) is MISSING:
+                return as_if_stored(computed)
+        return runner.own(sample)
+
+    def _view(self, draw: Draw, runner: Runner) -> View:
+        lasting = _lasting(runner)
+
+        def begin() -> View:
+            # Workers keep the code that they were sent, for as long as `lasting` lasts. A model is used as it is now.
+            states = [
+                _state_of(stage, runner)
+                if isinstance(stage, BatchStage)
+                else lasting((id(stage), "code"), functools.partial(_state_of, stage, runner))
+                for stage in self._coded
+            ]
+            return View(self._store.shelf(digest_of((self._settings, *[state.digest for state in states]))), states)
+
+        return lasting((id(self), draw.epoch), begin)
+
+    def _store_block(self, view: View, block: range, runner: Runner) -> None:
+        with self._alone_at(block.start), runner.apart() as upstream:
+            names = [view.tracer.trace(self.parents[0], index).digest for index in block]
+            inputs = None
+            for index, name in zip(block, names, strict=True):
+                if view.shelf.load(name) is MISSING:
+                    inputs = inputs or self._inputs(view, index)
+                    self._unserved.add(index)
+                    self._save(view, index, inputs._replace(digest=name), upstream)
+
+    def _store_sample(self, view: View, index: int, runner: Runner) -> tuple[Any, str]:
+        inputs = self._inputs(view, index)
+        return self._save(view, index, inputs, runner), inputs.digest
+
+    def _inputs(self, view: View, index: int) -> Traced:
+        """Traces a sample in full, and makes sure that its files will be opened as they are now."""
+        inputs = Tracer(*view.tracer[:2]).trace(self.parents[0], index)
+        try:
+            for file in _files_of([stage.make(item, FIXED_DRAW, Runner()) for stage, item in inputs.roots]):
+                file.check()
+        except ReadError:
+            opening._opened.put("nothing", None, GIB)  # which pushes out every remembered volume
+        return inputs
+
+    def _save(self, view: View, index: int, inputs: Traced, runner: Runner) -> Any:
+        sample = self.parents[0].make(index, FIXED_DRAW, runner)
+        if any(state.weights_changed() for state in view.code):
+            self._store.warn_once(
+                "weights", "stores nothing while weights change during a pass. Freeze the model, and call .eval()."
+            )
+            return sample
+        # A header may point to further files, which only opening it shows.
+        opened = [sample, *(stage.make(item, FIXED_DRAW, Runner()) for stage, item in inputs.roots)]
+        depends = {dependency(file.path) for file in _files_of(opened) if file.path not in inputs.covered}
+        try:
+            view.shelf.save(inputs.digest, sample, sorted(depends), self._about, runner)
+        except UsageError as error:
+            name_origin(error, f"in {self!r}, on item {index}")
+            raise
+        return sample
+
+    @functools.cached_property
+    def _about(self) -> str:
+        steps = [repr(stage) for stage in reversed(self.walk())]
+        return ".".join(steps if len(steps) < 4 else [steps[0], ".", *steps[-2:]])[:300]
+
+    @contextlib.contextmanager
+    def _alone_at(self, start: int) -> Iterator[None]:
+        with self._lock:
+            turn = self._computing.setdefault(start, threading.Semaphore())
+        has_turn = turn.acquire(timeout=_LONGEST_WAIT_SECONDS)
+        try:
+            yield
+        finally:
+            if has_turn:
+                turn.release()
+
+
+def _lasting(runner: Runner) -> Callable[[Hashable, Callable[[], Any]], Any]:
+    """As `runner.shared`, but for a whole pass where the runner knows of passes."""
+    return getattr(runner, "lasting", runner.shared)
+
+
+def _remembered(digests: dict[Hashable, str], key: Hashable, find: Callable[[], str]) -> str:
+    if (digest := digests.get(key)) is None:
+        if len(digests) >= _MOST_DIGESTS:
+            digests.clear()
+        digest = digests[key] = find()
+    return digest
+
+
+def _state_of(stage: Stage, runner: Runner) -> CodeState:
+    options = {"in_eval_mode": isinstance(stage, BatchStage), "is_source": not stage.parents}
+    return runner.in_caller("fingerprinting", lambda: code_state(user_code(stage), **options))
+
+
+def _recipe(stage: Stage) -> Any:
+    before = [_recipe(parent) for parent in stage.parents]
+    own = (stage.version,) if isinstance(stage, CacheStage) else settings(stage)
+    return before[0] if own is None else (type(stage).__name__, own, *before)
+
+
+def _files_of(samples: list[Any]) -> list[File]:
+    readers = [source.reader for volume in volumes_in(samples) for source in volume._node.sources()]
+    return [file for reader in readers if not isinstance(reader, StoredVoxels) for file in reader.files]
+
+
+@functools.cache
+def _release() -> str:
+    """A new release of voxfeed may compute a step differently."""
+    try:
+        return importlib.metadata.version("voxfeed")
+    except importlib.metadata.PackageNotFoundError:
+        return ""
+
+
+def _unversioned(stage: Stage) -> list[Stage]:
+    """The stages with the user's code that no earlier cache answers for."""
+    if isinstance(stage, CacheStage):
+        return []
+    return [stage] * stage.runs_user_code + [each for parent in stage.parents for each in _unversioned(parent)]
+
+
+def _check(parent: Stage, directory: Any, version: Any) -> None:
+    if random := [stage for stage in parent.walk() if stage.is_random]:
+        raise UsageError(
+            f"A cache behind {random[-1]!r} would repeat one random draw in every epoch. Put .cache before it."
+        )
+    if version is None and (code := _unversioned(parent)):
+        raise UsageError(
+            f'A cache behind your own code, {code[0]!r}, needs a version, as in .cache(version="1"). Change it '
+            "whenever that code would give other results."
+        )
+    if not isinstance(version, str | int | float | tuple | None):
+        raise UsageError(f'cache: version={version!r} must be a text or a number, such as "1".')
+    if directory is not None and (not isinstance(directory, str | os.PathLike) or "://" in str(directory)):
+        raise UsageError(f"cache: {directory!r} is not a folder. Give the path of a local or mounted one.")

@@ -1,0 +1,176 @@
+"""A sample as plain JSON data beside its arrays and Volumes, and back. Nothing here runs code from a file."""
+
+import collections
+import dataclasses
+import datetime
+import decimal
+import functools
+import pathlib
+import sys
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from voxfeed.errors import UsageError
+from voxfeed.formats.array import is_tensor
+from voxfeed.volume.boxes import Boxes
+from voxfeed.volume.node import Node
+from voxfeed.volume.volume import Volume
+
+# A kind's type, how it is written, and how it is read. A subclass comes before its base.
+_AS_TEXT: dict[str, tuple[type, Callable[[Any], Any], Callable[[Any], Any]]] = {
+    "path": (pathlib.Path, str, pathlib.Path),
+    "posix path": (pathlib.PurePosixPath, str, pathlib.PurePosixPath),
+    "windows path": (pathlib.PureWindowsPath, str, pathlib.PureWindowsPath),
+    "datetime": (datetime.datetime, datetime.datetime.isoformat, datetime.datetime.fromisoformat),
+    "date": (datetime.date, datetime.date.isoformat, datetime.date.fromisoformat),
+    "time": (datetime.time, datetime.time.isoformat, datetime.time.fromisoformat),
+    "duration": (datetime.timedelta, lambda t: [t.days, t.seconds, t.microseconds], lambda t: datetime.timedelta(*t)),
+    "decimal": (decimal.Decimal, str, decimal.Decimal),
+    "complex": (complex, repr, complex),
+    "bytes": (bytes, bytes.hex, bytes.fromhex),
+}
+_SEQUENCES = {"list": list, "tuple": tuple, "set": set, "frozenset": frozenset}
+_PLAIN = (type(None), bool, int, float, str)
+
+
+class Packed:
+    """`tree` is JSON data. In it, a list is a kind and its parts, and numbers refer to `arrays` and `volumes`."""
+
+    def __init__(self, sample: Any) -> None:
+        self.arrays: list[np.ndarray] = []  # the bytes of each
+        self.volumes: list[Volume] = []
+        self.tree = self._pack(sample, "sample")
+
+    def _pack(self, value: Any, where: str) -> Any:
+        if type(value) in _PLAIN:
+            return value
+        if isinstance(value, Volume):
+            self.volumes.append(value)
+            number = len(self.volumes) - 1
+            fields = (value._name, value._planar, value._spacing, value._affine, value._meta, value._label_map)
+            return ["volume", number, self._pack(fields, where)]
+        if isinstance(value, Boxes):
+            return ["boxes", self._pack((value._visible()._corners, value.columns), where)]
+        if isinstance(value, np.ma.MaskedArray):
+            return ["masked", self._pack((value.data, np.ma.getmaskarray(value)), where)]
+        if isinstance(value, np.ndarray | np.generic):
+            return self._pack_array(value, where)
+        if is_tensor(value) and (tensor := tensor_bytes(value)) is not None:
+            self.arrays.append(tensor)
+            return ["tensor", len(self.arrays) - 1, str(value.dtype).removeprefix("torch."), list(value.shape)]
+        if isinstance(value, Mapping):
+            pairs = [[self._pack(key, where), self._pack(item, f"{where}[{key!r}]")] for key, item in value.items()]
+            return ["ordered" if isinstance(value, collections.OrderedDict) else "dict", pairs]
+        for kind, container in _SEQUENCES.items():
+            if isinstance(value, container):
+                items = [self._pack(item, f"{where}[{n}]") for n, item in enumerate(value)]  # type: ignore[arg-type,var-annotated]
+                if fields := getattr(value, "_fields", ()):
+                    return ["named", items, type(value).__module__, type(value).__name__, list(fields)]
+                return [kind, items]
+        for kind, (base, write, _) in _AS_TEXT.items():
+            if isinstance(value, base):
+                return [kind, write(value)]
+        if isinstance(value, int | float | str):
+            return str.__str__(value) if isinstance(value, str) else (int if isinstance(value, int) else float)(value)
+        raise UsageError(
+            f"cache cannot store {where}, a {type(value).__name__}. It stores volumes, boxes, dense arrays and "
+            "tensors, numbers, text, paths, dates and None, in dicts, lists and tuples. Convert it before .cache, "
+            "or add it after."
+        )
+
+    def _pack_array(self, value: Any, where: str) -> Any:
+        array = np.asarray(value)
+        if array.dtype.hasobject:
+            return ["objects", self._pack(array.reshape(-1).tolist(), where), list(array.shape)]
+        self.arrays.append(np.ascontiguousarray(array).reshape(-1).view(np.uint8))
+        dtype = self._pack(np.lib.format.dtype_to_descr(array.dtype), where)
+        return ["scalar" if isinstance(value, np.generic) else "array", len(self.arrays) - 1, dtype, list(array.shape)]
+
+
+def tensor_bytes(tensor: Any) -> np.ndarray | None:
+    """The bytes of a dense tensor of any dtype, in C order."""
+    torch = sys.modules["torch"]
+    if tensor.layout != torch.strided or tensor.is_quantized or tensor.is_meta or tensor.is_nested:
+        return None
+    plain = tensor.detach().as_subclass(torch.Tensor).cpu().resolve_conj().resolve_neg().contiguous()
+    return plain.as_strided((plain.numel(),), (1,)).view(torch.uint8).numpy()
+
+
+def unpacked(tree: Any, arrays: Sequence[np.ndarray], voxels: Callable[[int, str], tuple[Node, Hashable]]) -> Any:
+    """`voxels` gives the node and the key of a Volume, from its number and name."""
+
+    def unpack(part: Any) -> Any:
+        if type(part) is not list:
+            return part
+        match part:
+            case ["dict" | "ordered" as kind, pairs]:
+                fields = {unpack(key): unpack(item) for key, item in pairs}
+                return fields if kind == "dict" else collections.OrderedDict(fields)
+            case ["array" | "scalar" as kind, number, dtype, shape]:
+                array = np.ndarray(shape, np.lib.format.descr_to_dtype(unpack(dtype)), arrays[number])
+                return array if kind == "array" else array[()]
+            case ["volume", number, fields]:
+                name, *geometry = unpack(fields)
+                node, key = voxels(number, name)
+                return Volume(node, name, *geometry, key)  # type: ignore[call-arg]
+            case ["tensor", number, dtype, shape]:
+                import torch
+
+                tensor = torch.empty(shape, dtype=getattr(torch, dtype), device="cpu")
+                tensor.view(-1).view(torch.uint8).numpy()[:] = arrays[number]
+                return tensor
+            case ["boxes", fields]:
+                corners, columns = unpack(fields)
+                return Boxes(corners, **columns)
+            case ["masked", fields]:
+                return np.ma.MaskedArray(*unpack(fields))
+            case ["objects", items, shape]:
+                return np.fromiter(unpack(items), object).reshape(shape)
+            case ["named", items, module, name, fields]:
+                return _named_tuple(module, name, tuple(fields))._make(map(unpack, items))
+            case [kind, items] if kind in _SEQUENCES:
+                return _SEQUENCES[kind](map(unpack, items))
+        return _AS_TEXT[part[0]][2](part[1])
+
+    return unpack(tree)
+
+
+def as_if_stored(sample: Any) -> Any:
+    """What storing and loading would give, for a sample that finds no room on disk."""
+    packed = Packed(sample)
+
+    def voxels(number: int, name: str) -> tuple[Node, Hashable]:
+        volume = packed.volumes[number]
+        return _Sealed(volume._node), volume._key and (volume._key, "sealed")
+
+    return unpacked(packed.tree, packed.arrays, voxels)
+
+
+@dataclasses.dataclass(eq=False)
+class _Sealed(Node):
+    """Hides a plan, so that later steps neither fuse with it nor see past its frame."""
+
+    node: Node
+
+    def __post_init__(self) -> None:
+        self._follow(self.node, self.node.dtype)
+        self.extent = tuple(slice(0, n) for n in self.shape[1:])
+
+    def fill(self, window: Any, out: np.ndarray, work: Any) -> None:
+        self.node.fill(window, out, work)
+
+    def scratch(self, size: Any, tile_bytes: int) -> int:
+        return self.node.scratch(size, tile_bytes)
+
+
+def _named_tuple(module: str, name: str, fields: tuple[str, ...]) -> Any:
+    known = getattr(sys.modules.get(module), name, None)
+    is_same = isinstance(known, type) and issubclass(known, tuple) and getattr(known, "_fields", None) == fields
+    return known if is_same else _look_alike(name, fields)
+
+
+@functools.cache
+def _look_alike(name: str, fields: tuple[str, ...]) -> Any:
+    return collections.namedtuple(name, fields, rename=True)
