@@ -19,6 +19,7 @@ from voxfeed.transforms.geometry import (
 )
 from voxfeed.transforms.intensity import Clip, Difference, Normalize, Rescale, Scale, SigmaClip
 from voxfeed.volume.boxes import Boxes
+from voxfeed.volume.drawing import show
 from voxfeed.volume.opening import concat, open
 from voxfeed.volume.volume import Volume
 
@@ -58,6 +59,7 @@ __all__ = [
     "open",
     "padding_mask",
     "register_reader",
+    "show",
 ]
 
 # These import torch, which takes seconds, so they are imported when first used.

@@ -19,6 +19,7 @@ from voxfeed.volume.render import render
 
 if TYPE_CHECKING:
     import torch
+    from PIL.Image import Image
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False, slots=True)
@@ -114,6 +115,12 @@ class Volume:
         node, meta = self._node, {**self._meta, "label_map": self._label_map}
         header = Header(node.shape, node.dtype, self._planar, self._spacing, self.affine, meta, node.grain)
         write(path, header, lambda window: render(node, window, self._name, None, node.dtype))
+
+    def show(self, label: Any = None, **options: Any) -> "Image":
+        """Its middle slices as a Pillow image, with a label map on top. `options` are those of `vf.show`."""
+        from voxfeed.volume.drawing import show
+
+        return show(self, label=label, **options)
 
     def __repr__(self) -> str:
         kind = ", label map" if self._label_map else ""

@@ -1,0 +1,202 @@
+"""From a Volume, a sample or a batch to what is drawn: images, the label maps on them, and boxes."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from voxfeed.errors import UsageError
+from voxfeed.formats.array import is_tensor
+from voxfeed.volume.boxes import Boxes
+from voxfeed.volume.opening import open
+from voxfeed.volume.volume import Volume
+
+_LABEL_NAME = re.compile("label|mask|seg|ink|target|truth|^gt$|^y$|pred", re.IGNORECASE)
+_FEW_VALUES = 16
+Fields = dict[Any, Any]
+
+
+@dataclass
+class Scene:
+    title: str
+    images: dict[Any, Volume] = field(default_factory=dict)
+    labels: dict[Any, Volume] = field(default_factory=dict)
+    boxes: list[tuple[np.ndarray, list[str]]] = field(default_factory=list)  # corners, and a name for each box
+
+
+def scenes_of(data: Any, label: Any, boxes: Any, spacing: Any, batched: bool | None, limit: int) -> list[Scene]:
+    if not isinstance(limit, int) or limit < 1:
+        raise UsageError(f"show: limit={limit!r} must be a positive int.")
+    is_list = isinstance(data, list) and bool(data) and all(isinstance(each, Mapping) for each in data)
+    samples = [_fields(each) for each in (data[:limit] if is_list else [data])]
+    label_keys, box_keys = _chosen(samples, label, "label"), _chosen(samples, boxes, "boxes")
+    if not is_list and (_is_batch(samples[0]) if batched is None else batched):
+        samples = _unbatched(samples[0], limit)
+    return [
+        _scene(str(number) if len(samples) > 1 else "", sample, label_keys, box_keys, spacing)
+        for number, sample in enumerate(samples)
+    ]
+
+
+def _fields(data: Any) -> Fields:
+    if isinstance(data, Mapping):
+        return dict(data)
+    if not isinstance(data, list | tuple):
+        return {"": data}
+    if data and isinstance(data[0], Mapping):  # (batch, shapes)
+        return dict(data[0])
+    fields: Fields = {}
+    for position, value in enumerate(data):  # as in (image, {"boxes": ...})
+        fields.update(value if isinstance(value, Mapping) else {position: value})
+    return fields
+
+
+def _chosen(samples: list[Fields], choice: Any, argument: str) -> list[Any] | None:
+    """The keys that `label=` or `boxes=` picks. A value given there becomes a field."""
+    if choice is None:
+        return None
+    if choice is False:
+        return []
+    if isinstance(choice, str | int):
+        if any(choice not in sample for sample in samples):
+            raise UsageError(f"show: {argument}={choice!r} is not one of the fields {list(samples[0])}.")
+        return [choice]
+    for sample in samples:
+        sample[argument] = choice
+    return [argument]
+
+
+def _is_array(value: Any) -> bool:
+    return is_tensor(value) or (isinstance(value, np.ndarray) and value.dtype.kind in "biuf")
+
+
+def _is_boxes(key: Any, value: Any) -> bool:
+    if isinstance(value, Boxes):
+        return True
+    is_table = _is_array(value) and value.ndim == 2 and value.shape[1] == 4
+    return is_table and ("box" in str(key).lower() or "float" in str(value.dtype))
+
+
+def _is_picture(key: Any, value: Any) -> bool:
+    if isinstance(value, Volume):
+        return True
+    return (
+        _is_array(value) and value.ndim >= 2 and min(value.shape) > 0 and key != "corner" and not _is_boxes(key, value)
+    )
+
+
+def _is_batch(fields: Fields) -> bool:
+    if any(isinstance(value, list) and value and _is_picture(key, value[0]) for key, value in fields.items()):
+        return True
+    first = next((value for key, value in fields.items() if _is_picture(key, value)), None)
+    if first is None or isinstance(first, Volume) or first.ndim != 4:
+        return first is not None and first.ndim == 5
+    # (B, C, Y, X) or (C, Z, Y, X). Loaders give tensors, and collate plain values into lists and tensors.
+    others = [value for key, value in fields.items() if not _is_picture(key, value)]
+    if not is_tensor(first) or any(isinstance(v, str | int | float) or getattr(v, "ndim", 1) == 0 for v in others):
+        return False
+    if any(hasattr(value, "__len__") and len(value) == len(first) for value in others):
+        return True
+    return first.shape[1] <= 4 or first.shape[0] > 4
+
+
+def _unbatched(fields: Fields, limit: int) -> list[Fields]:
+    columns = {k: v for k, v in fields.items() if isinstance(v, list | tuple) or (_is_array(v) and v.ndim)}
+    count = next((len(v) for key, v in columns.items() if len(v) and _is_picture(key, v[0])), 0)
+    if not count:
+        raise UsageError(f"show: none of the fields {list(fields)} holds a batch of images.")
+    columns = {key: column for key, column in columns.items() if len(column) == count}
+    return [fields | {key: column[at] for key, column in columns.items()} for at in range(min(count, limit))]
+
+
+def _numpy(value: Any) -> np.ndarray:
+    if is_tensor(value):
+        value = value.detach().cpu()
+        return (value.float() if value.is_floating_point() else value).numpy()
+    return np.asarray(value)
+
+
+def _is_label(key: Any, value: Any, is_first: bool) -> bool:
+    if isinstance(value, Volume):
+        return value.label_map
+    named = bool(_LABEL_NAME.search(str(key)))
+    if is_first and not named:
+        return False
+    values = np.unique(value.reshape(-1)[:: 1 + value.size // 200_000])
+    return (named or len(values) <= _FEW_VALUES) and bool((values.astype(float) % 1 == 0).all())
+
+
+def _as_volume(value: Any, image: Volume | None, spacing: Any) -> Volume:
+    """A bare 3D array is (C, Y, X), as in a sample, unless that cannot be."""
+    if isinstance(value, Volume):
+        return value
+    axes = None
+    if value.ndim == 3 and not (image and value.shape == image.shape[1:]):
+        if len(value) <= 4 or (image and image.ndim == 3 and value.shape[1:] == image.shape[1:]):
+            axes = "CYX"
+        elif value.shape[-1] in (3, 4):
+            axes = "YXC"
+    volume = open(value.view(np.uint8) if value.dtype == bool else value, axes=axes)
+    if spacing is None:
+        return volume
+    return open(volume, spacing=np.atleast_1d(spacing)[1 - volume.ndim :] if np.ndim(spacing) else spacing)
+
+
+def _scene(title: str, sample: Fields, label_keys: list | None, box_keys: list | None, spacing: Any) -> Scene:
+    if box_keys is None:
+        box_keys = [key for key, value in sample.items() if _is_boxes(key, value)]
+    pictures = {
+        key: value if isinstance(value, Volume) else _numpy(value)
+        for key, value in sample.items()
+        if key not in box_keys and _is_picture(key, value)
+    }
+    if not pictures or any(key not in pictures for key in label_keys or ()):
+        found = {key: type(value).__name__ for key, value in sample.items()}
+        raise UsageError(
+            f"show draws a Volume, an array, a sample or a batch, and label= is an image too. Got {found}."
+        )
+    guessed = [key for at, (key, value) in enumerate(pictures.items()) if _is_label(key, value, at == 0)]
+    labels = guessed if label_keys is None else label_keys
+    scene = Scene(" ".join(filter(None, [title, *_captions(sample)])))
+    for key in [key for key in pictures if key not in guessed and key not in labels]:
+        scene.images[key] = _as_volume(pictures[key], None, spacing)
+    image = next(iter(scene.images.values()), None)
+    for key in labels:
+        volume = _as_volume(pictures[key], image, spacing)
+        if image is None or lies_on(volume, image):
+            scene.labels[key] = volume
+        elif label_keys:
+            raise UsageError(
+                f"show: the label map's shape {volume.shape} does not fit the image's {image.shape}. "
+                "Put them on one grid first, with vf.Resample(like=)."
+            )
+        else:
+            scene.images[key] = volume
+    scene.boxes = [_boxes(key, sample) for key in box_keys]
+    return scene
+
+
+def lies_on(label: Volume, image: Volume) -> bool:
+    """A 2D label map beside a 3D image lines up with Y and X."""
+    return label._node.shape[1:] == image._node.shape[1:] or (label.ndim == 3 and label.shape[1:] == image.shape[-2:])
+
+
+def _captions(sample: Fields) -> list[str]:
+    """The first plain value, which is usually an id or a class."""
+    plain = (
+        f"{key}={value.item() if _is_array(value) else value}"
+        for key, value in sample.items()
+        if isinstance(value, str | int) or (_is_array(value) and value.ndim == 0 and "int" in str(value.dtype))
+    )
+    return list(plain)[:1]
+
+
+def _boxes(key: Any, sample: Fields) -> tuple[np.ndarray, list[str]]:
+    value = sample[key]
+    boxes = value if isinstance(value, Boxes) else Boxes(_numpy(value))
+    names = boxes.columns.get("label", sample.get(f"{key}_label", sample.get("labels")))
+    if names is None or np.shape(names) != (len(boxes),):
+        return boxes.xyxy, [""] * len(boxes)
+    return boxes.xyxy, [str(name) for name in _numpy(names).tolist()]
