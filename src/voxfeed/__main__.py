@@ -1,0 +1,4 @@
+from voxfeed.cli import main
+
+if __name__ == "__main__":
+    main()
