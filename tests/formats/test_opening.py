@@ -59,7 +59,7 @@ def test_places_that_hold_no_image(tmp_path):
     refused(tmp_path, "folder is empty")
     refused(tmp_path / "a.tif", r"a\.tif: no such file")
     refused(tmp_path / "*.tif", "nothing matches")
-    refused("s3://bucket/a.zarr", "URLs are not supported")
+    refused("ftp://127.0.0.1/a.zarr", "URLs are not supported")
     for name in "ab":
         (tmp_path / name).mkdir()
     refused(tmp_path, r"only folders \(a, b\)")

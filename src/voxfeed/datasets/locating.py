@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from voxfeed.datasets.columns import Column, identity, natural_ranks, take
-from voxfeed.datasets.patterns import Field, Pattern, Values, Wildcard, list_folder
+from voxfeed.datasets.patterns import Field, Pattern, Values, Wildcard, is_folder, list_folder
 from voxfeed.datasets.wording import listed, printable
 from voxfeed.errors import MissingFileError
 from voxfeed.formats.listing import natural_key
@@ -82,12 +82,13 @@ def locate(pattern: Pattern, columns: Columns, count: int) -> tuple[Located, dic
 class _Finder:
     def __init__(self, pattern: Pattern) -> None:
         self.pattern = pattern
-        self.lister = functools.lru_cache(64)(list_folder)
+        self.lister = functools.lru_cache(None if pattern.is_in_bucket else 64)(list_folder)
         is_wild = [any(isinstance(token, Wildcard) for token in segment) for segment in pattern.segments]
         self.wild_depth = len(is_wild) - is_wild.index(True) if pattern.is_wild else 0
         wild_part = [token for segment in pattern.segments[len(is_wild) - self.wild_depth :] for token in segment]
         self.glob_may_overreach = any(isinstance(token, Field) for token in wild_part)
         self.is_whole_folder = wild_part == [Wildcard("*")]
+        self.may_nest = pattern.is_wild or pattern.is_in_bucket
         self.stacks = any(isinstance(token, Wildcard) and token.text != "**" for token in wild_part)
 
     @functools.cached_property
@@ -108,7 +109,8 @@ class _Finder:
     def exception(self, values: dict[str, Any]) -> str | None:
         """What Located keeps. Raises ValueError where there is no source, or no single one."""
         filled = self.pattern.fill(values)
-        if "://" in filled or (not self.pattern.is_wild and os.path.lexists(filled)):
+        is_listed = self.pattern.is_in_bucket and filled.startswith(self.pattern.root)
+        if not is_listed and ("://" in filled or (not self.pattern.is_wild and os.path.lexists(filled))):
             return None
         spelled = self._by_identity.get(self._identity(values), {})
         fields = self.pattern.fields
@@ -128,20 +130,20 @@ class _Finder:
         return path if os.path.isabs(rest) else rest
 
     def _matching(self, values: Mapping[str, Any]) -> list[str]:
-        return [path for _, path in self.pattern.matches(self.lister, values)] if self.pattern.is_wild else []
+        return [path for _, path in self.pattern.matches(self.lister, values)] if self.may_nest else []
 
     def _source(self, values: Values, paths: list[str]) -> list[str]:
         """A stack goes by its folder or glob where it can: vf.open then checks its numbering for holes."""
         if len(paths) == 1:
             return paths
         glob = self.pattern.fill(values)
-        if not self.stacks or all(map(os.path.isdir, paths)):
+        if not self.stacks or all(is_folder(path, self.lister) for path in paths):
             raise ValueError(f"{printable(glob)} could mean {_paths(paths)}; add a field that tells them apart")
         if self.is_whole_folder:
             return [os.path.dirname(glob)]
         has_brackets = "[" in "".join(glob.split(os.sep)[-self.wild_depth :])
         if has_brackets or (self.glob_may_overreach and len(self._matching(values)) != len(paths)):
-            return sorted((path for path in paths if not os.path.isdir(path)), key=natural_key)
+            return sorted((path for path in paths if not is_folder(path, self.lister)), key=natural_key)
         return [glob]
 
 

@@ -12,8 +12,10 @@ from typing import Any, NamedTuple
 from voxfeed.datasets.columns import identity
 from voxfeed.datasets.wording import printable
 from voxfeed.errors import UsageError
+from voxfeed.formats import paths
 from voxfeed.formats.files import naming_os_errors
-from voxfeed.formats.listing import is_clutter, natural_key
+from voxfeed.formats.listing import Subfolder, is_clutter, natural_key
+from voxfeed.formats.overlap import overlapped
 
 _WILDCARD = re.compile(r"(\*+|\?)")
 _SEPARATOR = re.compile(r"[/\\]" if os.sep == "\\" else "/")
@@ -48,11 +50,27 @@ _ANY_DEPTH: Segment = (Wildcard("**"),)
 
 def list_folder(folder: str) -> list[str]:
     """Sorted by code point, so that names with one prefix are found by bisection."""
+    if paths.is_url(folder):
+        from voxfeed.formats.remote.folders import names_in
+
+        return names_in(folder)
     with naming_os_errors(folder):
         try:
             return sorted(name for name in os.listdir(folder) if not is_clutter(name))
         except (FileNotFoundError, NotADirectoryError):
             return []
+
+
+def is_folder(path: str, lister: Lister = list_folder) -> bool:
+    if not paths.is_url(path):
+        return os.path.isdir(path)
+    folder, _, name = path.rstrip("/").rpartition("/")
+    return folder.endswith("/") or isinstance(_entry(lister(folder + "/"), name), Subfolder)
+
+
+def _entry(names: list[str], name: str) -> str | None:
+    at = bisect.bisect_left(names, name)
+    return names[at] if names[at : at + 1] == [name] else None
 
 
 class Pattern:
@@ -61,9 +79,22 @@ class Pattern:
     def __init__(self, text: str | os.PathLike[str], root: str) -> None:
         if not isinstance(text, str | os.PathLike) or not os.fspath(text):
             raise UsageError(f"{text!r} is not a pattern. Give a path such as 'scans/{{id}}.nii.gz'.")
-        self.text = os.path.expanduser(text)
-        self.root = root
-        self.segments = _parse(self.text)
+        text = os.path.expanduser(text)
+        if paths.is_url(text):
+            scheme, _, rest = text.partition("://")
+            self.root = f"{scheme}://"
+        else:
+            self.root, rest = "" if os.path.isabs(text) and paths.is_url(root) else root, text
+        self._query = ""
+        self.is_web = paths.is_web(self.root)
+        self.is_in_bucket = paths.is_url(self.root) and not self.is_web
+        if self.is_web and "?" in self.root:  # the root's query goes with every path
+            folder, _, query = self.root.removesuffix("/").partition("?")
+            self.root, self._query = folder.rstrip("/") + "/", f"?{query}"
+        if self.is_in_bucket:
+            paths.absolute(self.root + re.sub("[{}]", "", rest))  # refuses credentials before a message can show them
+        self.text = paths.without_secrets(text)
+        self.segments = _parse(rest, self.text, wild=not self.is_web)
         tokens = [token for segment in self.segments for token in segment]
         self._slots = [token for token in tokens if isinstance(token, Field)]
         self._template = os.sep.join("".join(map(_in_template, segment)) for segment in self.segments)
@@ -79,7 +110,7 @@ class Pattern:
     def absolute(self, path: str) -> str:
         if path.startswith(os.sep) or (":" in path and ("://" in path or os.path.isabs(path))):
             return path
-        return self.root + path
+        return self.root + path + self._query
 
     def matches(self, lister: Lister, values: Mapping[str, Any] | None = None) -> Iterator[tuple[Values, str]]:
         """The fields and the path of every match; with `values`, of just those that have them."""
@@ -95,10 +126,12 @@ class Pattern:
 
     def near(self) -> str:
         """For a pattern that matches nothing: where the matching stops, and what lies there."""
-        for depth in reversed(range(len(self.segments))):
+        if self.is_web:
+            return "Check the URL."
+        for depth in reversed(range(self.root.endswith("://"), len(self.segments))):
             start = self._start(self.segments)
             reached = (path for _, path in _Walk(self.segments[:depth], list_folder).matches(start, 0, {}))
-            folder = next(filter(os.path.isdir, reached), None)
+            folder = next(filter(is_folder, reached), None)
             if folder is not None:
                 break
         else:
@@ -107,15 +140,19 @@ class Pattern:
         part = "".join(map(_shown, self.segments[depth]))
         close = difflib.get_close_matches(part, names[:2000], n=3)
         shown = list(dict.fromkeys(close + sorted(names[:2000], key=natural_key)))[:8]
-        marked = [printable(name) + (os.sep if os.path.isdir(os.path.join(folder, name)) else "") for name in shown]
+        marked = [
+            printable(name) + (os.sep if is_folder(os.path.join(folder, name), lambda _: names) else "")
+            for name in shown
+        ]
         more = f" and {len(names) - len(shown):,} more" if len(names) > len(shown) else ""
         holds = f"holds {', '.join(marked)}{more}" if names else "is empty"
         return f"Nothing fits {part!r} in {printable(folder)}, which {holds}."
 
 
-def _parse(text: str) -> list[Segment]:
+def _parse(pattern: str, text: str, wild: bool) -> list[Segment]:
+    """`text` is the pattern as messages show it."""
     try:
-        pieces = list(string.Formatter().parse(text))
+        pieces = list(string.Formatter().parse(pattern))
     except ValueError as error:
         raise UsageError(f"The pattern {text!r} is malformed: {error}. Write a literal brace twice.") from error
     segments: list[list[str | Field | Wildcard]] = [[]]
@@ -124,7 +161,7 @@ def _parse(text: str) -> list[Segment]:
             if position:
                 segments.append([])
             for piece in filter(None, _WILDCARD.split(part)):
-                segments[-1].append(Wildcard(piece) if piece[0] in "*?" else piece)
+                segments[-1].append(Wildcard(piece) if piece[0] == "*" or (wild and piece == "?") else piece)
         if name is not None:
             if not name or conversion:
                 raise UsageError(f"The pattern {text!r} needs a name in each pair of braces: {{id}} or {{id:05d}}.")
@@ -179,11 +216,15 @@ class _Walk:
                 yield from self.matches(inner, depth + 1, found)
         elif depth == len(self.segments) - 1:
             yield from self._step(folder, self.segments[depth], found)
+        elif paths.is_url(folder):  # each folder costs a round trip
+            steps = self._step(folder, self.segments[depth], found, checked=False)
+            for matches in overlapped(lambda step: list(self.matches(step[1] + "/", depth + 1, step[0])), steps):
+                yield from matches
         else:
             for values, path in self._step(folder, self.segments[depth], found):
                 yield from self.matches(path + os.sep, depth + 1, values)
 
-    def _step(self, folder: str, segment: Segment, found: Values) -> Iterator[tuple[Values, str]]:
+    def _step(self, folder: str, segment: Segment, found: Values, checked: bool = True) -> Iterator[tuple[Values, str]]:
         # A field seen in an outer folder is plain text here; ':05d' may spell it otherwise.
         segment = tuple([_known(token, found) for token in segment])
         literal = 0
@@ -191,7 +232,7 @@ class _Walk:
             literal += 1
         prefix = "".join(map(_shown, segment[:literal]))
         if literal == len(segment):
-            if os.path.lexists(folder + prefix or os.sep):
+            if not checked or self._holds(folder, prefix):
                 yield found, folder + prefix
             return
         match, fields = _matcher(segment[literal:])
@@ -200,12 +241,20 @@ class _Walk:
             if matched := match(name[len(prefix) :]):
                 yield (found | dict(zip(fields, matched.groups(), strict=True)) if fields else found), folder + name
 
+    def _holds(self, folder: str, name: str) -> bool:
+        if not paths.is_url(folder):
+            return os.path.lexists(folder + name or os.sep)
+        if paths.is_web(folder) or folder.endswith("://"):
+            return True
+        folder, _, name = (folder + name).rpartition("/")  # a table's value may hold several folders
+        return _entry(self.lister(folder + "/"), name) is not None
+
     def _below(self, folder: str, outer: frozenset[str]) -> Iterator[str]:
         real = os.path.realpath(folder)
         if real not in outer:  # A link back to an outer folder would never end.
             yield folder
             for name in self.lister(folder):
-                if os.path.isdir(folder + name):
+                if isinstance(name, Subfolder) or os.path.isdir(folder + name):
                     yield from self._below(folder + name + os.sep, outer | {real})
 
 

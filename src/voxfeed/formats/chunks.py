@@ -82,6 +82,10 @@ class ChunkCache:
         finally:
             self._done_reading(chunk)
 
+    def is_decoded(self, key: Hashable) -> bool:
+        chunk = self._chunks.get(key)
+        return chunk is not None and chunk.array is not None
+
     def is_held(self, key: Hashable) -> bool:
         chunk = self._chunks.get(key)
         return chunk is not None and chunk.holders > 0

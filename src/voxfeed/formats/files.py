@@ -2,10 +2,14 @@
 
 import contextlib
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, BinaryIO, NamedTuple
 
 from voxfeed.errors import MissingFileError, ReadError
+from voxfeed.formats.paths import is_url
+from voxfeed.memory.sizes import MIB
+
+LONGEST_READ_AHEAD = 4 * MIB  # of a remote file's stream
 
 
 class File(NamedTuple):
@@ -15,8 +19,16 @@ class File(NamedTuple):
     size: int
     modified_ns: int
 
+    @property
+    def is_remote(self) -> bool:
+        return False
+
     @classmethod
     def at(cls, path: str | os.PathLike[str]) -> "File":
+        if is_url(path):
+            from voxfeed.formats.remote import objects, urls
+
+            return objects.file_at(urls.name_of(str(path)))
         path = os.path.abspath(path)
         with naming_os_errors(path):
             status = os.stat(path)
@@ -51,6 +63,9 @@ class File(NamedTuple):
                 raise ReadError(f"{self.path}: the file is truncated. Copy or download it again.")
             view = view[count:]
 
+    def expect(self, stream: BinaryIO, start: int, stop: int) -> None:
+        """Says that this range of a stream is about to be read in parts, so that one request can fetch it."""
+
     def require(self, end: int) -> None:
         """Refuses a header that declares bytes up to `end` when the file is shorter."""
         if end > self.size:
@@ -72,6 +87,10 @@ class File(NamedTuple):
         else:
             return
         raise ReadError(f"{self.path}: the file {change} after it was opened. Restore it, or open it again.")
+
+
+def any_remote(files: Iterable[File]) -> bool:
+    return not {File}.issuperset(map(type, files))  # every open asks this of every file
 
 
 @contextlib.contextmanager

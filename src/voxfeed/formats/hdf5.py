@@ -22,8 +22,9 @@ from voxfeed.errors import MissingFileError, ReadError
 from voxfeed.formats.axes import Axes, value_dtype
 from voxfeed.formats.axis_names import letters_of
 from voxfeed.formats.files import File
-from voxfeed.formats.hdf5_chunks import Chunks, has_plain_type, load_filters
+from voxfeed.formats.hdf5_chunks import Chunks, collector_paused, has_plain_type, load_filters
 from voxfeed.formats.keys import choose_a_key, no_such_key
+from voxfeed.formats.overlap import overlapped
 from voxfeed.formats.packed import PackedArray, Part
 from voxfeed.formats.reader import Header, Options, Reader, Source, naming_errors, require
 from voxfeed.formats.units import chunk_bytes, grouped
@@ -41,11 +42,14 @@ class Hdf5Reader(Reader):
         if source.file is None or not _has_signature(source.file, source.head):
             return None
         with _opened(source.file) as handle:
-            return cls(source.name, source.file, _select(source.name, handle, options.key), options)
+            dataset = _select(source.name, handle, options.key)
+            if source.file.is_remote and dataset.id.fileno != handle.id.fileno:
+                raise _in_other_files(source.name)
+            return cls(source.name, source.file, dataset, options)
 
     def __init__(self, name: str, file: File, dataset: Any, options: Options) -> None:
         self.name = name
-        holder = File.at(dataset.file.filename)  # another file, behind an external link
+        holder = file if file.is_remote else File.at(dataset.file.filename)  # another, behind an external link
         sources = _source_files(name, holder, dataset)
         self.files = tuple(dict.fromkeys((file, holder, *sources)))
         dtype = value_dtype(name, dataset.dtype)
@@ -79,7 +83,8 @@ class Hdf5Reader(Reader):
                     self._data.read(stored, target)
         finally:
             for file in self.files:
-                file.check()
+                if not file.is_remote:  # there each answer is checked
+                    file.check()
 
 
 class _Indirect:
@@ -98,6 +103,8 @@ def _has_signature(file: File, head: bytes) -> bool:
     offsets = [0, *(1 << power for power in range(9, file.size.bit_length()))]
     if any(head.startswith(_SIGNATURE, offset) for offset in offsets):
         return True
+    if file.is_remote:
+        return _SIGNATURE in overlapped(lambda at: file.read(at, len(_SIGNATURE)), offsets)
     with file.open(buffering=0) as stream:
         return any(stream.seek(at) and stream.read(len(_SIGNATURE)) == _SIGNATURE for at in offsets if at >= len(head))
 
@@ -105,6 +112,10 @@ def _has_signature(file: File, head: bytes) -> bool:
 @contextlib.contextmanager
 def _opened(file: File) -> Iterator[Any]:
     h5py = require("h5py", file.path)
+    if file.is_remote:
+        with collector_paused(), file.open() as stream, h5py.File(stream, "r") as handle:
+            yield handle
+        return
     try:
         handle = h5py.File(file.path, "r", locking=False)
     except OSError:  # if this process has the file open already, HDF5 insists on the same locking
@@ -143,8 +154,14 @@ def _images(group: Any) -> list[str]:
     return [path for path, minor in found.values() if not minor] or [path for path, _ in found.values()]
 
 
+def _in_other_files(name: str) -> ReadError:
+    return ReadError(f"{name}: its data is in other files, which are not followed on a server. Open those instead.")
+
+
 def _source_files(name: str, holder: File, dataset: Any) -> list[File]:
     """The files behind a virtual or external dataset. HDF5 would give fill values for one that is missing."""
+    if holder.is_remote and (dataset.is_virtual or dataset.external):
+        raise _in_other_files(name)
     if not dataset.is_virtual:
         return [File.at(path) for path, _, _ in dataset.external or ()]
     files = []

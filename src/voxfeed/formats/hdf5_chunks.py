@@ -1,9 +1,13 @@
 """Chunks of an HDF5 dataset. h5py finds them; they are decoded outside its lock and the GIL, to a bounded size."""
 
 import atexit
+import contextlib
 import functools
+import gc
 import io
 import math
+import threading
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -18,25 +22,45 @@ DEFLATE, SHUFFLE, FLETCHER32, LZF = 1, 2, 3, 32000
 _CHECKSUM_BYTES = 4
 _OPEN_DATASETS = 32
 _METADATA_CACHE_BYTES = 128 * KIB
+_one_remote_call = threading.RLock()
 
 
 class Chunks:
     def __init__(self, file: File, dataset: Any, filters: list[int]) -> None:
         self._file, self._key, self._chunk, self._dtype = file, dataset.name, dataset.chunks, dataset.dtype
         self._filters = filters
+        # Versions of HDF5 differ on whether a chunk's address counts the user block.
+        self._fetches = file.is_remote and not dataset.file.userblock_size
         self._decodes = set(filters) <= {DEFLATE, SHUFFLE, FLETCHER32, LZF} and has_plain_type(dataset)
 
     def read(self, window: Window, out: np.ndarray) -> None:
         """Fills `out`, which may be strided."""
-        dataset = _open_dataset(self._file, self._key)
+        calling = collector_paused if self._file.is_remote else contextlib.nullcontext
+        with calling():
+            dataset = _open_dataset(self._file, self._key)
         for cell in cells(window, self._chunk):
             corner = tuple([s.start - s.start % n for s, n in zip(cell, self._chunk, strict=True)])
-            if chunk := self._stored_chunk(dataset, corner):
+            if self._fetches and self._decodes:
+                chunk = self._fetched_chunk(dataset, corner)
+            else:
+                with calling():
+                    chunk = self._stored_chunk(dataset, corner)
+            if chunk:
                 inside = tuple([slice(s.start - c, s.stop - c) for s, c in zip(cell, corner, strict=True)])
                 out[relative(cell, window)] = self._decode(*chunk)[inside]
             else:
                 load_filters(self._file.path, self._filters)
-                out[relative(cell, window)] = dataset[cell]
+                with calling():
+                    out[relative(cell, window)] = dataset[cell]
+
+    def _fetched_chunk(self, dataset: Any, corner: tuple[int, ...]) -> tuple[int, bytes] | None:
+        """Outside h5py's lock, so that requests overlap."""
+        with collector_paused():
+            place = dataset.id.get_chunk_info_by_coord(corner)
+        if place.byte_offset is None:
+            return None
+        self._file.require(place.byte_offset + place.size)
+        return place.filter_mask, self._file.read(place.byte_offset, place.size)
 
     def _stored_chunk(self, dataset: Any, corner: tuple[int, ...]) -> tuple[int, bytes] | None:
         """None leaves the chunk to h5py, which gives the fill value if it was never written and raises otherwise."""
@@ -87,6 +111,19 @@ def has_plain_type(dataset: Any) -> bool:
     import h5py
 
     return dataset.id.get_type() == h5py.h5t.py_create(dataset.dtype, logical=True)
+
+
+@contextlib.contextmanager
+def collector_paused() -> Iterator[None]:
+    """For h5py calls that may wait for the network. Its thread would wait for h5py's lock to collect h5py's objects."""
+    with _one_remote_call:
+        was_on = gc.isenabled()
+        gc.disable()
+        try:
+            yield
+        finally:
+            if was_on:
+                gc.enable()
 
 
 def load_filters(name: str, filters: list[int]) -> None:

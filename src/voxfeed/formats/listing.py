@@ -5,9 +5,14 @@ import re
 from collections.abc import Iterable
 
 from voxfeed.formats.files import naming_os_errors
+from voxfeed.formats.paths import is_url
 
 _NUMBER = re.compile(r"([0-9]+)")
 _CLUTTER = {"thumbs.db", "ehthumbs.db", "desktop.ini", "__macosx", "__pycache__", "@eadir", "$recycle.bin", "icon\r"}
+
+
+class Subfolder(str):
+    """The name of a folder, in the listing of a bucket."""
 
 
 def natural_key(text: str) -> tuple:
@@ -24,9 +29,27 @@ def is_clutter(name: str) -> bool:
 
 def visible_files(folder: str) -> tuple[str, ...]:
     """The paths of a folder's own files in natural order. A broken link is kept, so that it is reported."""
+    if is_url(folder):
+        return _in_bucket(folder, folders=False)
     with naming_os_errors(folder), os.scandir(folder) as entries:
         found = [entry for entry in entries if not is_clutter(entry.name) and not entry.is_dir()]
     return tuple([entry.path for entry in sorted(found, key=lambda entry: natural_key(entry.name))])
+
+
+def visible_folders(folder: str) -> tuple[str, ...]:
+    """The paths of the folders in a folder, in natural order."""
+    if is_url(folder):
+        return _in_bucket(folder, folders=True)
+    with naming_os_errors(folder), os.scandir(folder) as entries:
+        found = [entry.path for entry in entries if entry.is_dir() and not is_clutter(entry.name)]
+    return tuple(sorted(found, key=natural_key))
+
+
+def _in_bucket(folder: str, folders: bool) -> tuple[str, ...]:
+    from voxfeed.formats.remote.folders import names_in
+
+    names = [name for name in names_in(folder) if isinstance(name, Subfolder) == folders]
+    return tuple([f"{folder}/{name}" for name in sorted(names, key=natural_key)])
 
 
 def some_names(paths: Iterable[str], most: int = 4) -> str:

@@ -12,6 +12,7 @@ from voxfeed.formats.axes import Axes
 from voxfeed.formats.block import BlockReader, Deflated
 from voxfeed.formats.files import File
 from voxfeed.formats.inflate import GZIP_MAGIC, inflate_head
+from voxfeed.formats.paths import is_file, split_mark
 from voxfeed.formats.reader import Options, Reader, Source
 from voxfeed.formats.saved_geometry import PLANAR_MARK
 
@@ -24,7 +25,7 @@ _MOST_PADDING = 512
 def open_nifti(source: Source, options: Options) -> Reader | None:
     if not (file := source.file):
         return None
-    described_in = (file.path.lower().endswith((".img", ".img.gz")) and _partner(file, "hdr")) or file
+    described_in = (_name(file).lower().endswith((".img", ".img.gz")) and _partner(file, "hdr")) or file
     head = source.head if described_in is file else described_in.read(0, _SIZE_2)
     if gzipped := head.startswith(GZIP_MAGIC):
         head = inflate_head(described_in, 0, _SIZE_2)
@@ -37,7 +38,7 @@ def open_nifti(source: Source, options: Options) -> Reader | None:
     else:
         file = _data_of_pair(file) if described_in is file else file
         raw_size = offset + math.prod(axes.shape) * stored.itemsize
-        gzipped = file.read(0, 2) == GZIP_MAGIC and (file.path.lower().endswith(".gz") or file.size < raw_size)
+        gzipped = file.read(0, 2) == GZIP_MAGIC and (_name(file).lower().endswith(".gz") or file.size < raw_size)
     if offset < 0:
         raise ReadError(f"{described_in.path}: the header is damaged: its data starts at byte {offset}.")
     reader = BlockReader(
@@ -61,7 +62,7 @@ def _parsed(file: File, head: bytes) -> Any:
     if len(head) < size:
         raise ReadError(f"{file.path}: the file is truncated within its header. Copy or download it again.")
     magic = head[344:348] if size == _SIZE_1 else head[4:8]
-    if magic[:2] not in (b"n+", b"ni") and (size == _SIZE_2 or not _PAIR_SUFFIX.search(file.path)):
+    if magic[:2] not in (b"n+", b"ni") and (size == _SIZE_2 or not _PAIR_SUFFIX.search(_name(file))):
         return None  # Analyze has no mark of its own, and four bytes alone prove little
     from nibabel import nifti1, nifti2, spm2analyze
 
@@ -75,17 +76,22 @@ def _parsed(file: File, head: bytes) -> Any:
     return kinds.get(magic, spm2analyze.Spm2AnalyzeHeader)(head[:size], byte_order)
 
 
+def _name(file: File) -> str:
+    return split_mark(file.path)[0]
+
+
 def _partner(file: File, suffix: str) -> File | None:
-    stem = _PAIR_SUFFIX.sub("", file.path)
-    endings = ["", ".gz", ".GZ"][:: -1 if file.path.lower().endswith(".gz") else 1]
-    names = [f"{stem}.{case}{ending}" for ending in endings for case in (suffix, suffix.upper())]
-    return next((File.at(name) for name in names if os.path.isfile(name)), None)
+    path, mark = split_mark(file.path)
+    stem = _PAIR_SUFFIX.sub("", path)
+    endings = ["", ".gz", ".GZ"][:: -1 if path.lower().endswith(".gz") else 1]
+    names = [f"{stem}.{case}{ending}{mark}" for ending in endings for case in (suffix, suffix.upper())]
+    return next((File.at(name) for name in names if is_file(name)), None)
 
 
 def _data_of_pair(header_file: File) -> File:
     if file := _partner(header_file, "img"):
         return file
-    expected = _PAIR_SUFFIX.sub("", os.path.basename(header_file.path)) + ".img"
+    expected = _PAIR_SUFFIX.sub("", os.path.basename(_name(header_file))) + ".img"
     raise MissingFileError(f"{header_file.path}: its voxels belong in {expected}, which is missing. Put it beside it.")
 
 

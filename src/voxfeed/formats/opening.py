@@ -20,7 +20,7 @@ from voxfeed.formats.parquet import ParquetReader
 from voxfeed.formats.picture import PictureReader
 from voxfeed.formats.png import PngReader
 from voxfeed.formats.reader import Header, Options, Reader, Source, naming_errors
-from voxfeed.formats.sources import is_path, listed_source, source_at, unreadable
+from voxfeed.formats.sources import asking_once, is_path, listed_source, source_at, unreadable
 from voxfeed.formats.stack import Recognise, open_stack
 from voxfeed.formats.tiff import TiffReader
 from voxfeed.formats.zarr import ZarrReader
@@ -61,6 +61,11 @@ def open_reader(source: Any, options: Options) -> Reader:
     _check(options)
     if not is_path(source) and not isinstance(source, list | tuple):
         return with_channels(_open_array(source, options), options.channels)
+    with asking_once(source):
+        return _open_files(source, options)
+
+
+def _open_files(source: Any, options: Options) -> Reader:
     found = source_at(source) if is_path(source) else listed_source(source)
     reader = _recognise(found, options)
     if reader is None and not found.file:

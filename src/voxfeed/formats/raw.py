@@ -13,7 +13,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from voxfeed import kernels
-from voxfeed.formats.files import File
+from voxfeed.formats.files import File, any_remote
 from voxfeed.formats.windows import Shape, Window, size_of
 from voxfeed.memory.sizes import KIB
 
@@ -109,7 +109,7 @@ class _FileTable:
     """Files, in the form that the kernel takes."""
 
     def __init__(self, files: tuple[File, ...]) -> None:
-        self._files = files
+        self._files, self._is_remote = files, any_remote(files)
         self._way = _QuickerWay()
         paths = [os.fsencode(file.path) + b"\0" for file in files]
         starts = itertools.accumulate(map(len, paths), initial=0)
@@ -120,7 +120,14 @@ class _FileTable:
         return _FileTable, (self._files,)
 
     def read_rows(self, plane_files: np.ndarray, offsets: np.ndarray, stride: int, out: np.ndarray) -> None:
-        if kernels.pread.AVAILABLE:
+        if self._is_remote:
+            from voxfeed.formats.remote.rows import read_rows
+
+            files = [self._files[number] for number in plane_files]
+            if all(file.is_remote for file in files):
+                read_rows(files, offsets.tolist(), stride, out)
+                return
+        elif kernels.pread.AVAILABLE:
             band_bytes = RAW_SCRATCH if stride - out.shape[2] <= _SMALL_GAP else 0
             for mapped in (True, False) if self._way.is_mapped(stride, out.shape) else (False,):
                 started = time.perf_counter()

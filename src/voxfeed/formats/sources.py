@@ -1,20 +1,21 @@
 """From what the user typed to a Source, and why a Source holds no image."""
 
+import contextlib
 import glob
 import os
-import re
 import stat
 from collections.abc import Sequence
 from typing import Any
 
 from voxfeed.errors import MissingFileError, ReadError, UsageError
 from voxfeed.formats.files import File, naming_os_errors
-from voxfeed.formats.listing import is_clutter, natural_key, some_names, visible_files
+from voxfeed.formats.listing import is_clutter, natural_key, some_names, visible_files, visible_folders
+from voxfeed.formats.paths import absolute, is_url
 from voxfeed.formats.reader import Source
+from voxfeed.formats.zarr_tree import is_store
 from voxfeed.memory.sizes import KIB
 
 _HEAD_BYTES = 4 * KIB
-_URL = re.compile(r"[A-Za-z][A-Za-z0-9+.-]+://")
 _UNPACK = "Unpack it first."
 _NOT_IMAGES = {
     b"version https://git-lfs": "is a Git LFS pointer, not the image itself. Run: git lfs pull",
@@ -32,20 +33,33 @@ def is_path(value: Any) -> bool:
     return isinstance(value, str | bytes | os.PathLike)
 
 
+def asking_once(typed: Any) -> contextlib.AbstractContextManager:
+    """The block in which to open a source, so that a server is not asked the same thing by each reader."""
+    if is_url(typed[0] if typed and isinstance(typed, list | tuple) else typed):
+        from voxfeed.formats.remote import objects
+
+        return objects.opening()
+    return contextlib.nullcontext()
+
+
 def source_at(typed: Any) -> Source:
     """A file, a folder or a glob. A path that exists is never taken for a glob."""
-    path = _local_path(typed)
+    path = _path(typed)
+    if is_url(path):
+        from voxfeed.formats.remote import folders
+
+        return folders.source_at(path)
     if not os.path.lexists(path) and glob.has_magic(path):
         return _matches_of(path)
     if os.path.isdir(path):
         folder = os.path.abspath(path)
-        return Source(folder, folder=folder, paths=visible_files(folder))
+        return Source(folder, folder=folder, paths=() if is_store(folder) else visible_files(folder))
     return file_source(path)
 
 
 def file_source(path: str) -> Source:
     file = File.at(path)
-    if not file.size:
+    if not file.size and not file.is_remote:
         with naming_os_errors(file.path):
             regular = stat.S_ISREG(os.stat(file.path).st_mode)
         if not regular:
@@ -62,19 +76,17 @@ def listed_source(items: Sequence[Any]) -> Source:
                 f"A list given to vf.open must hold paths of slice files, not {type(item).__name__}. "
                 "Join arrays with np.stack, and Volumes with vf.concat."
             )
-    paths = tuple([os.path.abspath(_local_path(item)) for item in items])
+    paths = tuple([absolute(_path(item)) for item in items])
     if len(paths) == 1 and os.path.isdir(paths[0]):
         return source_at(paths[0])
     return Source(f"{os.path.dirname(paths[0])} ({some_names(paths, 2)})", paths=paths, listed=True)
 
 
-def _local_path(typed: Any) -> str:
+def _path(typed: Any) -> str:
     path = os.fsdecode(typed)
     if not path or "\0" in path:
         raise UsageError(f"{path!r} is not a path. Give a file, a folder or a glob.")
-    if _URL.match(path):
-        raise ReadError(f"{path}: URLs are not supported. Download the data, or mount its store, and open that path.")
-    return os.path.expanduser(path)
+    return absolute(path) if is_url(path) else os.path.expanduser(path)
 
 
 def _matches_of(pattern: str) -> Source:
@@ -115,7 +127,6 @@ def _why_no_image(source: Source) -> str:
         )
     if source.paths:
         return f"holds no image of a known format, only {some_names(source.paths)}. Check the path."
-    inner = sorted((name for name in os.listdir(source.folder) if not is_clutter(name)), key=natural_key)
-    if inner:
+    if source.folder and (inner := visible_folders(source.folder)):
         return f"holds no image, only folders ({some_names(inner)}). Open one of them, or use vf.from_files."
     return "the folder is empty. Check the path."

@@ -10,11 +10,14 @@ from collections.abc import Callable
 import numpy as np
 
 from voxfeed.errors import ReadError
+from voxfeed.formats.files import any_remote
 from voxfeed.formats.listing import natural_key, some_names
 from voxfeed.formats.numbering import check_numbering, name_pattern
+from voxfeed.formats.overlap import overlapped
+from voxfeed.formats.paths import is_url
 from voxfeed.formats.planes import PlanesReader
 from voxfeed.formats.reader import Header, Options, Reader, Source
-from voxfeed.formats.sources import file_source, unreadable
+from voxfeed.formats.sources import asking_once, file_source, unreadable
 from voxfeed.formats.windows import Window, cells, size_of, whole
 
 Recognise = Callable[[Source, Options], Reader | None]
@@ -75,11 +78,20 @@ def _images(source: Source, paths: list[str], options: Options, recognise: Recog
     found: list[tuple[str, Reader]] = []
     unknown: list[str] = []
     partners: set[str] = set()
+
+    def opened(path: str) -> Reader | None:
+        # A glob or a list picks files, so none of them may bring in the rest of its set.
+        return recognise(dataclasses.replace(file_source(path), listed=not source.folder), options)
+
+    def opened_apart(path: str) -> Reader | None:
+        with asking_once(path):
+            return opened(path)
+
+    ahead = dict(zip(paths, overlapped(opened_apart, paths), strict=True)) if paths and is_url(paths[0]) else {}
     for path in paths:
         if path in partners:
             continue
-        # A glob or a list picks files, so none of them may bring in the rest of its set.
-        reader = recognise(dataclasses.replace(file_source(path), listed=not source.folder), options)
+        reader = ahead[path] if ahead else opened(path)
         if reader is None:
             unknown.append(path)
         else:
@@ -122,6 +134,7 @@ class StackReader(Reader):
     def __init__(self, name: str, header: Header, slices: list[Reader]) -> None:
         self.name, self._slices = name, slices
         self.files = tuple(dict.fromkeys(file for reader in slices for file in reader.files))
+        self._is_remote = any_remote(self.files)
         units = {reader.header.unit for reader in slices if reader.header.unit}
         scratch = max(reader.header.scratch for reader in slices)
         if len(units) > 1:
@@ -131,16 +144,26 @@ class StackReader(Reader):
 
     def fill(self, window: Window, out: np.ndarray) -> None:
         channels, depth, *area = window
-        for z, reader in enumerate(self._slices[depth]):
-            unit, target = reader.header.unit, out[:, z : z + 1]
-            if unit and unit != self.header.unit:
-                for part in cells(whole(target.shape), unit):
-                    decoded = np.empty(size_of(part), out.dtype)
-                    reader.fill(part, decoded)
-                    target[part] = decoded
-                    del decoded
-            elif target.flags.c_contiguous:
-                reader.fill((channels, slice(0, 1), *area), target)
-            else:
-                for at, channel in enumerate(range(channels.start, channels.stop)):
-                    reader.fill((slice(channel, channel + 1), slice(0, 1), *area), target[at : at + 1])
+
+        def fill_slice(z: int) -> None:
+            self._fill_slice(self._slices[depth.start + z], channels, area, out[:, z : z + 1])
+
+        if self._is_remote:
+            overlapped(fill_slice, range(out.shape[1]))
+        else:
+            for z in range(out.shape[1]):
+                fill_slice(z)
+
+    def _fill_slice(self, reader: Reader, channels: slice, area: list[slice], out: np.ndarray) -> None:
+        unit = reader.header.unit
+        if unit and unit != self.header.unit:
+            for part in cells(whole(out.shape), unit):
+                decoded = np.empty(size_of(part), out.dtype)
+                reader.fill(part, decoded)
+                out[part] = decoded
+                del decoded
+        elif out.flags.c_contiguous:
+            reader.fill((channels, slice(0, 1), *area), out)
+        else:
+            for at, channel in enumerate(range(channels.start, channels.stop)):
+                reader.fill((slice(channel, channel + 1), slice(0, 1), *area), out[at : at + 1])

@@ -1,4 +1,4 @@
-"""Every use of tensorstore: how stores are addressed, a bounded set of open arrays, and the guard against forks.
+"""The way in to tensorstore: how stores are addressed, a bounded set of open arrays, and the guard against forks.
 
 tensorstore aborts a child that uses it after a fork of a process in which its threads have started. Describing an
 array starts none, so a process that has only opened stores can still fork.
@@ -7,13 +7,16 @@ array starts none, so a process that has only opened stores can still fork.
 import functools
 import os
 from types import ModuleType
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from voxfeed.errors import ReadError
 from voxfeed.formats.files import File
 from voxfeed.formats.reader import require
+
+if TYPE_CHECKING:
+    from voxfeed.formats.remote.stores import RemoteArray
 
 _OPEN_ARRAYS = 256
 _started_in: int | None = None
@@ -27,19 +30,25 @@ class ArrayAt(NamedTuple):
     metadata: File
 
 
-def kvstore(location: str) -> dict[str, Any]:
-    """The spec of the key-value store at a location."""
-    return {"driver": "file", "path": os.path.join(location, "")}
-
-
-def describe(name: str, array: ArrayAt, metadata: dict[str, Any]) -> Any:
+def describe(name: str, metadata: dict[str, Any]) -> Any:
     """A `tensorstore.Spec` with the shape, dtype and chunk layout."""
-    return require("tensorstore", name).Spec(_spec(array.location, array.version) | {"metadata": metadata})
+    return require("tensorstore", name).Spec(_spec(os.sep, metadata.get("zarr_format", 2)) | {"metadata": metadata})
 
 
-def read_into(name: str, array: ArrayAt, window: tuple[slice, ...], out: np.ndarray) -> None:
+def array_at(name: str, location: str, metadata: dict[str, Any], file: File) -> "ArrayAt | RemoteArray":
+    if file.is_remote:
+        from voxfeed.formats.remote.stores import RemoteArray
+
+        return RemoteArray(name, location, metadata, file)
+    return ArrayAt(location, metadata.get("zarr_format", 2), file)
+
+
+def read_into(name: str, array: "ArrayAt | RemoteArray", window: tuple[slice, ...], out: np.ndarray) -> None:
     """Decodes straight into `out`, which may be strided."""
     tensorstore = _started(name)
+    if not isinstance(array, ArrayAt):
+        array.read_into(tensorstore, window, out)
+        return
     part = _open(tensorstore, array)[window].translate_to[0]
     target = out.view(bool) if part.dtype.name == "bool" else out
     tensorstore.array(target, context=_context(tensorstore), copy=False, write=True).write(part).result()
@@ -54,7 +63,10 @@ def create(name: str, location: str, metadata: dict[str, Any]) -> Any:
 
 
 def _spec(location: str, version: int) -> dict[str, Any]:
-    return {"driver": "zarr3" if version == 3 else "zarr", "kvstore": kvstore(location)}
+    return {
+        "driver": "zarr3" if version == 3 else "zarr",
+        "kvstore": {"driver": "file", "path": os.path.join(location, "")},
+    }
 
 
 def _started(name: str) -> ModuleType:

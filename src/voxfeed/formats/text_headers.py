@@ -8,6 +8,7 @@ from typing import BinaryIO
 import numpy as np
 
 from voxfeed.errors import MissingFileError, ReadError
+from voxfeed.formats import paths
 from voxfeed.formats.files import File
 from voxfeed.memory.sizes import MIB
 
@@ -37,10 +38,12 @@ def data_files(header: File, value: str, following: Iterable[str]) -> list[File]
 
 def _data_file(header: File, name: str) -> File:
     path = os.path.join(os.path.dirname(header.path), name)
-    if not os.path.exists(path):
+    if header.is_remote:
+        path = paths.join(header.path, f"../{name}")
+    elif not os.path.exists(path):
         # The header may be a link, as in a folder of links to the chosen cases.
         path = os.path.join(os.path.dirname(os.path.realpath(header.path)), name)
-    if not os.path.isfile(path):
+    if not paths.is_file(path):
         raise MissingFileError(
             f"{header.path}: its data file {name!r} is missing. Put it beside the header, or correct the name there."
         )

@@ -36,8 +36,8 @@ class ZarrReader(Reader):
         node = image.array
         self.name = name
         self.files = node.files + (image.group.files if image.group else ())
-        self._array = tensorstores.ArrayAt(node.location, node.metadata.get("zarr_format", 2), node.files[0])
-        spec = _describe(name, self._array, node)
+        self._array = tensorstores.array_at(name, node.location, node.metadata, node.files[0])
+        spec = _describe(name, node)
         dtype = value_dtype(name, spec.dtype.numpy_dtype)
         self._axes = axes = Axes(name, spec.shape, options.axes or _letters(image, spec.rank))
 
@@ -62,12 +62,13 @@ class ZarrReader(Reader):
                     tensorstores.read_into(self.name, self._array, stored, target)
         finally:
             for file in self.files:  # a store that is gone would read as fill values
-                file.check()
+                if not file.is_remote:  # there the look overlaps the read
+                    file.check()
 
 
-def _describe(name: str, array: tensorstores.ArrayAt, node: Node) -> Any:
+def _describe(name: str, node: Node) -> Any:
     try:
-        return tensorstores.describe(name, array, node.metadata)
+        return tensorstores.describe(name, node.metadata)
     except ValueError as error:
         cause = str(error).partition(" [source locations")[0]
         raise ReadError(

@@ -6,13 +6,17 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from voxfeed.errors import ReadError
+from voxfeed.formats import paths
 from voxfeed.formats.files import File
 from voxfeed.formats.keys import choose_a_key, no_such_key
+from voxfeed.formats.listing import visible_folders
+from voxfeed.formats.overlap import overlapped
 from voxfeed.memory.sizes import MIB
 
 _LONGEST_METADATA = 64 * MIB
 _DEEPEST_SEARCH = 6
 _MOST_LISTED = 50
+_DESCRIPTIONS = ("zarr.json", ".zarray", ".zgroup")
 
 
 class Node(NamedTuple):
@@ -35,8 +39,8 @@ class Node(NamedTuple):
         return found[0] if found and isinstance(found, list) and not self.is_array else {}
 
     def child(self, path: str) -> "Node | None":
-        location = os.path.normpath(os.path.join(self.location, path.strip("/")))
-        return node_at(location) if location.startswith(os.path.join(self.location, "")) else None
+        location = paths.join(self.location, path.strip("/"))
+        return None if _relative(location, self.location).split("/")[0] in (".", "..") else node_at(location)
 
 
 class Image(NamedTuple):
@@ -47,16 +51,25 @@ class Image(NamedTuple):
     level: int = 0
 
 
-def node_at(location: str) -> Node | None:
-    def found(*names: str) -> list[File]:
-        return [File.at(path) for name in names if os.path.isfile(path := os.path.join(location, name))]
+def is_store(location: str) -> bool:
+    return bool(_found(location, *_DESCRIPTIONS))
 
-    if not (files := found("zarr.json", ".zarray", ".zgroup")[:1]):
+
+def node_at(location: str) -> Node | None:
+    if not (files := _found(location, *_DESCRIPTIONS)[:1]):
         return None
     metadata = _load(files[0])
     if metadata.get("zarr_format") == 3:
         return Node(location, metadata, metadata.get("attributes") or {}, tuple(files))
-    files += found(".zattrs")
+    files += _found(location, ".zattrs")
+    if len(files) == 1 and files[0].is_remote:
+        from voxfeed.formats.remote.objects import is_denied
+
+        # A denial stands for "not there" only on a server that says it of all that is not there.
+        if is_denied(attributes := paths.join(location, ".zattrs")) and not is_denied(
+            paths.join(location, "zarr.json")
+        ):
+            files.append(File.at(attributes))
     return Node(location, metadata, _load(files[1]) if files[1:] else {}, tuple(files))
 
 
@@ -76,10 +89,21 @@ def find_image(name: str, root: Node, key: str | int | None, level: int) -> Imag
     return Image(array, node, level)
 
 
+def _found(location: str, *names: str) -> list[File]:
+    def found(name: str) -> File | None:
+        return File.at(path) if paths.is_file(path := paths.join(location, name)) else None
+
+    return list(filter(None, overlapped(found, names) if paths.is_url(location) else map(found, names)))
+
+
+def _relative(location: str, root: str) -> str:
+    return os.path.relpath(paths.split_mark(location)[0], paths.split_mark(root)[0]).replace(os.sep, "/")
+
+
 def _select(name: str, root: Node, key: str | int | None) -> Node:
     node = root if key is None else root.child(str(key)) or root.child(f"labels/{key}")
     if node is None:
-        raise no_such_key(name, key, _listing(root, root))
+        raise no_such_key(name, key, [] if paths.is_web(root.location) else _listing(root, root))
     if node.is_array or node.multiscale:
         return node
     images = [path for path in _listing(root, node) if "/labels/" not in path] or _listing(root, node)
@@ -90,13 +114,13 @@ def _select(name: str, root: Node, key: str | int | None) -> Node:
 
 def _listing(root: Node, node: Node) -> list[str]:
     images = zip(range(_MOST_LISTED), _images_under(node, _DEEPEST_SEARCH), strict=False)
-    return [os.path.relpath(image.location, root.location).replace(os.sep, "/") for _, image in images]
+    return [_relative(image.location, root.location) for _, image in images]
 
 
 def _images_under(group: Node, depth: int) -> Iterator[Node]:
     if group.is_array or not depth:
         return
-    for entry in ["labels"] if group.multiscale else sorted(os.listdir(group.location)):
+    for entry in ["labels"] if group.multiscale else sorted(map(os.path.basename, visible_folders(group.location))):
         if child := group.child(entry):
             if child.multiscale or len(child.metadata.get("shape", ())) >= 2:
                 yield child
@@ -107,10 +131,10 @@ def _with_parent(array: Node) -> Image:
     """A level that was opened by its own path still has the axes and the scale that its image gives it."""
     location = array.location
     for _ in range(2):
-        location = os.path.dirname(location)
+        location = paths.join(location, "..")
         group = node_at(location)
         for level, dataset in enumerate(group.multiscale.get("datasets", ()) if group else ()):
-            if os.path.normpath(os.path.join(location, dataset["path"])) == array.location:
+            if paths.join(location, dataset["path"]) == array.location:
                 return Image(array, group, level)
     return Image(array)
 

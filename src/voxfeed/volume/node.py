@@ -91,7 +91,7 @@ class Source(Node):
         return unit_bytes(self.reader) + self.reader.header.scratch if self.grain else 0
 
     def scratch(self, size: Shape, tile_bytes: int) -> int:
-        staged = min(math.prod(size) * self.dtype.itemsize, staging_bytes(tile_bytes))
+        staged = min(math.prod(size) * self.dtype.itemsize, self._staging_bytes(tile_bytes))
         if self.grain:
             return staged
         return staged + max(self.reader.header.scratch, RAW_SCRATCH if self.reader.files else 0)
@@ -99,15 +99,20 @@ class Source(Node):
     def fill(self, window: Window, out: np.ndarray, work: Workspace) -> None:
         if out.dtype == self.dtype and self.grain:
             for part in cells(window, self.grain):
-                starts = [s.start - s.start % n for s, n in zip(part, self.grain, strict=True)]
-                unit = tuple([slice(a, min(a + n, b)) for a, n, b in zip(starts, self.grain, self.shape, strict=True)])
+                unit = self._unit_of(part, self.grain)
                 work.read_unit(self.unit_key(unit), self.reader, unit, part, out[relative(part, window)])
         elif out.dtype == self.dtype and out.flags.c_contiguous:
             with naming_errors(self.reader.name):
                 self.reader.fill(window, out)
         else:
-            for tile in tiles(window, staging_bytes(work.tile_bytes) // self.dtype.itemsize, self.grain):
+            for tile in tiles(window, self._staging_bytes(work.tile_bytes) // self.dtype.itemsize, self.grain):
                 out[relative(tile, window)] = self.fetch(tile, work)
+
+    def _unit_of(self, part: Window, grain: Shape) -> Window:
+        starts = [s.start - s.start % n for s, n in zip(part, grain, strict=True)]
+        return tuple([slice(a, min(a + n, b)) for a, n, b in zip(starts, grain, self.shape, strict=True)])
+
+    _staging_bytes = staticmethod(staging_bytes)
 
 
 class Concat(Node):

@@ -10,12 +10,15 @@ from typing import Any
 import numpy as np
 
 from voxfeed.errors import ReadError, UsageError
+from voxfeed.formats.files import any_remote
 from voxfeed.formats.opening import open_reader
+from voxfeed.formats.paths import absolute
 from voxfeed.formats.reader import Options, Reader
 from voxfeed.memory.memo import Memo
 from voxfeed.memory.sizes import MIB
 from voxfeed.volume.grids import common_grid
 from voxfeed.volume.node import Concat, Source
+from voxfeed.volume.remote_source import RemoteSource
 from voxfeed.volume.volume import Volume
 from voxfeed.volume.workspace import common_cache
 
@@ -35,7 +38,7 @@ def open(
     affine: Any = None,
     allow_uneven: bool = False,
 ) -> Volume:
-    """Opens a file, a folder, a glob, a list of slice files or an array, reading only headers.
+    """Opens a file, a folder, a glob, a list of slice files, a URL or an array, reading only headers.
 
     label_map: values are classes, so geometry takes the nearest voxel and intensity steps leave them alone.
     series, key, level: pick one of several series, datasets or pyramid levels.
@@ -63,7 +66,8 @@ def from_reader(reader: Reader, key: Hashable, label_map: bool) -> Volume:
     if header.unit:
         common_cache.forget_with(reader, key)
     spacing = tuple(float(step) for step in header.spacing)
-    return Volume(Source(reader, key), reader.name, header.planar, spacing, header.affine, header.meta, label_map, key)
+    node = (RemoteSource if any_remote(reader.files) else Source)(reader, key)
+    return Volume(node, reader.name, header.planar, spacing, header.affine, header.meta, label_map, key)
 
 
 def open_remembered(source: Any, **options: Any) -> Volume:
@@ -71,10 +75,10 @@ def open_remembered(source: Any, **options: Any) -> Volume:
     paths = source if isinstance(source, tuple | list) else (source,)
     if not all(isinstance(path, str | os.PathLike) for path in paths):
         return open(source, **options)
-    absolute = tuple(os.path.abspath(path) for path in paths)
+    names = tuple(map(absolute, paths))
     # A folder's time changes when a file is added or removed.
-    folders = {path if os.path.isdir(path) else os.path.dirname(path) for path in absolute[:1]}
-    key = (absolute, paths is source, repr(sorted(options.items())), *map(_modified, folders))
+    folders = {path if os.path.isdir(path) else os.path.dirname(path) for path in names[:1]}
+    key = (names, paths is source, repr(sorted(options.items())), *map(_modified, folders))
     volume = _opened.get(key)
     if volume is None or not _is_unchanged(volume):
         volume = open(source, **options)

@@ -6,8 +6,10 @@ import re
 from collections.abc import Iterator, Sequence
 
 from voxfeed.formats.dicom.elements import looks_like_dicom
-from voxfeed.formats.files import File, naming_os_errors
-from voxfeed.formats.listing import is_clutter, natural_key, visible_files
+from voxfeed.formats.files import File
+from voxfeed.formats.listing import visible_files, visible_folders
+from voxfeed.formats.overlap import overlapped
+from voxfeed.formats.paths import is_url
 from voxfeed.formats.reader import Source
 
 DICOM_SUFFIXES = (".dcm", ".dicom", ".ima")
@@ -40,6 +42,8 @@ def name_pattern(path: str) -> str:
 
 
 def _holds_dicom(paths: Sequence[str]) -> bool:
+    if paths and is_url(paths[0]):
+        return any(overlapped(lambda url: looks_like_dicom(File.at(url).read(0, 1024)), set(_examples(paths))))
     return any(_is_dicom(path) for path in _examples(paths))
 
 
@@ -61,9 +65,7 @@ def _is_dicom(path: str) -> bool:
 
 
 def _nested_files(folder: str, seen: set[str]) -> Iterator[tuple[str, ...]]:
-    with naming_os_errors(folder), os.scandir(folder) as entries:
-        folders = [entry.path for entry in entries if entry.is_dir() and not is_clutter(entry.name)]
-    for inner in sorted(folders, key=natural_key):
+    for inner in visible_folders(folder):
         if (real := os.path.realpath(inner)) not in seen:  # links may form a loop
             seen.add(real)
             yield visible_files(inner)
@@ -71,6 +73,8 @@ def _nested_files(folder: str, seen: set[str]) -> Iterator[tuple[str, ...]]:
 
 
 def _as_they_are(paths: list[str]) -> tuple[File, ...]:
+    if is_url(paths[0]):
+        return tuple(overlapped(File.at, paths))
     try:  # a warm open is little more than this loop, and File.at takes three times as long
         return tuple([File(path, (status := os.stat(path)).st_size, status.st_mtime_ns) for path in paths])
     except OSError:

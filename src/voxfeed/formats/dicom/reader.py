@@ -19,6 +19,7 @@ from voxfeed.formats.dicom.index import Index
 from voxfeed.formats.files import File
 from voxfeed.formats.inflate import INFLATE_SCRATCH
 from voxfeed.formats.listing import some_names
+from voxfeed.formats.overlap import overlapped
 from voxfeed.formats.raw import RAW_SCRATCH, RawPlanes
 from voxfeed.formats.reader import Header, Options, Reader, Source, naming_errors
 from voxfeed.formats.windows import Shape, Window, relative, tiles, whole
@@ -174,7 +175,8 @@ def _stack_of(source: Source, options: Options, files: tuple[File, ...]) -> Stac
     if known := index.load(*question):
         return Stack(*known)
     parsed = index.load("headers")
-    images = list(map(Image.from_json, parsed) if parsed else map(read_image, files))
+    for_each = overlapped if files[0].is_remote else map
+    images = list(map(Image.from_json, parsed) if parsed else for_each(read_image, files))
     stack = None
     try:
         stack = arrange(Choice(source, options, files, images))

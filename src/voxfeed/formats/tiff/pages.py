@@ -84,10 +84,17 @@ class CodedPages:
     def _read_page(self, page: _Page, stream: Any, window: Window, out: np.ndarray) -> None:
         segment = (1, *page.segment)
         grid = [math.ceil(n / step) for n, step in zip(self._shape, segment, strict=False)]
+        parts = {}
         for part in cells(window[:4], segment):
             index = 0
             for span, step, count in zip(part, segment, grid, strict=True):
                 index = index * count + span.start // step
+            parts[index] = part
+        if page.file.is_remote:
+            starts, sizes = page.offsets[list(parts)], page.sizes[list(parts)]
+            if 0 < (starts + sizes).max() - starts.min() <= sizes.sum() * 1.1:
+                page.file.expect(stream, int(starts.min()), int((starts + sizes).max()))
+        for index, part in parts.items():
             target = out[relative(part, window[:4])]
             if not page.offsets[index] or not page.sizes[index]:
                 target[...] = page.empty

@@ -134,7 +134,9 @@ def _files_of(choice: Choice, level: Level) -> list[File]:
     files = []
     for page in level.pages:
         path = page.parent.filehandle.path
-        if path not in known:
+        if choice.file.is_remote:
+            known[path] = choice.file
+        elif path not in known:
             beside = os.path.join(folder, os.path.basename(path))
             same = os.path.exists(beside) and os.path.samefile(beside, path)
             known[path] = choice.file if os.path.samefile(path, choice.file.path) else File.at(beside if same else path)

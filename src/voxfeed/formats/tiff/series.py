@@ -56,8 +56,9 @@ class Image(NamedTuple):
 @contextlib.contextmanager
 def chosen_image(choice: Choice) -> Iterator[Image]:
     with naming_errors(choice.file.path), contextlib.ExitStack() as stack:
-        tiff = _parse(stack, choice.file, _multifile=not choice.alone)
-        if not choice.alone and (described_in := ome.metadata_file(tiff)):
+        follows_set = not choice.alone and not choice.file.is_remote  # tifffile looks for the others on disk
+        tiff = _parse(stack, choice.file, _multifile=follows_set)
+        if follows_set and (described_in := ome.metadata_file(tiff)):
             source = file_source(described_in)
             assert source.file
             if source.head.startswith(SIGNATURES):
@@ -209,7 +210,7 @@ def _level(choice: Choice, tiff: Any, parts: list[Any]) -> Level:
             raise _truncated(choice.file)
         if (len(present) > 1 or series.kind == "ome") and not choice.alone:
             read = {found.parent.filehandle.path for found in present}
-            lost = [path for path in ome.member_files(tiff) if os.path.realpath(path) not in read]
+            lost = [path for path in ome.member_files(tiff) if path not in read and os.path.realpath(path) not in read]
             raise _unfinished(choice.file, len(present), declared, lost)
     # The description was copied from another image, as tools do when they crop a stack or split it.
     return _plain([found.aspage() for found in present])
@@ -257,6 +258,11 @@ def _ends_with(shape: Shape, end: Shape) -> bool:
 
 
 def _unfinished(file: File, present: int, declared: int, lost: list[str]) -> ReadError:
+    if file.is_remote and lost:
+        return ReadError(
+            f"{file.path}: is one file of an OME set, and a set is not followed on a server. "
+            "Pass a list of the URLs to read their own pages, or download the set."
+        )
     cause = f"{some_names(lost)} is missing or damaged" if lost else "the file is truncated or was left unfinished"
     return ReadError(
         f"{file.path}: has {present} of the {declared} planes that its metadata declares: {cause}. "
