@@ -64,11 +64,6 @@ class Groups:
             self._release(group)
         groups.clear()
 
-    def close(self) -> None:
-        for group in self._current.values():
-            group.when_open.clear()
-        self._current = {}
-
     def _expect_no_more(self, rank: int, numbers: Any) -> None:
         for number in numbers:
             if group := self._current.pop(number, None):
@@ -90,8 +85,9 @@ class Groups:
         finally:
             with self._site.scheduler.lock:
                 group.is_open = True
-                while group.when_open:
-                    group.when_open.pop(0)()
+                waiting, group.when_open = group.when_open, []
+                for then in waiting:
+                    then()
 
     def _cut(self, group: Group, number: int, draw: Draw, rank: int) -> None:
         """Keeps the group's samples in place of its volumes, if they are smaller."""

@@ -108,6 +108,8 @@ class Pass:
             if index not in tally.skipped and len(tally.skipped) < _MOST_SKIPS_LISTED:
                 tally.skipped[index] = reason
                 warnings.warn(f"Skipped sample {index}, and put in another. {reason}", VoxfeedWarning, stacklevel=3)
+        if error is not None and isinstance(plant.planner.dataset, Dataset):
+            plant.pause()  # an open volume may keep the error, whose traceback is about to refer to the loader
         if isinstance(error, StopIteration):  # which would end the epoch silently
             raise UsageError("The dataset raised StopIteration while a batch was made.") from error
         if error is not None:

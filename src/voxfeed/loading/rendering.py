@@ -55,9 +55,11 @@ class RenderingEngine(Engine):
         self._planning_lanes = max(1, self.scheduler.lanes) if groups.plans_slowly else 1
 
     def close(self) -> None:
-        super().close()
         self._without_slot.clear()
-        self._groups.close()
+        for job in list(self.jobs):  # breaks the cycles, so that memory and scratch go without the collector
+            for group in list(job.groups):
+                group.when_open.clear()
+        super().close()
 
     def _plan(self, rank: int, plan: Plan) -> Job:
         groups, new = self._groups.join(rank, plan)
