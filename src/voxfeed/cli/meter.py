@@ -8,9 +8,9 @@ import threading
 import psutil
 
 
-def settle() -> None:
+def settle(young_only: bool = False) -> None:
     """Returns freed memory to the system, so that what is measured next cannot hide in it."""
-    gc.collect()
+    gc.collect(1 if young_only else 2)  # a full collection takes 0.1 s once torch is imported
     with contextlib.suppress(OSError, AttributeError, TypeError):
         ctypes.CDLL(None).malloc_trim(0)
 

@@ -66,7 +66,9 @@ def table(rows: Iterable[Sequence[object]], titles: Sequence[str] = ()) -> None:
     out = console()
     if not out.is_terminal:  # a file or a pipe has no width to fold at
         out.width = 10_000
-    out.print(grid)
+    with out.capture() as captured:
+        out.print(grid)
+    print("\n".join(line.rstrip() for line in captured.get().splitlines()), flush=True)
 
 
 def print_json(data: Any) -> None:

@@ -129,7 +129,7 @@ def _is_label(key: Any, value: Any, is_first: bool) -> bool:
 
 
 def _as_volume(value: Any, image: Volume | None, spacing: Any) -> Volume:
-    """A bare 3D array is (C, Y, X), as in a sample, unless that cannot be."""
+    """A bare 3D array of up to four planes is (C, Y, X). More are slices, as a 2.5D sample's channels are."""
     if isinstance(value, Volume):
         return value
     axes = None

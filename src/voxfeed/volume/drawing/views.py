@@ -67,13 +67,12 @@ def panels_of(scene: Scene, view: View, alone: bool) -> list[Panel]:
             for channels in groups:
                 # Several label maps each get a panel, as they would hide one another.
                 for name, label in (overlays if position == 0 else overlays[:1]) or [("", None)]:
+                    is_one_of_several = channels and channels.stop - channels.start == 1 < volume.shape[0]
                     parts = [
                         scene.title,
                         key if len(scene.images) > 1 else "",
                         name if len(overlays) > 1 else "",
-                        f"c={channels.start}"
-                        if channels and channels.stop - channels.start < min(volume.shape[0], 3)
-                        else "",
+                        f"c={channels.start}" if channels and is_one_of_several else "",
                         f"{_AXES[axis]}={index}" if volume.ndim == 4 else "",
                     ]
                     picture = _draw(volume, channels, label, axis, index, view)

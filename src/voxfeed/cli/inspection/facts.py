@@ -1,0 +1,122 @@
+"""Opening what was found, and reading it to find damage."""
+
+import os
+from typing import Any
+
+import voxfeed as vf
+from voxfeed.cli.inspection.items import Found, Item
+from voxfeed.cli.inspection.pairing import suffix_of
+from voxfeed.datasets.progress import for_each, with_progress
+from voxfeed.errors import MemoryBudgetError, ReadError, VoxfeedError
+from voxfeed.formats.chunks import ChunkCache
+from voxfeed.formats.paths import is_url
+from voxfeed.formats.stack import _IMAGES
+from voxfeed.formats.windows import tiles, whole
+from voxfeed.memory.budget import Budget
+from voxfeed.memory.limits import require_memory
+from voxfeed.memory.sizes import GIB, MIB
+from voxfeed.volume.grids import common_grid
+from voxfeed.volume.workspace import Workspace
+
+CHECKED_BYTES = GIB
+_IMAGE_SUFFIXES = {*_IMAGES, ".nrrd", ".nhdr", ".mha", ".mhd", ".mrc", ".h5", ".hdf5", ".hdr", ".parquet", ".fit"}
+
+
+def survey(found: Found, options: dict[str, Any]) -> None:
+    """Reads headers. Drops the files that are part of another image, or no image at all."""
+    items = found.items
+    root = os.path.commonpath([os.path.dirname(item.path) for item in items])
+    for item in items:
+        item.name = os.path.relpath(item.path, root)
+    for_each(lambda at: _open(items[at], options), len(items), "Reading headers")
+    opened = [item for item in items if item.volume is not None]
+    suffixes = _IMAGE_SUFFIXES | {_kind(item.path) for item in opened} - {""}
+    taken: set[str] = set()
+    kept = set()
+    for item in [*opened, *(item for item in items if item.volume is None)]:
+        if not item.is_wanted and item.path in taken:
+            continue
+        if item.volume is not None:
+            taken.update(file.path for file in files_of(item.volume))
+        elif not item.is_wanted and _kind(item.path) not in suffixes:
+            found.ignored.append(item.name)
+            continue
+        kept.add(id(item))
+    found.items = [item for item in items if id(item) in kept]
+    if not found.items:
+        raise ReadError(items[0].error if len(items) == 1 else f"{root}: holds no image of a known format.")
+    for item in found.items:
+        if item.volume is not None and item.label_source is not None:
+            _open_label(item, item.volume, found.notes)
+
+
+def _kind(path: str) -> str:
+    return suffix_of(path).removeprefix(".ome").removesuffix(".gz")
+
+
+def _open(item: Item, options: dict[str, Any]) -> None:
+    try:
+        item.volume = None if item.error else vf.open(item.source, **options)
+    except VoxfeedError as error:
+        item.error = str(error)
+
+
+def _open_label(item: Item, image: vf.Volume, notes: list[str]) -> None:
+    """A label map that was asked for and does not fit is a failure. One that was guessed is only a note."""
+    try:
+        label = vf.open(item.label_source, label_map=True)
+    except VoxfeedError as error:
+        item.error = f"its label map cannot be read: {error}"
+        return
+    try:
+        common_grid({"image": image, "label": label}, "Training")
+        item.label = label
+    except VoxfeedError as error:
+        if item.is_label_guessed:
+            notes.append(str(error))
+            item.label_source = None
+        else:
+            item.error = str(error)
+
+
+def files_of(volume: vf.Volume) -> list[Any]:
+    return [file for source in volume._node.sources() for file in source.reader.files]
+
+
+def bytes_on_disk(path: str, volume: vf.Volume) -> int:
+    """Of a remote Zarr store, whose chunks cannot be counted cheaply, only the metadata."""
+    if "zarr" not in volume.meta.get("format", "") or is_url(path):
+        return sum(file.size for file in set(files_of(volume)))
+    chunks = (os.path.join(folder, name) for folder, _, names in os.walk(path) for name in names)
+    return sum(os.path.getsize(chunk) for chunk in chunks if os.path.exists(chunk))
+
+
+def volumes_of(item: Item) -> list[vf.Volume]:
+    return [] if item.error else [volume for volume in (item.volume, item.label) if volume is not None]
+
+
+def read_through(items: list[Item], wanted: bool | None) -> bool:
+    """Decodes every voxel, if that is wanted or cheap. Returns whether it did."""
+    if wanted is None:
+        nbytes = sum(volume.nbytes for item in items for volume in volumes_of(item))
+        wanted = nbytes <= CHECKED_BYTES and not any(is_url(item.path) for item in items)
+    if wanted:
+        for item in with_progress(items, len(items), "Reading voxels"):
+            try:
+                for volume in volumes_of(item):
+                    _read(volume)
+            except (ReadError, MemoryBudgetError) as error:
+                item.error = str(error)
+    return wanted
+
+
+def _read(volume: vf.Volume) -> None:
+    """Keeps nothing but the unit in hand."""
+    node, chunks = volume._node, ChunkCache(Budget(0))
+    require_memory(max(source.decode_bytes for source in node.sources()), f"Reading {volume._name}")
+    work = Workspace(chunks)
+    try:
+        for tile in tiles(whole(node.shape), 8 * MIB // node.dtype.itemsize, node.grain):
+            node.fetch(tile, work)
+    finally:
+        chunks.close()
