@@ -33,5 +33,9 @@ class MemoryBudgetError(VoxfeedError, MemoryError):
     """Work that needs more memory than the budget, or the machine, has."""
 
 
+class Cancelled(BaseException):
+    """Ends a task whose loader has dropped it. It never reaches the user."""
+
+
 class VoxfeedWarning(UserWarning):
     """Something was left out or worked around, and the result is still right."""

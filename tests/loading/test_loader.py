@@ -2,6 +2,7 @@
 
 import gc
 import os
+import pickle
 import signal
 import subprocess
 import sys
@@ -98,6 +99,15 @@ def test_batches_are_the_plain_samples_at_any_budget_and_each_file_is_inflated_o
         assert report["peak_bytes"] <= report["budget_bytes"]
         assert (report[relief] > 0) == (memory == "4MB")
         assert 10 <= report["chunk_decodes"] <= (10 if not workers else 20)  # the next epoch may have begun
+
+
+def test_neighbouring_pairs_share_their_frames():
+    probes = [Probe(n * n, (1, 1, 256, 256), unit=(1, 1, 256, 256)) for n in range(66)]
+    frames = vf.Dataset([{"image": p.volume(), "day": n // 33, "frame": n} for n, p in enumerate(probes)])
+    changes = frames.consecutive(2, by="day", order="frame").map(vf.Difference())
+    values = [b["image"].max().item() for b in vf.DataLoader(changes, shuffle=True, memory="2MB", num_workers=0)]
+    assert sorted(values) == [2 * n + 1 for n in range(65) if n != 32] != values
+    assert sum(len(probe.windows) for probe in probes) <= 64 // 8 * 9
 
 
 @pytest.mark.parametrize("workers", [0, 1, 4])
@@ -231,6 +241,13 @@ def test_each_pass_is_the_next_epoch_however_the_last_one_ended():
     loader = vf.DataLoader(numbered(), 200, shuffle=True, seed=1)
     loader.sampler.set_epoch(2)
     assert next(iter(loader))["image"].flatten().tolist() == whole[2] != whole[1]
+
+
+def test_a_pickled_loader_goes_on_from_the_same_epoch():
+    loader = vf.DataLoader(numbered(), 531, shuffle=True)
+    list(loader)
+    (copied,), (original,) = pickle.loads(pickle.dumps(loader)), loader
+    assert torch.equal(copied["image"], original["image"])
 
 
 def test_two_passes_at_once():

@@ -38,7 +38,11 @@ class BatchStage(Stage):
 
     @functools.cached_property
     def _parent_starts(self) -> np.ndarray | None:
-        return self.parents[0].group_starts()
+        """Whole groups of the parent, short ones joined so that blocks are not short too."""
+        starts = self.parents[0].group_starts()
+        if starts is None:
+            return None
+        return starts[np.unique(starts.searchsorted([*range(0, len(self), self.batch_size), len(self)]))]
 
     def group_starts(self) -> np.ndarray:
         if self._parent_starts is not None:
@@ -46,7 +50,7 @@ class BatchStage(Stage):
         return np.append(np.arange(0, len(self), self.batch_size), len(self))
 
     def _block_of(self, index: int) -> range:
-        """A block stays within one volume's samples, so that no volume is opened twice."""
+        """A block stays within one group, so that no volume is opened twice."""
         first, stop = 0, len(self)
         if self._parent_starts is not None:
             group = int(self._parent_starts.searchsorted(index, side="right"))

@@ -1,5 +1,6 @@
 """Runs of neighbouring samples, each run as one sample."""
 
+import functools
 import re
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
@@ -27,6 +28,7 @@ from voxfeed.volume.volume import Volume
 if TYPE_CHECKING:
     from voxfeed.datasets.runner import Runner
 
+_RUNS_TOGETHER = 8
 _has_year_last = re.compile(r"[0-9]{1,2}([-./ ])(?:[0-9]{1,2}|[A-Za-z]{3,9})\1(?:19|20)[0-9]{2}\b").match
 
 
@@ -98,15 +100,24 @@ class ConsecutiveStage(RecordStage):
         return self._merged([fields_of(self.parents[0], member) for member in self._members(index)], join_volumes=False)
 
     def make(self, index: int, draw: Draw, runner: "Runner") -> Record:
-        samples = [as_dict(self.parents[0].make(each, draw, runner), "consecutive") for each in self._members(index)]
+        def member(item: int) -> Record:
+            sample = as_dict(self.parents[0].make(item, draw, runner), "consecutive")
+            runner.keep_open(sample)
+            return sample
+
+        samples = [
+            runner.shared((id(self), item, draw), functools.partial(member, item)) for item in self._members(index)
+        ]
         return self._merged(samples, join_volumes=True)
 
-    def group_starts(self) -> None:
-        return None
+    def group_starts(self) -> np.ndarray:
+        """Neighbouring runs share frames. A few of them stay open together, so most frames are decoded just once."""
+        numbers = np.arange(len(self))
+        stretch_starts = np.maximum.accumulate(numbers * (np.diff(self.starts, prepend=-2) > 1))
+        return np.append(np.flatnonzero((numbers - stretch_starts) % _RUNS_TOGETHER == 0), len(self))
 
     def open_group(self, index: int, draw: Draw, runner: "Runner") -> None:
-        for member in self._members(index):
-            self.parents[0].open_group(member, draw, runner)
+        """Frames are opened by the first run that needs each."""
 
     def _merged(self, members: list[Record], join_volumes: bool) -> Record:
         merged: dict[str, Any] = {}

@@ -51,6 +51,8 @@ class ChunkCache:
         """With `keeps_oversize`, a unit larger than the whole budget stays until the next one is decoded."""
         self.budget = budget
         self.counts: Counter[str] = Counter()
+        self.counts_requests = False  # whether the budget is also for the remote units that are under way
+        self.is_closed = False
         self._keeps_oversize = keeps_oversize
         self._chunks: dict[Hashable, Chunk] = {}
         self._idle: OrderedDict[Chunk, None] = OrderedDict()
@@ -158,6 +160,7 @@ class ChunkCache:
 
         Call with the budget's lock held.
         """
+        self.is_closed = True
         while self._evict():
             pass
         if self._evict in self.budget.evictors:

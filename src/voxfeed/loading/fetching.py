@@ -13,12 +13,13 @@ from voxfeed.batching.collate import collate
 from voxfeed.datasets.context import name_origin
 from voxfeed.datasets.seeding import own_generators, seed_globals
 from voxfeed.datasets.user_code import name_of
+from voxfeed.errors import Cancelled
 from voxfeed.formats.array import is_tensor
 from voxfeed.loading.engine import BATCHES, MOST_TRIES, Engine, Job, Settings, can_skip, substitute
 from voxfeed.loading.hosting import USE, Host
 from voxfeed.loading.plans import Plan
 from voxfeed.loading.runner import over_budget
-from voxfeed.loading.scheduler import Cancelled, Scheduler
+from voxfeed.loading.scheduler import Scheduler
 from voxfeed.loading.tally import Tally
 from voxfeed.memory.buffers import capacity
 from voxfeed.volume.samples import leaves

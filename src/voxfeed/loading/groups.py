@@ -33,8 +33,6 @@ class Groups:
         self._stage, self._site, self._starts = stage, site, starts
         self._at_once, self._may_cut = at_once, may_cut
         self.ahead = 0 if starts is None else ahead
-        # Without groups, planning a sample is what opens its files.
-        self.plans_slowly = starts is None or stage.follows_user_code()
         self._current: dict[int, Group] = {}
         self._draw: Draw | None = None
 

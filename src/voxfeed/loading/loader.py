@@ -67,6 +67,7 @@ class DataLoader:
         on_error: str = "raise",
         shard: bool | str = "auto",
     ) -> None:
+        self._arguments = {name: value for name, value in locals().items() if name != "self"}
         is_iterable = isinstance(dataset, IterableDataset)
         if num_workers is None:
             # Each worker iterates over all of an IterableDataset, unless it was written to share itself out.
@@ -179,6 +180,16 @@ class DataLoader:
     def close(self) -> None:
         """Ends threads and workers and frees what is held. A later pass starts them again."""
         self._plant.close()
+
+    def __getstate__(self) -> tuple[dict[str, Any], int, int]:
+        """A copy has the arguments and the position, and none of the work under way."""
+        position = self._planner.position
+        draw, batch = position.next_pass()
+        return {**self._arguments, "seed": draw.seed, "generator": None}, draw.epoch, batch
+
+    def __setstate__(self, state: tuple[dict[str, Any], int, int]) -> None:
+        DataLoader.__init__(self, **state[0])
+        self._planner.position.epoch, self._planner.position.batch = state[1:]
 
     def __enter__(self) -> "DataLoader":
         return self

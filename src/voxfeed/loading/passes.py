@@ -8,12 +8,11 @@ from torch.utils.data import default_convert
 
 from voxfeed.batching.device import Pending, move, pin
 from voxfeed.datasets.dataset import Dataset
-from voxfeed.errors import UsageError, VoxfeedWarning
+from voxfeed.errors import Cancelled, UsageError, VoxfeedWarning
 from voxfeed.loading.engine import Job
 from voxfeed.loading.fetching import END
 from voxfeed.loading.planner import turns
 from voxfeed.loading.plans import Stream
-from voxfeed.loading.scheduler import Cancelled
 
 if TYPE_CHECKING:
     from voxfeed.loading.loader import DataLoader

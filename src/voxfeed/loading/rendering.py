@@ -15,11 +15,11 @@ from voxfeed.batching.unstacked import Unstacked
 from voxfeed.datasets.context import name_origin
 from voxfeed.datasets.runner import render_into
 from voxfeed.datasets.stage import Draw, Stage
+from voxfeed.errors import Cancelled
 from voxfeed.loading.engine import BATCHES, MOST_TRIES, Engine, Job, Settings, can_skip, substitute
 from voxfeed.loading.groups import Group, Groups
 from voxfeed.loading.plans import Plan
 from voxfeed.loading.runner import READING, SCRATCH, CountingRunner, Holdings, Site
-from voxfeed.loading.scheduler import Cancelled
 from voxfeed.memory.buffers import capacity
 from voxfeed.volume.samples import volumes_in
 from voxfeed.volume.workspace import Workspace
@@ -51,8 +51,6 @@ class RenderingEngine(Engine):
         self._stage, self._site, self._settings, self._groups = stage, site, settings, groups
         self._without_slot: deque[_Job] = deque()
         self._is_granting = False
-        # Planning built-in steps is quick and holds the GIL, so more lanes would only contend for it.
-        self._planning_lanes = max(1, self.scheduler.lanes) if groups.plans_slowly else 1
 
     def close(self) -> None:
         self._without_slot.clear()
@@ -79,7 +77,7 @@ class RenderingEngine(Engine):
         job.unopened -= 1
         if not job.unopened:
             job.todo.extend(range(len(job.indices)))
-            job.lanes = min(self._planning_lanes, len(job.todo))
+            job.lanes = max(1, min(self.scheduler.lanes, len(job.todo)))
             for _ in range(job.lanes):
                 self.scheduler.submit(job.rank, functools.partial(self._plan_samples, job))
 

@@ -18,6 +18,7 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
+from voxfeed.errors import Cancelled
 from voxfeed.formats.chunks import ChunkCache
 from voxfeed.memory.budget import Budget
 from voxfeed.memory.buffers import BufferPool
@@ -27,10 +28,6 @@ Task = Callable[[], None]
 
 _IDLE_SECONDS = 1.0  # then a thread ends, so a loader at rest has none
 _CLOSING_SECONDS = 2.0
-
-
-class Cancelled(BaseException):
-    """Ends a task whose scheduler has closed."""
 
 
 class Scheduler:
@@ -45,6 +42,7 @@ class Scheduler:
         self.head = 0
         self.headroom = 0  # what read-ahead leaves free, so that the head and returning buffers find room
         self.closed = False
+        self._has_spilled = False
         self._serial = itertools.count()
         self._queued: list[tuple[int, int, Task]] = []
         self._errands: list[tuple[int, int, Task]] = []  # tasks that only the caller may run
@@ -93,7 +91,9 @@ class Scheduler:
                 stalled = is_first and self._is_stalled()
                 if stalled and self.budget.obtainable >= need():
                     break
-                if is_first and (stalled or rank <= self.head) and self.chunks.spill_one():
+                # Once the head has had to spill, the batch after it would only have to do so later.
+                if is_first and (stalled or rank <= self.head + self._has_spilled) and self.chunks.spill_one():
+                    self._has_spilled = True
                     self.announce()
                 elif stalled:
                     break  # only the results of the user's code, which cannot be refused, are in the way

@@ -6,6 +6,7 @@ from collections.abc import Hashable, Sequence
 
 import numpy as np
 
+from voxfeed.errors import Cancelled
 from voxfeed.formats.chunks import unit_bytes
 from voxfeed.formats.raw import RAW_SCRATCH
 from voxfeed.formats.reader import Reader, naming_errors
@@ -97,6 +98,8 @@ class Source(Node):
         return staged + max(self.reader.header.scratch, RAW_SCRATCH if self.reader.files else 0)
 
     def fill(self, window: Window, out: np.ndarray, work: Workspace) -> None:
+        if work.chunks.is_closed:  # so that a pass over a huge volume does not outlive its loader
+            raise Cancelled
         if out.dtype == self.dtype and self.grain:
             for part in cells(window, self.grain):
                 unit = self._unit_of(part, self.grain)
