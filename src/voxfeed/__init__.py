@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     from voxfeed.batching.ragged import padding_mask
     from voxfeed.loading.loader import DataLoader
     from voxfeed.training.accumulate import accumulate
+    from voxfeed.training.predict import predict
 
 __all__ = [
     "Boxes",
@@ -58,6 +59,7 @@ __all__ = [
     "from_table",
     "open",
     "padding_mask",
+    "predict",
     "register_reader",
     "show",
 ]
@@ -67,6 +69,7 @@ _LAZY = {
     "DataLoader": "voxfeed.loading.loader",
     "accumulate": "voxfeed.training.accumulate",
     "padding_mask": "voxfeed.batching.ragged",
+    "predict": "voxfeed.training.predict",
 }
 
 

@@ -1,0 +1,141 @@
+"""Where the finished cells of a prediction go: into an array, or by way of a scratch file to `out`."""
+
+import bisect
+import contextlib
+import dataclasses
+import itertools
+import math
+import os
+import tempfile
+from collections.abc import Iterator
+
+import numpy as np
+
+from voxfeed.errors import MemoryBudgetError, WriteError
+from voxfeed.formats.reader import Header
+from voxfeed.formats.windows import Window, overlap, relative, size_of
+from voxfeed.formats.writers import write
+from voxfeed.memory.limits import require_memory
+from voxfeed.memory.spill import scratch_folder
+from voxfeed.volume.opening import open as open_volume
+from voxfeed.volume.volume import Volume
+
+
+class InMemory:
+    """What no cell covers is 0."""
+
+    def __init__(self, header: Header) -> None:
+        self._header = header
+        try:
+            require_memory(math.prod(header.shape) * header.dtype.itemsize, "The prediction")
+        except MemoryBudgetError as error:
+            raise MemoryBudgetError(
+                f'{str(error).partition(". ")[0]}. Stream it to a file with out="prediction.zarr", or keep only the '
+                'labels with reduce="argmax".'
+            ) from None
+        self._array = np.zeros(header.shape, header.dtype)
+
+    def put(self, cell: Window, values: np.ndarray) -> None:
+        self._array[(slice(None), *cell)] = values
+
+    def finish(self) -> Volume:
+        volume = _described(open_volume(self._array, axes="CZYX"), self._header)
+        return dataclasses.replace(volume, _name="prediction")
+
+    def close(self) -> None:
+        del self._array
+
+
+class _RehearsalOver(Exception):
+    pass
+
+
+class ToFile:
+    """Cells are appended to a nameless file, which no crash can leave behind. `out` is written when all are there.
+
+    starts: where cells begin along Z, Y and X.
+    """
+
+    def __init__(self, header: Header, out: str | os.PathLike[str], starts: list[list[int]]) -> None:
+        self._header, self._out, self._starts = header, out, starts
+        self._offsets = np.full([len(axis) for axis in starts], -1, np.int64)
+        self._rehearse()
+        with self._naming_scratch():
+            self._file = tempfile.TemporaryFile(prefix="voxfeed-", dir=scratch_folder())  # noqa: SIM115
+
+    def put(self, cell: Window, values: np.ndarray) -> None:
+        place = tuple(bisect.bisect_left(axis, s.start) for axis, s in zip(self._starts, cell, strict=True))
+        with self._naming_scratch():
+            self._offsets[place] = self._file.tell()
+            self._file.write(np.ascontiguousarray(values).data)
+            self._file.flush()
+
+    def finish(self) -> Volume:
+        header = self._header
+        write(self._out, header, self._read)
+        volume = open_volume(self._out)
+        if volume._node.shape != header.shape:  # .npy does not name its axes
+            volume = open_volume(self._out, axes="CYX" if header.planar else "CZYX")
+        return _described(volume, header)
+
+    def close(self) -> None:
+        with contextlib.suppress(OSError):
+            self._file.close()
+
+    def _rehearse(self) -> None:
+        """Begins to write, so that a path or format that will not do is refused now, not after hours."""
+
+        def stop(window: Window) -> np.ndarray:
+            raise _RehearsalOver
+
+        with contextlib.suppress(_RehearsalOver):
+            write(self._out, self._header, stop)
+
+    def _read(self, window: Window) -> np.ndarray:
+        out = np.zeros(size_of(window), self._header.dtype)
+        channels, space = window[0], window[1:]
+        along = []
+        for starts, wanted, length in zip(self._starts, space, self._header.shape[1:], strict=True):
+            places = range(bisect.bisect_right(starts, wanted.start) - 1, bisect.bisect_left(starts, wanted.stop))
+            along.append([(at, slice(starts[at], [*starts[at + 1 : at + 2], length][0])) for at in places])
+        for found in itertools.product(*along):
+            place, cell = zip(*found, strict=True)
+            part = overlap(cell, space)
+            if part is not None and self._offsets[place] >= 0:
+                for channel, target in enumerate(out[(slice(None), *relative(part, space))], channels.start):
+                    self._read_part(int(self._offsets[place]), channel, cell, part, target)
+        return out
+
+    def _read_part(self, offset: int, channel: int, cell: Window, part: Window, out: np.ndarray) -> None:
+        """Reads from the part's first voxel to its last in one go."""
+        size, itemsize = size_of(cell), out.itemsize
+        steps = (size[1] * size[2], size[2], 1)
+        first = sum(s.start * step for s, step in zip(relative(part, cell), steps, strict=True))
+        count = 1 + sum((n - 1) * step for n, step in zip(out.shape, steps, strict=True))
+        with self._naming_scratch():
+            self._file.seek(offset + (channel * math.prod(size) + first) * itemsize)
+            run = self._file.read(count * itemsize)
+        out[...] = np.ndarray(out.shape, out.dtype, run, strides=[step * itemsize for step in steps])
+
+    @contextlib.contextmanager
+    def _naming_scratch(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise WriteError(
+                f"{os.fspath(self._out)}: the prediction cannot be gathered in the scratch folder {scratch_folder()} "
+                f"({error.strerror}). Set VOXFEED_SCRATCH to a folder with room."
+            ) from error
+
+
+def _described(volume: Volume, header: Header) -> Volume:
+    """With the header's geometry exactly, whatever a format can keep of it."""
+    affine = None if header.affine is None else header.affine.tobytes()
+    return dataclasses.replace(
+        volume,
+        _planar=header.planar,
+        _spacing=header.spacing,
+        _affine=header.affine,
+        _label_map=header.meta["label_map"],
+        _key=(volume._key, "prediction", header.spacing, affine),
+    )
