@@ -16,6 +16,7 @@ from voxfeed.loading.engine import Engine, Settings
 from voxfeed.loading.fetching import END, Fetcher, FetchingEngine, IteratingEngine
 from voxfeed.loading.groups import Groups
 from voxfeed.loading.hosting import Host
+from voxfeed.loading.lanes import lanes_for
 from voxfeed.loading.planner import Planner
 from voxfeed.loading.plans import Stream
 from voxfeed.loading.rendering import RenderingEngine
@@ -119,8 +120,9 @@ class Plant:
             self.pause()
 
     def _new_engine(self) -> Engine:
-        planner, lanes = self.planner, self.num_workers
+        planner, lanes = self.planner, lanes_for(self.planner.dataset, self.num_workers)
         scheduler = Scheduler(self.limit, lanes)
+        scheduler.chunks.counts_requests = True
         send_off = _send_off(self.transfer, self.pins)
         in_flight = max(1, self.prefetch_factor * lanes)
         if not isinstance(planner.dataset, Dataset):

@@ -1,7 +1,11 @@
-"""A Source on a server, whose windows are fetched by many requests at once."""
+"""A Source on a server, whose windows are fetched by many requests at once.
 
-import math
-from collections.abc import Hashable
+Requests for raw planes are declared as scratch. For units, scratch covers one request, and each further one takes
+its bytes from the budget while it is under way: most units are found in the cache, which a grant for all would empty.
+"""
+
+import contextlib
+from collections.abc import Hashable, Iterator
 
 import numpy as np
 
@@ -10,12 +14,16 @@ from voxfeed.formats.files import LONGEST_READ_AHEAD
 from voxfeed.formats.overlap import MOST_AT_ONCE, allowing, overlapped
 from voxfeed.formats.reader import Reader
 from voxfeed.formats.windows import Shape, Window, cells, relative, size_of
+from voxfeed.memory.budget import Budget
 from voxfeed.memory.sizes import KIB, MIB
 from voxfeed.volume.node import Source, staging_bytes
 from voxfeed.volume.workspace import Workspace
 
+_USE = "requests under way"
 _CONNECTION_BYTES = 512 * KIB
-_TILES_FOR_REQUESTS = 8  # the scratch that one window's requests may take, in tiles
+_TILES_FOR_PLANES = 8  # the scratch that the requests for one raw window may take, in tiles
+_SHARE_FOR_UNITS = 1 / 3
+_BUDGET_OUTSIDE_A_LOADER = 256 * MIB
 
 
 class RemoteSource(Source):
@@ -25,41 +33,68 @@ class RemoteSource(Source):
         self._buffers = min(largest, _CONNECTION_BYTES) + min(largest, 2 * unit_bytes(reader), LONGEST_READ_AHEAD)
 
     def scratch(self, size: Shape, tile_bytes: int) -> int:
-        requests = self._at_once(size, tile_bytes)
-        overlapping = requests * self._request_bytes(tile_bytes) if requests > 1 else self._buffers
-        return super().scratch(size, tile_bytes) + overlapping
+        more = 0 if self.grain else self._planes_at_once(size, tile_bytes) - 1
+        return super().scratch(size, tile_bytes) + self._buffers + more * (self._buffers + self.reader.header.scratch)
 
     def fill(self, window: Window, out: np.ndarray, work: Workspace) -> None:
-        requests = self._at_once(size_of(window), work.tile_bytes)
         fill = super().fill
-        with allowing(requests):
-            parts = list(cells(window, self.grain)) if self.grain and requests > 1 else []
-            if not self.grain or len(parts) < 2:
+        if not self.grain:
+            with allowing(self._planes_at_once(size_of(window), work.tile_bytes)):
                 fill(window, out, work)
-                return
-            absent = []
-            for part in parts:
-                if work.chunks.is_decoded(self.unit_key(self._unit_of(part, self.grain))):
+            return
+        parts, absent = list(cells(window, self.grain)), []
+        for part in parts:
+            if len(parts) == 1 or work.chunks.is_decoded(self.unit_key(self._unit_of(part, self.grain))):
+                with allowing(1):
                     fill(part, out[relative(part, window)], work)
-                else:
-                    absent.append(part)
-            chunks, tile_bytes = work.chunks, work.tile_bytes
-            overlapped(lambda part: fill(part, out[relative(part, window)], Workspace(chunks, tile_bytes)), absent)
+            else:
+                absent.append(part)
+        if absent:
+            staged = 0 if out.dtype == self.dtype else super().scratch(self.grain, work.tile_bytes)
+            room = _Room(work, self._buffers + self.decode_bytes + staged)
+
+            def fetch(part: Window) -> None:
+                with room.for_one() as own, allowing(1):
+                    fill(part, out[relative(part, window)], own)
+
+            overlapped(fetch, absent)
 
     def _staging_bytes(self, tile_bytes: int) -> int:  # type: ignore[override]
         """Raw tiles are fetched one after another, so they are as large as they may be."""
         return staging_bytes(tile_bytes) if self.grain else tile_bytes
 
-    def _request_bytes(self, tile_bytes: int) -> int:
-        if self.grain:
-            return self._buffers + self.decode_bytes + min(unit_bytes(self.reader), staging_bytes(tile_bytes))
-        return self._buffers + self.reader.header.scratch
-
-    def _at_once(self, size: Shape, tile_bytes: int) -> int:
-        if self.grain:
-            spans = zip(size, self.grain, self.shape, strict=True)
-            wanted = math.prod([min((n + step - 2) // step + 1, -(-whole // step)) for n, step, whole in spans])
-        else:
-            wanted = size[0] * size[1] * (1 + size[2] * self.shape[3] * self.dtype.itemsize // (4 * MIB))
-        affordable = _TILES_FOR_REQUESTS * tile_bytes // max(1, self._request_bytes(tile_bytes))
+    def _planes_at_once(self, size: Shape, tile_bytes: int) -> int:
+        wanted = size[0] * size[1] * (1 + size[2] * self.shape[3] * self.dtype.itemsize // (4 * MIB))
+        affordable = _TILES_FOR_PLANES * tile_bytes // max(1, self._buffers + self.reader.header.scratch)
         return max(1, min(wanted, affordable, MOST_AT_ONCE))
+
+
+class _Room:
+    """Memory for one window's requests. Its own scratch always comes free, so no request waits for another task."""
+
+    def __init__(self, work: Workspace, nbytes: int) -> None:
+        self._work, self._nbytes, self._is_scratch_free = work, nbytes, True
+        self._budget = work.chunks.budget if work.chunks.counts_requests else Budget(_BUDGET_OUTSIDE_A_LOADER)
+
+    @contextlib.contextmanager
+    def for_one(self) -> Iterator[Workspace]:
+        budget, work = self._budget, self._work
+        with budget.changed:
+            budget.changed.wait_for(lambda: self._is_scratch_free or self._can_take())
+            if in_scratch := self._is_scratch_free:
+                self._is_scratch_free = False
+            else:
+                budget.take(self._nbytes, _USE)
+        try:
+            yield work if in_scratch else Workspace(work.chunks, work.tile_bytes)
+        finally:
+            with budget.changed:
+                if in_scratch:
+                    self._is_scratch_free = True
+                else:
+                    budget.give_back(self._nbytes, _USE)
+                budget.changed.notify_all()
+
+    def _can_take(self) -> bool:
+        budget = self._budget
+        return self._nbytes <= min(budget.obtainable, budget.limit * _SHARE_FOR_UNITS - budget.by_use[_USE])

@@ -2,6 +2,7 @@
 
 import concurrent.futures
 import functools
+import http
 import json
 import os
 import re
@@ -23,6 +24,7 @@ _REQUESTS = 256
 _SLOWEST_BYTES_A_SECOND = 256 * KIB
 _SHARD_INDEX_BYTES = 8 * MIB
 _MOST_CHECKSUMS = 2**16
+_FAILING_STATUSES = [status for status in http.HTTPStatus if status >= 400]
 _PASSING = ("UNAVAILABLE", "DEADLINE_EXCEEDED", "ABORTED", "RESOURCE_EXHAUSTED", "UNKNOWN", "INTERNAL")
 
 
@@ -136,7 +138,12 @@ def _context(tensorstore: ModuleType, is_sharded: bool) -> Any:
 
 def _failure(text: str) -> Failure:
     """What follows the first bracket may quote the request's headers and the server's answer."""
-    if status := re.search(r"http_response_code='(\d+)'", text):
-        return Failure(status=int(status[1]))
+    if text.startswith(("PERMISSION_DENIED", "UNAUTHENTICATED")):
+        return Failure(status=403 if text.startswith("PERMISSION") else 401)
+    if "was ignored by server" in text:
+        return Failure("the server ignores Range headers, which a sharded store needs", lasting=True)
+    for status in _FAILING_STATUSES:
+        if re.search(rf"http_response_code='{status.value}'|attempts failed: {status.phrase}", text):
+            return Failure(status=status.value)
     cause = re.sub(r"\?\S*| with body.*", "", text.partition(" [")[0], flags=re.DOTALL)
     return Failure(cause, lasting=not (text.startswith(_PASSING) or "CURL error" in text))

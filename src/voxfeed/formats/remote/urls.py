@@ -65,7 +65,7 @@ def address_of(name: str) -> Address:
     if mark and mark not in _hidden:
         raise ReadError(
             f"{name}: its URL had a password or a query, which never leaves the process that opened it. "
-            "Pass the URL, not the Volume, and call vf.open in this process."
+            'Call vf.open with the URL in this process too; if a loader\'s worker opened it, use workers="threads".'
         )
     login, query = _hidden[mark] if mark else ("", "")
     *origin, path = [*plain.split("/", 3), ""][:4]
