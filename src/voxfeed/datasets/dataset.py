@@ -1,5 +1,6 @@
 """Dataset: what sample `i` is, as a pure function of the seed, the epoch and `i`."""
 
+import importlib
 import inspect
 import operator
 import os
@@ -190,6 +191,10 @@ class Dataset:
         """Stores now, on threads and with a progress bar, every sample that the cache lacks. Returns this dataset."""
         fill(self._stage, num_workers)
         return self
+
+    def to_ray(self, *, seed: int = 0, epoch: int = 0) -> Any:
+        """A Ray Data dataset whose row `i` is `sample(i, seed, epoch)`, with read tasks that follow volumes."""
+        return importlib.import_module("voxfeed.cluster").to_ray(self, seed=seed, epoch=epoch)
 
 
 def from_files(patterns: Any, *, root: Any = ".", label_maps: Any = (), **options: Any) -> Dataset:

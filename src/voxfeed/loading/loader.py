@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import torch
-from torch.utils.data import IterableDataset
+from torch.utils.data import BatchSampler, IterableDataset
 
 from voxfeed.batching.device import Transfer
 from voxfeed.batching.ragged import Ragged
@@ -127,8 +127,12 @@ class DataLoader:
             sampler,
             batch_sampler,
             is_iterable,
+            self.num_workers,
         )
         self.sampler = EpochSampler(planner.position, planner.order) if sampler is None else sampler
+        if sampler is not None:  # Lightning sets the epoch here as well, which is how it reaches the loader
+            epochs = EpochSampler(planner.position, planner.order, sampler)
+            self.batch_sampler = BatchSampler(epochs, self.batch_size or 1, self.drop_last)
         self._plant = Plant(
             planner,
             Settings(rules, collate_fn, is_batched, return_shapes, on_error == "skip"),
@@ -171,7 +175,7 @@ class DataLoader:
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Makes the next pass give the rest of the state's epoch."""
         self._planner.agree_on_seed()
-        self._planner.position.restore(state, self._planner.shape())
+        self._planner.restore(state)
 
     def report(self) -> Report:
         """Where time and memory have gone so far."""

@@ -21,10 +21,17 @@ class Plan(NamedTuple):
         return self.draw._replace(repeat=self.repeats[position]) if self.repeats else self.draw
 
 
-def plans_of(batches: Iterable[list[Any]], draw: Draw, starts: np.ndarray | None, may_repeat: bool) -> Iterator[Plan]:
+def plans_of(
+    batches: Iterable[list[Any]],
+    draw: Draw,
+    starts: np.ndarray | None,
+    may_repeat: bool,
+    first: int,
+    drawn: Counter[int],
+) -> Iterator[Plan]:
+    """`first` is the number of the first batch. `drawn` counts each group's samples that will not come."""
     uses: Counter[Any] = Counter()
-    drawn: Counter[int] = Counter()
-    for number, indices in enumerate(batches):
+    for number, indices in enumerate(batches, first):
         repeats, groups, closes = None, None, []
         if may_repeat:
             repeats = []

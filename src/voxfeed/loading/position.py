@@ -45,7 +45,8 @@ class Position:
         """`shape` is everything else that the order depends on."""
         return {"version": STATE_VERSION, "seed": self.seed, "epoch": self.epoch, "batch": self.batch, **shape}
 
-    def restore(self, state: Any, shape: Mapping[str, Any]) -> None:
+    def restore(self, state: Any, shape: Mapping[str, Any], batches: int | None) -> None:
+        """`batches` is the length of an epoch, where that is certain."""
         numbers = ("version", "seed", "epoch", "batch")
         if not isinstance(state, Mapping) or not all(type(state.get(name)) is int for name in numbers):
             raise UsageError("This is not the state of a vf.DataLoader. Pass what its state_dict() returned.")
@@ -58,26 +59,28 @@ class Position:
             for name, value in shape.items()
             if state.get(name) != value
         ]
-        if differences or state["batch"] < 0:
+        if not differences and not 0 <= state["batch"] <= (state["batch"] if batches is None else batches):
+            differences.append(f"an epoch has no batch {state['batch']}")
+        if differences:
             raise UsageError(
-                f"The state does not fit this loader: {'; '.join(differences) or 'its batch is negative'}. Build the "
+                f"The state does not fit this loader: {'; '.join(differences)}. Build the "
                 f"loader as it was, or start the next epoch afresh with set_epoch({state['epoch'] + 1})."
             )
         self.seed, self.epoch, self.batch, self._owner = state["seed"], state["epoch"], state["batch"], None
 
 
 class EpochSampler:
-    """`loader.sampler` where the user gave none. Frameworks call `set_epoch` here, not on the loader."""
+    """The loader's order, or the user's sampler, for frameworks, which call `set_epoch` here and not on the loader."""
 
-    def __init__(self, position: Position, order: Callable[[], Order]) -> None:
-        self._position, self._order = position, order
+    def __init__(self, position: Position, order: Callable[[], Order], given: Any = None) -> None:
+        self._position, self._order, self._given = position, order, given
 
     def set_epoch(self, epoch: int) -> None:
         self._position.set_epoch(epoch)
 
     def __len__(self) -> int:
-        return len(self._order())
+        return len(self._order() if self._given is None else self._given)
 
     def __iter__(self) -> Iterator[int]:
         """The indices of the next pass."""
-        return self._order().indices(self._position.next_pass()[0])
+        return self._order().indices(self._position.next_pass()[0]) if self._given is None else iter(self._given)

@@ -4,6 +4,8 @@ from collections import Counter
 
 import torch.distributed as dist
 
+from voxfeed.errors import UsageError
+
 _loaders_seen: Counter[str] = Counter()
 
 
@@ -20,6 +22,12 @@ def rank_zeros_seed(seed: int, loader: str) -> int:
     key = f"voxfeed/seed/{loader}/{_loaders_seen[loader]}"
     store = dist.distributed_c10d._get_default_store()
     if dist.get_rank() == 0:
-        store.set(key, str(seed))
-        return seed
-    return int(store.get(key))
+        # The store may outlive a restart of the ranks, and then the others may have read the earlier seed already.
+        return int(store.compare_set(key, "", str(seed)))
+    try:
+        return int(store.get(key))
+    except RuntimeError as error:
+        raise UsageError(
+            f"Rank {dist.get_rank()} waited in vain for rank 0 to build a loader like its own, {loader}. Give every "
+            "rank the same dataset and arguments, or pass shard=False for a loader that is this rank's own."
+        ) from error

@@ -1,0 +1,1 @@
+"""Datasets on a Ray cluster. This needs the `ray` extra."""
