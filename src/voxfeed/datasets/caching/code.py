@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from voxfeed.datasets.caching.fingerprint import Fingerprint, attributes_of
+from voxfeed.datasets.caching.methods import function_of, reached_methods
 from voxfeed.datasets.caching.own_state import ANY, Place, places_written
 from voxfeed.datasets.caching.stamps import guessed_stamps
 from voxfeed.datasets.code_origin import is_library_file, names_used
@@ -111,7 +112,7 @@ class _CodeFingerprint(Fingerprint):
             self._add_instance(value)
 
     def _add_instance(self, value: Any) -> None:
-        for method in _reached(type(value), self.names):
+        for method in reached_methods(type(value), self.names):
             self._note_writes(method, dict.fromkeys(method.__code__.co_varnames[:1], value))
         self.add(type(value))
         super()._add_object(value)
@@ -121,25 +122,29 @@ class _CodeFingerprint(Fingerprint):
             with contextlib.suppress(Exception):  # an extension type shows its state only to pickle, if at all
                 self.add(value.__reduce_ex__(2)[1:3])
 
-    def _attributes(self, value: Any) -> Iterable[tuple[str, Any]]:
-        attributes, lazy = attributes_of(value), _cached_properties(type(value))
-        if "_parameters" in attributes and "_modules" in attributes:  # a torch Module, most of whose tables are empty
-            lazy = lazy | {"_c", "_concrete_type", "_compiled_call_impl"} | {"training"} if self._in_eval_mode else lazy
-            attributes = {
-                name: list(item.values()) if "hook" in name and isinstance(item, dict) else item  # keys are serials
-                for name, item in attributes.items()
-                if not isinstance(item, dict | set) or item
-            }
-        return sorted((name, item) for name, item in attributes.items() if name not in lazy)
+    def _attributes(self, value: Any) -> list[tuple[str, Any]]:
+        attributes = super()._attributes(value)
+        if not isinstance(value, getattr(sys.modules.get("torch.nn"), "Module", ())):
+            return attributes
+        left_out = {"_c", "_concrete_type", "_compiled_call_impl", "training" * self._in_eval_mode}
+        return [
+            (name, list(item.values()) if "hook" in name and isinstance(item, dict) else item)  # its keys are serials
+            for name, item in attributes
+            if name not in left_out and (not isinstance(item, dict | set) or item)  # most of its tables are empty
+        ]
 
     def _add_class(self, kind: type) -> None:
         self._tokens.append(kind.__qualname__)
-        reached = _reached(kind, self.names)
+        reached = reached_methods(kind, self.names)
         for base in filter(_is_users, kind.__mro__):
             members = []
             for name, member in sorted(vars(base).items()):
-                if (function := _function_of(member)) is not None:
-                    if function in reached or function.__closure__ or not is_library_file(_file_of(function)):
+                if (function := function_of(member)) is not None:
+                    if (
+                        function in reached
+                        or function.__closure__
+                        or not is_library_file(function.__code__.co_filename)
+                    ):
                         members.append((name, function if function in reached else function.__code__))
                 elif not name.startswith(("__", "_abc_")) and not hasattr(type(member), "__get__"):
                     members.append((name, member))
@@ -195,57 +200,13 @@ class _CodeFingerprint(Fingerprint):
 def _resolve(holder: Any, steps: Place) -> tuple[Any, Any] | None:
     """The object that a place lies in, and its key there."""
     for step in steps[:-1]:
-        holder = holder.get(step) if isinstance(holder, dict) else attributes_of(holder).get(step)
+        parts = holder if isinstance(holder, dict) else {**attributes_of(holder), "__class__": type(holder)}
+        holder = parts.get(step)
     if isinstance(holder, np.ndarray):
         return holder, ANY
     if holder is None or (steps[-1] is ANY and not isinstance(holder, dict | list | set | deque)):
         return None
     return vars(holder) if isinstance(holder, types.ModuleType) else holder, steps[-1]
-
-
-def _reached(kind: type, names: set[str]) -> list[types.FunctionType]:
-    return _reached_from(kind, frozenset(names.intersection(_methods(kind))))
-
-
-@functools.lru_cache(maxsize=1024)
-def _reached_from(kind: type, names: frozenset[str]) -> list[types.FunctionType]:
-    """The methods that can run when those of these names are called."""
-    methods, waiting = _methods(kind), sorted(names)
-    for name in waiting:
-        for method in methods[name]:
-            waiting += [used for used in names_used(method.__code__) if used in methods and used not in waiting]
-    return [method for name in waiting for method in methods[name]]
-
-
-@functools.lru_cache(maxsize=1024)
-def _methods(kind: type) -> dict[str, list[types.FunctionType]]:
-    """Without constructors, and without torch's, whose tables hold the weights."""
-    methods: dict[str, list[types.FunctionType]] = {}
-    for base in kind.__mro__:
-        for name, member in () if str(base.__module__).startswith("torch.nn") else vars(base).items():
-            if name not in ("__init__", "__post_init__") and (function := _function_of(member)):
-                methods.setdefault(name, []).append(function)
-                if isinstance(inner := getattr(function, "__wrapped__", None), types.FunctionType):
-                    methods[name].append(inner)
-    return methods
-
-
-@functools.lru_cache(maxsize=1024)
-def _cached_properties(kind: type) -> frozenset[str]:
-    members = (item for base in kind.__mro__ for item in vars(base).items())
-    return frozenset(name for name, member in members if isinstance(member, functools.cached_property))
-
-
-def _function_of(member: Any) -> types.FunctionType | None:
-    if isinstance(member, property | functools.cached_property):
-        member = member.fget if isinstance(member, property) else member.func
-    elif isinstance(member, staticmethod | classmethod | functools._lru_cache_wrapper):
-        member = member.__wrapped__
-    return member if isinstance(member, types.FunctionType) else None
-
-
-def _file_of(function: types.FunctionType) -> str:
-    return function.__code__.co_filename
 
 
 def _is_users(kind: type) -> bool:

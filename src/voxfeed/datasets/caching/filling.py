@@ -35,7 +35,7 @@ class _FillingRunner(Runner):
         super().__init__()
         self._whole_run, self._turn = whole_run, turn
 
-    def lasting(self, key: Hashable, make: Callable[[], T]) -> T:
+    def once_a_pass(self, key: Hashable, make: Callable[[], T]) -> T:
         return self._whole_run.shared(key, make)
 
     def apart(self) -> Any:

@@ -3,6 +3,7 @@
 import datetime
 import decimal
 import enum
+import functools
 import hashlib
 import os
 import re
@@ -17,6 +18,7 @@ import numpy as np
 from voxfeed.datasets.caching.stamps import MOST_GUESSED, Stamp, checksums, dependency, guessed_stamps, source_stamps
 from voxfeed.datasets.caching.values import tensor_bytes
 from voxfeed.formats.array import ArrayReader, is_tensor
+from voxfeed.formats.paths import absolute
 from voxfeed.formats.windows import tiles, whole
 from voxfeed.memory.sizes import MIB
 from voxfeed.volume.node import Node, Source
@@ -48,9 +50,9 @@ class Fingerprint:
             for part in source:
                 self.add_source(part)
         elif isinstance(source, str | os.PathLike):
-            self._tokens.append(path := os.fspath(source))
+            self._tokens.append(path := absolute(source))
             self.covered.add(path)
-            self._add_stamps(source_stamps(path))
+            self._add_stamps(source_stamps(os.fspath(source)))
         elif hasattr(source, "shape") and not (isinstance(source, np.ndarray | Volume) or is_tensor(source)):
             self._add_voxels(Source(ArrayReader(source), None))
         else:
@@ -110,8 +112,9 @@ class Fingerprint:
             self.add((value.start, value.stop, value.step))
         self._add_items(value, self._attributes(value))
 
-    def _attributes(self, value: Any) -> Iterable[tuple[str, Any]]:
-        return sorted(attributes_of(value).items())
+    def _attributes(self, value: Any) -> list[tuple[str, Any]]:
+        lazy = _cached_properties(type(value))
+        return sorted(item for item in attributes_of(value).items() if item[0] not in lazy)
 
     def _add_items(self, holder: Any, items: Iterable[tuple[Any, Any]]) -> None:
         for key, value in list(items):
@@ -206,6 +209,12 @@ def attributes_of(value: Any) -> dict[str, Any]:
                 except AttributeError:  # not assigned yet
                     continue
     return attributes
+
+
+@functools.lru_cache(maxsize=1024)
+def _cached_properties(kind: type) -> frozenset[str]:
+    members = (item for base in kind.__mro__ for item in vars(base).items())
+    return frozenset(name for name, member in members if isinstance(member, functools.cached_property))
 
 
 def _with_replaced(key: Any, names: Mapping[Any, int]) -> Any:

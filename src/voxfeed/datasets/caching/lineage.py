@@ -2,19 +2,23 @@
 
 import functools
 from collections.abc import Callable, Hashable, Mapping
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from voxfeed.datasets.batched import BatchStage
 from voxfeed.datasets.caching.fingerprint import Fingerprint, digest_of
+from voxfeed.datasets.caching.fresh import files_of
 from voxfeed.datasets.classes import ClassesStage
 from voxfeed.datasets.consecutive import ConsecutiveStage
 from voxfeed.datasets.expanding import ExpandingStage, UnbatchStage
 from voxfeed.datasets.files import _PatternStage
 from voxfeed.datasets.join import JoinStage
 from voxfeed.datasets.mapping import ListStage, OpenStage
+from voxfeed.datasets.runner import Runner
 from voxfeed.datasets.selection import ConcatStage, SubsetStage
 from voxfeed.datasets.stage import Draw, Stage
 from voxfeed.datasets.user_code import UserStage
+from voxfeed.formats.files import File
 
 FIXED_DRAW = Draw(0, 0)
 
@@ -47,12 +51,18 @@ def user_code(stage: Stage) -> list[Any]:
     return [stage.function] if isinstance(stage, BatchStage) else []
 
 
-class Traced(NamedTuple):
+@dataclass
+class Traced:
     """A sample's inputs: their digest, the paths that it covers, and the first stages' samples that they are."""
 
     digest: str
     covered: set[str]
     roots: list[tuple[Stage, int]]
+
+    @functools.cached_property
+    def files(self) -> list[File]:
+        """Opens the sources to see which files they read."""
+        return files_of([stage.make(item, FIXED_DRAW, Runner()) for stage, item in self.roots])
 
 
 class Tracer(NamedTuple):
@@ -61,6 +71,10 @@ class Tracer(NamedTuple):
     has_code: bool
     draws: bool
     digests: Callable[[Hashable, Callable[[], str]], str] = lambda key, find: find()
+
+    def afresh(self) -> "Tracer":
+        """One that remembers nothing, so that a trace lists all roots."""
+        return Tracer(self.has_code, self.draws)
 
     def trace(self, stage: Stage, index: int) -> Traced:
         inputs, roots = Fingerprint(guesses_paths=self.has_code), list[tuple[Stage, int]]()

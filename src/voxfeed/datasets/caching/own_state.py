@@ -60,6 +60,10 @@ class _Trace:
             stack[-1:] = [None] * effect + [_within(top, argument)]
         elif name == "BINARY_SUBSCR" or (name == "BINARY_OP" and instruction.argrepr == "[]"):
             stack[-2:] = [_within(below, top.value) if isinstance(top, _Constant) else None]
+        elif name in ("PRECALL", "CALL") and argument == 1 and ("type",) in stack[-3:-1]:
+            stack[:] = [*stack[: effect - 1], _within(top, "__class__")]
+        elif name == "CALL" and type(top) is tuple and top[-1] == "__class__":  # the rest of a call that PRECALL began
+            stack[:] = [*stack[: effect - 1], top]
         elif name == "COPY" and argument <= len(stack):
             stack.append(stack[-argument])
         elif name == "SWAP" and argument <= len(stack):

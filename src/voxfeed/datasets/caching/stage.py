@@ -14,10 +14,10 @@ import numpy as np
 
 from voxfeed.datasets.batched import BatchStage
 from voxfeed.datasets.caching.code import CodeState, code_state
-from voxfeed.datasets.caching.entry import StoredVoxels
 from voxfeed.datasets.caching.fingerprint import digest_of
+from voxfeed.datasets.caching.fresh import files_of, freshened
 from voxfeed.datasets.caching.lineage import FIXED_DRAW, Traced, Tracer, settings, user_code
-from voxfeed.datasets.caching.shelves import default_folder
+from voxfeed.datasets.caching.shelves import ENTRY, default_folder
 from voxfeed.datasets.caching.stamps import dependency
 from voxfeed.datasets.caching.store import MISSING, Shelf, Store
 from voxfeed.datasets.caching.values import as_if_stored
@@ -25,11 +25,8 @@ from voxfeed.datasets.context import name_origin
 from voxfeed.datasets.expanding import ExpandingStage
 from voxfeed.datasets.runner import Runner
 from voxfeed.datasets.stage import Draw, Stage
-from voxfeed.errors import ReadError, UsageError
-from voxfeed.formats.files import File
-from voxfeed.memory.sizes import GIB, parse_size
-from voxfeed.volume import opening
-from voxfeed.volume.samples import volumes_in
+from voxfeed.errors import UsageError
+from voxfeed.memory.sizes import parse_size
 
 # The thread that computes a block may itself be waiting for the one that waits for it.
 _LONGEST_WAIT_SECONDS = 30.0
@@ -78,85 +75,70 @@ class CacheStage(Stage):
         parent = self.parents[0]
         return None if any(isinstance(stage, ExpandingStage) for stage in parent.walk()) else parent.group_starts()
 
+    @functools.cached_property
+    def _upstream(self) -> Stage:
+        return freshened(self.parents[0], up_to=CacheStage)
+
     def group_starts(self) -> np.ndarray | None:
         return self.parents[0].group_starts() if self._blocks is None else None
 
     def open_group(self, index: int, draw: Draw, runner: Runner) -> None:
-        view = self._view(draw, runner)
+        view = self._view(runner)
         if self._blocks is None and not view.shelf.has(view.tracer.trace(self.parents[0], index).digest):
-            self._inputs(view, index)
-            self.parents[0].open_group(index, FIXED_DRAW, runner)
+            self._upstream.open_group(index, FIXED_DRAW, runner)
 
     def make(self, index: int, draw: Draw, runner: Runner) -> Any:
-        view = self._view(draw, runner)
+        view = self._view(runner)
         name = view.tracer.trace(self.parents[0], index).digest
         sample = view.shelf.load(name)
         is_hit = sample is not MISSING
         if not is_hit and self._blocks is not None and view.shelf.is_writable():
             number = int(self._blocks.searchsorted(index, side="right"))
             block = range(*self._blocks[number - 1 : number + 1].tolist())
-            _lasting(runner)((id(view), block), functools.partial(self._store_block, view, block, runner))
+            _once(runner, "a_pass")((id(view), block), functools.partial(self._store_block, view, block, runner))
             sample = view.shelf.load(name)
         with self._lock:
             self.counts["hits" if is_hit and index not in self._unserved else "misses"] += 1
             self._unserved.discard(index)
         if sample is MISSING:
-            computed, name = self._store_sample(view, index, runner)
+            computed = self._save(view, index, name, view.tracer.afresh().trace(self.parents[0], index), runner)
             if (sample := view.shelf.load(name)) is MISSING:
                 return as_if_stored(computed)
         return runner.own(sample)
 
-    def _view(self, draw: Draw, runner: Runner) -> View:
-        lasting = _lasting(runner)
-
+    def _view(self, runner: Runner) -> View:
         def begin() -> View:
-            # Workers keep the code that they were sent, for as long as `lasting` lasts. A model is used as it is now.
+            # Workers keep the code as it was sent to them. A model is used as it is now.
             states = [
                 _state_of(stage, runner)
                 if isinstance(stage, BatchStage)
-                else lasting((id(stage), "code"), functools.partial(_state_of, stage, runner))
+                else _once(runner, "a_sending")((id(stage), "code"), functools.partial(_state_of, stage, runner))
                 for stage in self._coded
             ]
             return View(self._store.shelf(digest_of((self._settings, *[state.digest for state in states]))), states)
 
-        return lasting((id(self), draw.epoch), begin)
+        return _once(runner, "a_pass")(id(self), begin)
 
     def _store_block(self, view: View, block: range, runner: Runner) -> None:
         with self._alone_at(block.start), runner.apart() as upstream:
-            names = [view.tracer.trace(self.parents[0], index).digest for index in block]
-            inputs = None
-            for index, name in zip(block, names, strict=True):
-                if view.shelf.load(name) is MISSING:
-                    inputs = inputs or self._inputs(view, index)
+            inputs = view.tracer.afresh().trace(self.parents[0], block.start)
+            for index in block:
+                if view.shelf.load(name := view.tracer.trace(self.parents[0], index).digest) is MISSING:
                     self._unserved.add(index)
-                    self._save(view, index, inputs._replace(digest=name), upstream)
+                    self._save(view, index, name, inputs, upstream)
 
-    def _store_sample(self, view: View, index: int, runner: Runner) -> tuple[Any, str]:
-        inputs = self._inputs(view, index)
-        return self._save(view, index, inputs, runner), inputs.digest
-
-    def _inputs(self, view: View, index: int) -> Traced:
-        """Traces a sample in full, and makes sure that its files will be opened as they are now."""
-        inputs = Tracer(*view.tracer[:2]).trace(self.parents[0], index)
-        try:
-            for file in _files_of([stage.make(item, FIXED_DRAW, Runner()) for stage, item in inputs.roots]):
-                file.check()
-        except ReadError:
-            opening._opened.put("nothing", None, GIB)  # which pushes out every remembered volume
-        return inputs
-
-    def _save(self, view: View, index: int, inputs: Traced, runner: Runner) -> Any:
-        sample = self.parents[0].make(index, FIXED_DRAW, runner)
+    def _save(self, view: View, index: int, name: str, inputs: Traced, runner: Runner) -> Any:
+        sample = self._upstream.make(index, FIXED_DRAW, runner)
         if any(state.weights_changed() for state in view.code):
             self._store.warn_once(
                 "weights", "stores nothing while weights change during a pass. Freeze the model, and call .eval()."
             )
             return sample
         # A header may point to further files, which only opening it shows.
-        opened = [sample, *(stage.make(item, FIXED_DRAW, Runner()) for stage, item in inputs.roots)]
-        depends = {dependency(file.path) for file in _files_of(opened) if file.path not in inputs.covered}
+        further = {file.path for file in inputs.files + files_of(sample) if not file.path.endswith(ENTRY)}
+        depends = set(map(dependency, further - inputs.covered))
         try:
-            view.shelf.save(inputs.digest, sample, sorted(depends), self._about, runner)
+            view.shelf.save(name, sample, sorted(depends), self._about, runner)
         except UsageError as error:
             name_origin(error, f"in {self!r}, on item {index}")
             raise
@@ -179,9 +161,9 @@ class CacheStage(Stage):
                 turn.release()
 
 
-def _lasting(runner: Runner) -> Callable[[Hashable, Callable[[], Any]], Any]:
-    """As `runner.shared`, but for a whole pass where the runner knows of passes."""
-    return getattr(runner, "lasting", runner.shared)
+def _once(runner: Runner, when: str) -> Callable[[Hashable, Callable[[], Any]], Any]:
+    """As `runner.shared`, but once a pass or a sending of the code, where the runner knows of those."""
+    return getattr(runner, f"once_{when}", runner.shared)
 
 
 def _remembered(digests: dict[Hashable, str], key: Hashable, find: Callable[[], str]) -> str:
@@ -201,11 +183,6 @@ def _recipe(stage: Stage) -> Any:
     before = [_recipe(parent) for parent in stage.parents]
     own = (stage.version,) if isinstance(stage, CacheStage) else settings(stage)
     return before[0] if own is None else (type(stage).__name__, own, *before)
-
-
-def _files_of(samples: list[Any]) -> list[File]:
-    readers = [source.reader for volume in volumes_in(samples) for source in volume._node.sources()]
-    return [file for reader in readers if not isinstance(reader, StoredVoxels) for file in reader.files]
 
 
 @functools.cache

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 from isal import isal_zlib
 
+from voxfeed.formats import paths
 from voxfeed.formats.listing import is_clutter
 from voxfeed.memory.sizes import MIB
 
@@ -23,6 +24,10 @@ Stamp = tuple[str, int, int]
 
 def source_stamps(source: str) -> list[Stamp]:
     """Path, size and modification time of a file, of all files under a folder, or of all that a glob matches."""
+    if paths.is_url(source):
+        from voxfeed.datasets.caching.remote_stamps import remote_stamps
+
+        return remote_stamps(source)
     path = os.path.abspath(os.path.expanduser(source))
     try:
         status = os.stat(path)
@@ -50,7 +55,7 @@ def guessed_stamps(text: str, folders: bool) -> list[Stamp]:
 
 def dependency(path: str) -> str:
     """What a reader's file stands for: itself, or the folder of a Zarr array, whose chunks the reader does not list."""
-    return os.path.dirname(path) if os.path.basename(path) in ZARR_FILES[:2] else path
+    return paths.join(path, "..") if os.path.basename(paths.split_mark(path)[0]) in ZARR_FILES[:2] else path
 
 
 def checksums(array: Any) -> list[int]:

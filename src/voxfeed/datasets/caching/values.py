@@ -100,41 +100,38 @@ def tensor_bytes(tensor: Any) -> np.ndarray | None:
 
 def unpacked(tree: Any, arrays: Sequence[np.ndarray], voxels: Callable[[int, str], tuple[Node, Hashable]]) -> Any:
     """`voxels` gives the node and the key of a Volume, from its number and name."""
+    if type(tree) is not list:
+        return tree
+    unpack = functools.partial(unpacked, arrays=arrays, voxels=voxels)
+    match tree:
+        case ["dict" | "ordered" as kind, pairs]:
+            fields = {unpack(key): unpack(item) for key, item in pairs}
+            return fields if kind == "dict" else collections.OrderedDict(fields)
+        case ["array" | "scalar" as kind, number, dtype, shape]:
+            array = np.ndarray(shape, np.lib.format.descr_to_dtype(unpack(dtype)), arrays[number])
+            return array if kind == "array" else array[()]
+        case ["volume", number, fields]:
+            name, *geometry = unpack(fields)
+            node, key = voxels(number, name)
+            return Volume(node, name, *geometry, key)  # type: ignore[call-arg]
+        case ["tensor", number, dtype, shape]:
+            import torch
 
-    def unpack(part: Any) -> Any:
-        if type(part) is not list:
-            return part
-        match part:
-            case ["dict" | "ordered" as kind, pairs]:
-                fields = {unpack(key): unpack(item) for key, item in pairs}
-                return fields if kind == "dict" else collections.OrderedDict(fields)
-            case ["array" | "scalar" as kind, number, dtype, shape]:
-                array = np.ndarray(shape, np.lib.format.descr_to_dtype(unpack(dtype)), arrays[number])
-                return array if kind == "array" else array[()]
-            case ["volume", number, fields]:
-                name, *geometry = unpack(fields)
-                node, key = voxels(number, name)
-                return Volume(node, name, *geometry, key)  # type: ignore[call-arg]
-            case ["tensor", number, dtype, shape]:
-                import torch
-
-                tensor = torch.empty(shape, dtype=getattr(torch, dtype), device="cpu")
-                tensor.view(-1).view(torch.uint8).numpy()[:] = arrays[number]
-                return tensor
-            case ["boxes", fields]:
-                corners, columns = unpack(fields)
-                return Boxes(corners, **columns)
-            case ["masked", fields]:
-                return np.ma.MaskedArray(*unpack(fields))
-            case ["objects", items, shape]:
-                return np.fromiter(unpack(items), object).reshape(shape)
-            case ["named", items, module, name, fields]:
-                return _named_tuple(module, name, tuple(fields))._make(map(unpack, items))
-            case [kind, items] if kind in _SEQUENCES:
-                return _SEQUENCES[kind](map(unpack, items))
-        return _AS_TEXT[part[0]][2](part[1])
-
-    return unpack(tree)
+            tensor = torch.empty(shape, dtype=getattr(torch, dtype), device="cpu")
+            tensor.view(-1).view(torch.uint8).numpy()[:] = arrays[number]
+            return tensor
+        case ["boxes", fields]:
+            corners, columns = unpack(fields)
+            return Boxes(corners, **columns)
+        case ["masked", fields]:
+            return np.ma.MaskedArray(*unpack(fields))
+        case ["objects", items, shape]:
+            return np.fromiter(unpack(items), object).reshape(shape)
+        case ["named", items, module, name, fields]:
+            return _named_tuple(module, name, tuple(fields))._make(map(unpack, items))
+        case [kind, items] if kind in _SEQUENCES:
+            return _SEQUENCES[kind](map(unpack, items))
+    return _AS_TEXT[tree[0]][2](tree[1])
 
 
 def as_if_stored(sample: Any) -> Any:
