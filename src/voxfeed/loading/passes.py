@@ -45,8 +45,8 @@ class Pass:
         try:
             return self._delivered(self._next_job())
         finally:
+            tally.add_wait(time.perf_counter() - asked_at, is_first=self._left_at is None)
             self._left_at = time.perf_counter()
-            tally.waited += self._left_at - asked_at
 
     def __del__(self) -> None:
         engine = self._plant.engine

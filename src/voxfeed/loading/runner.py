@@ -20,6 +20,7 @@ from voxfeed.formats.chunks import Chunk, ChunkCache
 from voxfeed.formats.reader import Header, Reader
 from voxfeed.formats.windows import Shape, Window, whole
 from voxfeed.loading.hosting import USE, Host
+from voxfeed.loading.laps import run_timed
 from voxfeed.loading.scheduler import Scheduler
 from voxfeed.loading.tally import Tally
 from voxfeed.memory.buffers import fresh_bytes
@@ -199,7 +200,7 @@ class CountingRunner(Runner):
             with site.tally.timing(READING):
                 arrays = rendered(given, functools.partial(render_into, Workspace(self._scheduler.chunks, tile_bytes)))
             request = (site.calls.index(calls), index, draw, arrays, kinds_of(given))
-            sample, growth = host.run(
+            (sample, laps), growth = host.run(
                 self._scheduler,
                 self._rank,
                 run_calls,
@@ -209,6 +210,7 @@ class CountingRunner(Runner):
                 allocate=lambda sizes: [fresh_bytes(size) for size in sizes],
             )
             del arrays
+            site.tally.add_laps(step, laps)
             # Code that ran in this process may still have, and later overwrite, the arrays that it returned.
             arrays_of = _arrays_of(sample, copy=growth is None)
             with self._scheduler.lock:
@@ -257,7 +259,7 @@ class CountingRunner(Runner):
 
 def run_calls(code: list[Calls], request: tuple[Any, ...]) -> Any:
     number, index, draw, arrays, kinds, seeded = request
-    return code[number].run(index, draw, arrays, kinds, seeded=seeded)
+    return run_timed(code[number], index, draw, arrays, kinds, seeded=seeded)
 
 
 def _arrays_of(sample: Any, copy: bool) -> dict[int, np.ndarray]:

@@ -14,8 +14,10 @@ class Tally:
     batches: int = 0
     samples: int = 0
     waited: float = 0.0  # seconds that the caller spent inside next()
+    first_waits: list[float] = field(default_factory=list)  # of that, for the first batch of each pass
     away: float = 0.0  # seconds that it spent between one batch and asking for the next
     seconds: dict[str, float] = field(default_factory=dict)  # by step, summed over threads
+    laps: dict[str, dict[str, float]] = field(default_factory=dict)  # by step that joins several calls: each one's
     chunks: Counter[str] = field(default_factory=Counter)  # hits, decodes, spills, spilled bytes
     peak: int = 0
     peak_by_use: dict[str, int] = field(default_factory=dict)
@@ -28,6 +30,26 @@ class Tally:
     def add_time(self, step: str, seconds: float) -> None:
         with self._lock:
             self.seconds[step] = self.seconds.get(step, 0.0) + seconds
+
+    def add_wait(self, seconds: float, is_first: bool) -> None:
+        self.waited += seconds
+        if is_first:
+            self.first_waits.append(seconds)
+
+    def add_laps(self, step: str, laps: dict[str, float]) -> None:
+        with self._lock:
+            known = self.laps.setdefault(step, {})
+            for name, seconds in laps.items():
+                known[name] = known.get(name, 0.0) + seconds
+
+    def seconds_by_step(self) -> dict[str, float]:
+        """With the calls that ran together told apart."""
+        found: dict[str, float] = {}
+        with self._lock:
+            for step, total in self.seconds.items():
+                for name, seconds in self.laps.get(step, {step: total}).items():
+                    found[name] = found.get(name, 0.0) + seconds
+        return found
 
     @contextlib.contextmanager
     def timing(self, step: str) -> Iterator[None]:
