@@ -106,7 +106,17 @@ def test_label_option():
     os.remove("b/0.nii")
     report = run_json("inspect", "a/{n}.nii", "--label", "b/{n}.nii", code=1)
     assert "label map is missing" in report["failed"][0]["error"]
-    assert {sample["n"] for sample in loaded(report)} == {"1"}
+    assert [image["name"] for image in report["images"]] == ["1.nii"]
+
+
+def test_a_few_unlabelled_images_are_left_out():
+    for number in range(30):
+        write(f"d/{number}.npy")
+        if number % 10:
+            write(f"d/{number}_mask.npy")
+    report = run_json("inspect", "d")
+    assert report["odd"][0]["text"] == "3 of 30 have no label map"
+    assert ["label" in sample for sample in loaded(report)] == [True] * 27
 
 
 def test_stacks_and_pictures():
@@ -114,9 +124,11 @@ def test_stacks_and_pictures():
         for z in range(5):
             write(f"train/{subject}/surface_volume/{z:02d}.tif", (8, 6))
         write(f"train/{subject}/inklabels.png", (8, 6))
+        write(f"train/{subject}/mask.png", (8, 6))
     os.remove("train/3/surface_volume/02.tif")
     report = run_json("inspect", "train", code=1)
     assert report["shapes"] == [{"shape": [1, 5, 8, 6], "count": 3}]
+    assert report["images"][0]["label"].endswith("inklabels.png")
     assert "a slice is missing" in report["failed"][0]["error"]
     assert loaded(report).sample(0)["label"].shape == (1, 8, 6)
     stack = "train/0/surface_volume"

@@ -18,7 +18,7 @@ from voxfeed.memory.limits import usable_cores
 
 _PATCH_3D, _PATCH_2D = (16, 48, 48), (96, 96)
 _BATCH_SIZE = 4
-_BATCHES_ALONE = 100
+_BATCHES_ALONE, _SECONDS_ALONE = 100, 5
 _REPORTS = 6
 _FEWEST_STEPS = 2 * _REPORTS
 Batch = dict[str, Any]
@@ -66,7 +66,10 @@ def train(
         batches, seen = _endless(loader), set()
         say("Running the loader alone, to measure it.")
         with Peak() as alone:
-            for batch in itertools.islice(batches, _BATCHES_ALONE):
+            first = next(batches)  # which waits for the volume's statistics
+            deadline = time.monotonic() + _SECONDS_ALONE
+            in_time = itertools.takewhile(lambda _: time.monotonic() < deadline, batches)
+            for batch in itertools.chain([first], itertools.islice(in_time, _BATCHES_ALONE - 1)):
                 seen.update(np.unique(codes_of(batch))[:256].tolist())
         classes = Classes(seen)
         if seen == {0}:

@@ -36,8 +36,9 @@ def find(targets: list[str], label: str | None, options: dict[str, Any], each: b
         found = _Search(options, each).run(targets)
     if not found.items:
         raise ReadError(f"{targets[0]}: holds no image. Check the path.")
+    fitting: set[str] = set()
     if label is None:
-        pair(found.items, [item.path for item in found.items] + labels_near(found.items), guessing=True)
+        fitting = pair(found.items, [item.path for item in found.items] + labels_near(found.items), guessing=True)
     elif not _has_fields(label):
         labels = _Search({}, each).run([os.path.expanduser(label)]).items
         if len(found.items) == len(labels) == 1:
@@ -47,7 +48,9 @@ def find(targets: list[str], label: str | None, options: dict[str, Any], each: b
             if not any(item.label_source for item in found.items):
                 raise UsageError(f"No name in --label {label} fits an image's. Give both as patterns with {{fields}}.")
     used = {item.label_source for item in found.items if item.label_source != item.source}
-    found.items = [item for item in found.items if item.source not in used]
+    if spare := sorted(fitting - used):
+        found.notes.append(f"There are further label maps, such as {spare[0]}. --label picks one.")
+    found.items = [item for item in found.items if item.source not in used and item.source not in fitting]
     return found
 
 

@@ -50,8 +50,11 @@ def _entries(folder: str) -> list[str]:
         return []
 
 
-def pair(items: list[Item], candidates: list[str], guessing: bool) -> None:
-    """A guessed label map must have "label", "mask" or the like in its path, where its image has not."""
+def pair(items: list[Item], candidates: list[str], guessing: bool) -> set[str]:
+    """Gives each image the best label map that fits it, and returns all that fit any.
+
+    A guessed one must have "label", "mask" or the like in its path, where its image has not.
+    """
 
     def key(path: str) -> Key:
         return _words(path if guessing else os.path.relpath(path, roots[path in wanted]))
@@ -63,6 +66,7 @@ def pair(items: list[Item], candidates: list[str], guessing: bool) -> None:
     for path in sorted(wanted, key=lambda path: ("mask" in os.path.basename(path).lower(), path)):
         if not guessing or _label_words(path):
             by_key.setdefault(key(path), []).append(path)
+    fitting: set[str] = set()
     for item in items:
         own = key(item.path) if guessing else _words(os.path.relpath(item.path, roots[0]))
         stem = _SUFFIX.sub("", item.path.lower())
@@ -73,8 +77,9 @@ def pair(items: list[Item], candidates: list[str], guessing: bool) -> None:
         keys = [own, own[: -len(_WORD.findall(has_modality.group()))]] if has_modality else [own]
         for path in (path for each in keys for path in by_key.get(each, ())):
             if not guessing or _label_words(path) > _label_words(item.path):
-                item.label_source, item.is_label_guessed = path, guessing
-                break
+                item.label_source, item.is_label_guessed = item.label_source or path, guessing
+                fitting.add(path)
+    return fitting
 
 
 def _root(paths: list[str]) -> str:

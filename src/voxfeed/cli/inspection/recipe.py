@@ -13,7 +13,7 @@ from voxfeed.cli.inspection.items import Found, Item, Source, path_of
 from voxfeed.cli.inspection.pairing import suffix_of
 from voxfeed.datasets.patterns import Pattern
 from voxfeed.errors import VoxfeedError
-from voxfeed.formats.paths import is_url
+from voxfeed.formats.paths import is_url, split_mark
 from voxfeed.memory.sizes import MIB
 
 _MOST_LISTED = 20
@@ -67,6 +67,8 @@ def _short(path: str) -> str:
 
 
 def _typed(source: Source | None) -> str:
+    if isinstance(source, str) and split_mark(source)[1]:  # its password or query is never printed
+        return f"input({f'The full URL of {split_mark(source)[0]}: '!r})"
     return repr(_short(source) if isinstance(source, str) else [_short(path) for path in source or ()])
 
 
@@ -80,7 +82,10 @@ def _source_lines(
     alike = [item for item, layout in zip(chosen, layouts, strict=True) if layout == commonest]
     attempts = [(chosen, has_label)] + [(alike, has_label), (alike, False)] * (len(chosen) > _MOST_LISTED)
     for part, labelled in attempts:
-        for patterns, root in _candidates(part, given, labelled):
+        candidates = list(_candidates(part, given, labelled))
+        # With the label's pattern first, images without one are not found at all.
+        candidates += [(dict(reversed(patterns.items())), root) for patterns, root in candidates if labelled]
+        for patterns, root in candidates:
             if (extras := _extras(patterns, root, part, options)) is not None:
                 where = f", root={_short(root)!r}" * (_short(root) != ".") + ", label_maps=['label']" * labelled
                 lines = [f"patterns = {patterns!r}", f"dataset = vf.from_files(patterns{where}{arguments})"]
@@ -90,7 +95,8 @@ def _source_lines(
                     key = ", ".join(f"record[{field!r}]" for field in fields)
                     key = f"({key})" if len(fields) > 1 else key
                     lines.append(f"dataset = dataset.filter(lambda record: {key} not in left_out)")
-                return _coverage(part, items) + lines, labelled
+                comments = _coverage(part, items) + ["# No one pattern fits the label maps."] * (labelled < has_label)
+                return comments + lines, labelled
     part = chosen[:_MOST_LISTED]
     rows = [
         f"    {{'image': {_typed(i.source)}" + f", 'label': {_typed(i.label_source)}" * has_label + "}," for i in part

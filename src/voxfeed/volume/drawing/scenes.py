@@ -141,7 +141,7 @@ def _as_volume(value: Any, image: Volume | None, spacing: Any) -> Volume:
     volume = open(value.view(np.uint8) if value.dtype == bool else value, axes=axes)
     if spacing is None:
         return volume
-    return open(volume, spacing=np.atleast_1d(spacing)[1 - volume.ndim :] if np.ndim(spacing) else spacing)
+    return open(volume, spacing=tuple(spacing)[1 - volume.ndim :] if np.ndim(spacing) else spacing)
 
 
 def _scene(title: str, sample: Fields, label_keys: list | None, box_keys: list | None, spacing: Any) -> Scene:

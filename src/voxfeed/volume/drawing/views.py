@@ -63,10 +63,11 @@ def panels_of(scene: Scene, view: View, alone: bool) -> list[Panel]:
         fitting = {name: label for name, label in scene.labels.items() if label.shape[-2:] == volume.shape[-2:]}
         overlays = list(fitting.items()) if scene.images else [(key, volume)]
         groups = _channel_groups(volume, view.channel) if scene.images else [None]
+        # Several label maps each get a panel, as they would hide one another.
+        layers: list[tuple[Any, Volume | None]] = [*(overlays if position == 0 else overlays[:1])] or [("", None)]
         for axis, index in _slices(volume, [label for _, label in overlays], view, alone):
             for channels in groups:
-                # Several label maps each get a panel, as they would hide one another.
-                for name, label in (overlays if position == 0 else overlays[:1]) or [("", None)]:
+                for name, label in layers:
                     is_one_of_several = channels and channels.stop - channels.start == 1 < volume.shape[0]
                     parts = [
                         scene.title,
@@ -131,7 +132,8 @@ def _draw(volume: Volume, channels: slice | None, label: Volume | None, axis: in
             grey = 255 - grey
         picture = Image.fromarray(np.moveaxis(grey, 0, -1) if len(grey) == 3 else grey[0]).convert("RGB")
         shrinks = picture.width > size[0] or picture.height > size[1]
-        pixels[...] = picture.resize((size[0], size[1]), Image.Resampling.BOX if shrinks else Image.Resampling.NEAREST)
+        method = Image.Resampling.BOX if shrinks else Image.Resampling.NEAREST
+        pixels[...] = np.asarray(picture.resize((size[0], size[1]), method))
     if label is not None and (axis == 0 or label.ndim == 4):
         at = index if label._node.shape[1 + axis] > 1 else 0
         codes = label_codes(read_plane(label, slice(0, label.shape[0]), axis, at, 2 * view.size))
