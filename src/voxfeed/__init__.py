@@ -7,6 +7,7 @@ from voxfeed.datasets.dataset import Dataset, from_files, from_table
 from voxfeed.errors import MemoryBudgetError, VoxfeedError, VoxfeedWarning
 from voxfeed.formats.opening import register_reader
 from voxfeed.formats.reader import Header, Reader
+from voxfeed.transforms.elastic import RandomElastic
 from voxfeed.transforms.geometry import (
     CenterSquare,
     Crop,
@@ -18,6 +19,17 @@ from voxfeed.transforms.geometry import (
     Resize,
 )
 from voxfeed.transforms.intensity import Clip, Difference, Normalize, Rescale, Scale, SigmaClip
+from voxfeed.transforms.labels import MapLabels
+from voxfeed.transforms.orientation import Reorient
+from voxfeed.transforms.random_intensity import (
+    RandomBiasField,
+    RandomBlur,
+    RandomBrightness,
+    RandomContrast,
+    RandomGamma,
+    RandomNoise,
+)
+from voxfeed.transforms.resample import Resample
 from voxfeed.volume.boxes import Boxes
 from voxfeed.volume.drawing import show
 from voxfeed.volume.opening import concat, open
@@ -39,13 +51,23 @@ __all__ = [
     "Dataset",
     "Difference",
     "Header",
+    "MapLabels",
     "MemoryBudgetError",
     "Normalize",
     "Pad",
     "RandomAffine",
+    "RandomBiasField",
+    "RandomBlur",
+    "RandomBrightness",
+    "RandomContrast",
+    "RandomElastic",
     "RandomFlip",
+    "RandomGamma",
+    "RandomNoise",
     "RandomRotate90",
     "Reader",
+    "Reorient",
+    "Resample",
     "Rescale",
     "Resize",
     "Scale",

@@ -16,8 +16,9 @@ from voxfeed.memory.budget import Budget
 from voxfeed.volume.render import working_bytes
 from voxfeed.volume.workspace import Workspace
 
+TILTED = [[1.2, 0.3, 0, 2], [-0.3, 1.2, 0.1, 8], [0, -0.1, 0.9, 1], [0, 0, 0, 1]]
 STEPS = [
-    vf.Crop(y=(1, -1)),
+    vf.Crop(y=(1, None)),
     vf.Pad((1, (0, 3), 2), fill=7),
     vf.CropOrPad((9, 30, 41)),
     vf.Resize((7, 50, 19)),
@@ -33,6 +34,19 @@ STEPS = [
     vf.Normalize(),
     vf.Rescale((2, 98), per_slice=True),
     vf.SigmaClip(1.5),
+    vf.Resample((1.7, None, 0.6)),
+    vf.Resample(like=vf.open(np.zeros((10, 30, 35)), affine=TILTED)),
+    vf.Reorient("PSL"),
+    vf.RandomElastic(fill=5),
+    vf.RandomElastic(1, 12, axes="yx"),
+    vf.RandomGamma(),
+    vf.RandomContrast(),
+    vf.RandomContrast(keep_range=False),
+    vf.RandomBrightness(p=0.5),
+    vf.RandomNoise(3),
+    vf.RandomBlur((0, 2)),
+    vf.RandomBiasField(),
+    vf.MapLabels({3: 4, 4: 3, 7: -1}),
     "patch",
 ]
 plans = st.tuples(st.lists(st.sampled_from(STEPS), max_size=5), st.integers(0, 2**16), st.booleans())
@@ -48,13 +62,15 @@ def files(tmp_path_factory):
 
 
 def planned(path, steps, seed, label_map):
-    dataset = vf.Dataset([{"image": vf.open(path, label_map=label_map)}])
+    dataset = vf.Dataset([{"image": vf.open(path, label_map=label_map, affine=np.eye(4))}])
     for step in steps:
+        if isinstance(step, vf.MapLabels) and not label_map:
+            continue
         dataset = dataset.patches((8, 20, 30), 1) if step == "patch" else dataset.map(step)
     return dataset.lazy(0, seed)["image"]
 
 
-@settings(max_examples=300)
+@settings(max_examples=500)
 @given(plans, st.data())
 def test_any_window_of_any_plan_is_that_part_of_the_whole(files, plan, data):
     everything = planned(files[0], *plan).read()
@@ -63,7 +79,7 @@ def test_any_window_of_any_plan_is_that_part_of_the_whole(files, plan, data):
         assert np.array_equal(planned(path, *plan)[window], everything[window])
 
 
-@settings(max_examples=80)
+@settings(max_examples=150)
 @given(plans, st.sampled_from([20_000, 100_000, 1 << 23]), st.booleans())
 def test_tiles_change_no_value_and_stay_within_the_declared_scratch(files, plan, tile_bytes, compressed):
     expected = pickle.loads(pickle.dumps(planned(files[0], *plan))).read()

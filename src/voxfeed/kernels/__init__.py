@@ -9,9 +9,9 @@ from types import ModuleType
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from voxfeed.kernels import copy, foreground, pread, resample, statistics
+    from voxfeed.kernels import copy, foreground, pread, resample, statistics, voxels
 
-__all__ = ["copy", "foreground", "pread", "resample", "statistics"]
+__all__ = ["copy", "foreground", "pread", "resample", "statistics", "voxels"]
 
 
 def __getattr__(name: str) -> ModuleType:

@@ -1,12 +1,19 @@
 """Interpolation of one (Z, Y, X) channel.
 
 A voxel's value is computed from its absolute index, so it does not depend on the window that it is part of.
-`matrix` maps the index (z, y, x, 1) of the result to a position in the source, which is then held within `bounds`.
+`matrix` maps the index (z, y, x, 1) of the result to a position in the source. The waves of `vectors` and `amplitudes`
+are added to that, and it is then held within `bounds`. Boxes have a row of two ends for each axis. `origin` is the
+index of `out[0, 0, 0]`. `terms` has rows of (scale, offset, low, high), the gain to apply to the source.
 """
+
+from typing import Any
 
 import numpy as np
 
 from voxfeed.kernels.jit import Kernel, dense, helper
+
+# Rounding errors must not decide which way an exact half goes.
+HALF = 0.5 + 1e-9
 
 
 @helper
@@ -15,6 +22,10 @@ def _store(row: np.ndarray, target: np.ndarray) -> None:
         written = dense(target)
         for x in range(len(row)):
             written[x] = row[x]
+    elif target.strides[0] == -target.itemsize:
+        written, last = dense(target[::-1]), np.uintp(len(row) - 1)
+        for x in range(len(row)):
+            written[x] = row[last - np.uintp(x)]
     else:
         for x in range(len(row)):
             target[x] = row[x]
@@ -32,43 +43,96 @@ def _held(position: float, low: float, high: float) -> float:
 
 
 @helper
-def _between(a: np.float32, b: np.float32, share: np.float32) -> np.float32:
+def _phases(vectors: np.ndarray, axis: int, first: int, count: int) -> np.ndarray:
+    """The cosine and the sine of each wave along one axis."""
+    table = np.empty((len(vectors), 2, count), np.float32)
+    for wave in range(len(vectors)):
+        for i in range(count):
+            angle = vectors[wave, axis] * (first + i)
+            table[wave, 0, i], table[wave, 1, i] = np.cos(angle), np.sin(angle)
+    return table
+
+
+@helper
+def _all_phases(vectors: np.ndarray, origin: np.ndarray, size: tuple[int, ...]) -> Any:
+    along_z, along_y = _phases(vectors, 0, origin[0], size[0]), _phases(vectors, 1, origin[1], size[1])
+    return along_z, along_y, _phases(vectors, 2, origin[2], size[2])
+
+
+@helper
+def _displace(phases: Any, amplitudes: np.ndarray, z: int, y: int, offsets: np.ndarray) -> None:
+    """Sums the waves along one row, into a row of `offsets` for each axis."""
+    along_z, along_y, along_x = phases
+    for wave in range(len(amplitudes)):
+        turn = complex(along_z[wave, 0, z], along_z[wave, 1, z]) * complex(along_y[wave, 0, y], along_y[wave, 1, y])
+        for axis in range(3):
+            amplitude = amplitudes[wave, axis] * turn
+            real, imaginary = np.float32(amplitude.real), np.float32(amplitude.imag)
+            for x in range(offsets.shape[1]):
+                before = offsets[axis, x] if wave else np.float32(0)
+                offsets[axis, x] = before + (real * along_x[wave, 0, x] - imaginary * along_x[wave, 1, x])
+
+
+@helper
+def _pivoted(terms: np.ndarray) -> tuple[np.float32, np.float32, np.float32]:
+    """A gain as `(value - pivot) * scale + rest`. With a whole pivot, a large offset cancels exactly in float32."""
+    scale, offset = terms[0], terms[1]
+    pivot = np.rint(_held(-offset / scale, -65536.0, 65536.0)) if scale else 0.0
+    return np.float32(pivot), np.float32(scale), np.float32(offset + pivot * scale)
+
+
+@helper
+def _between(a: Any, b: Any, share: np.float32, may_be_nan: bool) -> np.float32:
     # A neighbour without weight may be NaN, or lie past the window.
-    return a if share == 0 else a + share * (b - a)
+    a, b = np.float32(a), np.float32(b)
+    return a if may_be_nan and share == 0 else a + share * (b - a)
 
 
 @Kernel
 def trilinear(
-    pairs: np.ndarray, window: np.ndarray, matrix: np.ndarray, bounds: np.ndarray, origin: np.ndarray, out: np.ndarray
+    source: np.ndarray,
+    pairs: np.ndarray,
+    terms: np.ndarray,
+    window: np.ndarray,
+    matrix: np.ndarray,
+    vectors: np.ndarray,
+    amplitudes: np.ndarray,
+    bounds: np.ndarray,
+    origin: np.ndarray,
+    out: np.ndarray,
 ) -> None:
-    """`pairs[i]` is float32 voxels i and i + 1 of the flat source as one uint64, so that one load fetches both.
+    """`pairs[i]` is voxels i and i + 1 of the flat source as one integer, so that one load fetches both.
 
-    The source holds `window` (starts, then stops), followed by one spare plane, row and voxel.
-    `origin` is the index of `out[0, 0, 0]`.
+    The source holds `window`, followed by one spare plane, row and voxel. The gain does not clip.
     """
     width = out.shape[2]
-    row_step = np.int32(window[1, 2] - window[0, 2])
-    plane_step = np.int32((window[1, 1] - window[0, 1]) * row_step)
+    row_step = window[2, 1] - window[2, 0]
+    plane_step = (window[1, 1] - window[1, 0]) * row_step
+    first = np.float64(window[0, 0] * plane_step + window[1, 0] * row_step + window[2, 0])
     xs = np.arange(origin[2], origin[2] + width).astype(np.float64)
-    index = np.empty(width, np.int32)
-    shares = np.empty((3, width), np.float32)
-    corners = np.empty((4, width), np.uint64)
-    values = corners.view(np.float32)
-    result = np.empty(width, np.float32)
+    phases, offsets = _all_phases(vectors, origin, out.shape), np.zeros((3, width), np.float32)
+    index, result = np.empty(width, np.int32), np.empty(width, np.float32)
+    z_shares, y_shares, x_shares = np.empty_like(result), np.empty_like(result), np.empty_like(result)
+    corners = np.empty((4, width), pairs.dtype)
+    values, floats = corners.view(source.dtype), isinstance(source[0], np.float32)
     below, behind = np.uintp(row_step), np.uintp(plane_step)
+    pivot, scale, rest = _pivoted(terms[0])
+    z_slope, y_slope, x_slope = matrix[0, 2], matrix[1, 2], matrix[2, 2]
+    z_low, y_low, x_low = bounds[0, 0], bounds[1, 0], bounds[2, 0]
+    z_high, y_high, x_high = bounds[0, 1], bounds[1, 1], bounds[2, 1]
     for z in range(out.shape[0]):
         for y in range(out.shape[1]):
-            index[:] = 0
-            for axis in range(3):
-                start, slope = _row_start(matrix, axis, origin[0] + z, origin[1] + y), matrix[axis, 2]
-                low, high, first = bounds[0, axis], bounds[1, axis], np.float64(window[0, axis])
-                step = plane_step if axis == 0 else row_step if axis == 1 else np.int32(1)
-                share = shares[axis]
-                for x in range(width):
-                    position = _held(start + slope * xs[x], low, high)
-                    whole = np.floor(position)
-                    share[x] = position - whole
-                    index[x] += np.int32(np.int32(whole - first) * step)
+            _displace(phases, amplitudes, z, y, offsets)
+            z_start = _row_start(matrix, 0, origin[0] + z, origin[1] + y)
+            y_start = _row_start(matrix, 1, origin[0] + z, origin[1] + y)
+            x_start = _row_start(matrix, 2, origin[0] + z, origin[1] + y)
+            for x in range(width):
+                at_z = _held(z_start + z_slope * xs[x] + offsets[0, x], z_low, z_high)
+                at_y = _held(y_start + y_slope * xs[x] + offsets[1, x], y_low, y_high)
+                at_x = _held(x_start + x_slope * xs[x] + offsets[2, x], x_low, x_high)
+                plane, row, column = np.floor(at_z), np.floor(at_y), np.floor(at_x)
+                z_shares[x], y_shares[x], x_shares[x] = at_z - plane, at_y - row, at_x - column
+                index[x] = np.int32(plane * plane_step + row * row_step + (column - first))
             for x in range(width):
                 at = np.uintp(np.uint32(index[x]))
                 corners[0, x] = pairs[at]
@@ -76,50 +140,51 @@ def trilinear(
                 corners[2, x] = pairs[at + behind]
                 corners[3, x] = pairs[at + behind + below]
             for x in range(width):
-                across, left, right = shares[2, x], np.uintp(2 * x), np.uintp(2 * x + 1)
-                near = _between(
-                    _between(values[0, left], values[0, right], across),
-                    _between(values[1, left], values[1, right], across),
-                    shares[1, x],
-                )
-                far = _between(
-                    _between(values[2, left], values[2, right], across),
-                    _between(values[3, left], values[3, right], across),
-                    shares[1, x],
-                )
-                result[x] = _between(near, far, shares[0, x])
+                across, left, right = x_shares[x], np.uintp(2 * x), np.uintp(2 * x + 1)
+                near_top = _between(values[0, left], values[0, right], across, floats)
+                near_bottom = _between(values[1, left], values[1, right], across, floats)
+                far_top = _between(values[2, left], values[2, right], across, floats)
+                far_bottom = _between(values[3, left], values[3, right], across, floats)
+                near = _between(near_top, near_bottom, y_shares[x], floats)
+                far = _between(far_top, far_bottom, y_shares[x], floats)
+                result[x] = (_between(near, far, z_shares[x], floats) - pivot) * scale + rest
             _store(result, out[z, y])
-
-
-# Rounding errors must not decide which way an exact half goes.
-HALF = 0.5 + 1e-9
 
 
 @Kernel
 def nearest(
-    source: np.ndarray, window: np.ndarray, matrix: np.ndarray, bounds: np.ndarray, origin: np.ndarray, out: np.ndarray
+    source: np.ndarray,
+    window: np.ndarray,
+    matrix: np.ndarray,
+    vectors: np.ndarray,
+    amplitudes: np.ndarray,
+    bounds: np.ndarray,
+    origin: np.ndarray,
+    out: np.ndarray,
 ) -> None:
     """As `trilinear`, from a flat contiguous source of the dtype of `out`."""
     width = out.shape[2]
     flat = dense(source)
-    row_step = window[1, 2] - window[0, 2]
-    plane_step = (window[1, 1] - window[0, 1]) * row_step
-    first = np.float64(window[0, 0] * plane_step + window[0, 1] * row_step + window[0, 2])
+    row_step = window[2, 1] - window[2, 0]
+    plane_step = (window[1, 1] - window[1, 0]) * row_step
+    first = np.float64(window[0, 0] * plane_step + window[1, 0] * row_step + window[2, 0])
     xs = np.arange(origin[2], origin[2] + width).astype(np.float64)
+    phases, offsets = _all_phases(vectors, origin, out.shape), np.zeros((3, width), np.float32)
     index = np.empty(width, np.int32)
     z_slope, y_slope, x_slope = matrix[0, 2], matrix[1, 2], matrix[2, 2]
-    z_low, y_low, x_low = bounds[0, 0], bounds[0, 1], bounds[0, 2]
-    z_high, y_high, x_high = bounds[1, 0], bounds[1, 1], bounds[1, 2]
+    z_low, y_low, x_low = bounds[0, 0], bounds[1, 0], bounds[2, 0]
+    z_high, y_high, x_high = bounds[0, 1], bounds[1, 1], bounds[2, 1]
     for z in range(out.shape[0]):
         for y in range(out.shape[1]):
+            _displace(phases, amplitudes, z, y, offsets)
             z_start = _row_start(matrix, 0, origin[0] + z, origin[1] + y)
             y_start = _row_start(matrix, 1, origin[0] + z, origin[1] + y)
             x_start = _row_start(matrix, 2, origin[0] + z, origin[1] + y)
             for x in range(width):
-                at_z = np.floor(_held(z_start + z_slope * xs[x], z_low, z_high) + HALF)
-                at_y = np.floor(_held(y_start + y_slope * xs[x], y_low, y_high) + HALF)
-                at_x = np.floor(_held(x_start + x_slope * xs[x], x_low, x_high) + HALF)
-                index[x] = np.int32(at_z * plane_step + at_y * row_step + (at_x - first))
+                plane = np.floor(_held(z_start + z_slope * xs[x] + offsets[0, x], z_low, z_high) + HALF)
+                row = np.floor(_held(y_start + y_slope * xs[x] + offsets[1, x], y_low, y_high) + HALF)
+                column = np.floor(_held(x_start + x_slope * xs[x] + offsets[2, x], x_low, x_high) + HALF)
+                index[x] = np.int32(plane * plane_step + row * row_step + (column - first))
             target = out[z, y]
             for x in range(width):
                 target[x] = flat[np.uint32(index[x])]
@@ -129,14 +194,14 @@ def nearest(
 def _is_inside(matrix: np.ndarray, box: np.ndarray, z: int, y: int, x: int) -> bool:
     for axis in range(3):
         position = _row_start(matrix, axis, z, y) + matrix[axis, 2] * x + HALF
-        if position < box[0, axis] or position >= box[1, axis]:
+        if position < box[axis, 0] or position >= box[axis, 1]:
             return False
     return True
 
 
 @Kernel
 def paint_outside(matrix: np.ndarray, box: np.ndarray, fill: np.ndarray, origin: np.ndarray, out: np.ndarray) -> None:
-    """Writes `fill[0]` wherever the voxel nearest to the position lies outside `box` (starts, then stops)."""
+    """Writes `fill[0]` wherever the voxel nearest to the position lies outside `box`."""
     for z in range(out.shape[0]):
         for y in range(out.shape[1]):
             # A box is convex, so what lies inside it is one run of the row.
@@ -149,25 +214,53 @@ def paint_outside(matrix: np.ndarray, box: np.ndarray, fill: np.ndarray, origin:
                 last -= 1
 
 
+@Kernel
+def paint_outside_bent(
+    matrix: np.ndarray,
+    vectors: np.ndarray,
+    amplitudes: np.ndarray,
+    box: np.ndarray,
+    fill: np.ndarray,
+    origin: np.ndarray,
+    out: np.ndarray,
+) -> None:
+    """As `paint_outside`, for rows that waves may take out of the box and back."""
+    width = out.shape[2]
+    phases, offsets = _all_phases(vectors, origin, out.shape), np.zeros((3, width), np.float32)
+    reach = np.abs(amplitudes).sum(axis=0) * 1.001 + 1e-6
+    for z in range(out.shape[0]):
+        for y in range(out.shape[1]):
+            is_displaced = False
+            for axis in range(3):
+                start, slope = _row_start(matrix, axis, origin[0] + z, origin[1] + y) + HALF, matrix[axis, 2]
+                low, high = box[axis, 0], box[axis, 1]
+                ends = start + slope * origin[2], start + slope * (origin[2] + width - 1)
+                if min(ends) - reach[axis] > low and max(ends) + reach[axis] < high:
+                    continue
+                if not is_displaced:
+                    _displace(phases, amplitudes, z, y, offsets)
+                    is_displaced = True
+                for x in range(width):
+                    position = start + slope * (origin[2] + x) + offsets[axis, x]
+                    if position < low or position >= high:
+                        out[z, y, x] = fill[0]
+
+
 @helper
-def _weighted_sum(rows: np.ndarray, taps: np.ndarray, weights: np.ndarray, total: np.ndarray) -> np.ndarray:
-    """Sums some rows of a dense 2D array into `total`, or returns the one row that has all the weight."""
-    first, weight = rows[taps[0]], weights[0]
-    if weight == 1:
-        return first
-    for x in range(len(total)):
-        total[x] = first[x] * weight
-    for tap in range(1, len(taps)):
-        row, weight = rows[taps[tap]], weights[tap]
-        if weight != 0:
-            for x in range(len(total)):
-                total[x] += row[x] * weight
-    return total
+def _add_row(row: np.ndarray, terms: np.ndarray, weight: np.float32, total: np.ndarray, is_first: bool) -> None:
+    pivot, scale, rest = _pivoted(terms)
+    low, high = np.float32(terms[2]), np.float32(terms[3])
+    for x in range(len(row)):
+        value = (np.float32(row[x]) - pivot) * scale + rest
+        value = low if value < low else value  # these comparisons let NaN through
+        value = high if value > high else value
+        total[x] = value * weight if is_first else total[x] + value * weight
 
 
 @Kernel
 def separable(
     source: np.ndarray,
+    terms: np.ndarray,
     z_taps: np.ndarray,
     z_weights: np.ndarray,
     y_taps: np.ndarray,
@@ -176,24 +269,34 @@ def separable(
     x_weights: np.ndarray,
     out: np.ndarray,
 ) -> None:
-    """Filters a contiguous float32 source along each axis in turn.
+    """Filters a contiguous source, with one row of terms or one for each of its slices.
 
     Along an axis, result `i` is the sum over `t` of `weights[t, i] * source[taps[t, i]]`. The tables are contiguous,
-    taps are unsigned, and a tap without weight repeats one that has weight.
+    taps are unsigned, and a tap without weight repeats one that has weight. Of two taps, the second follows the first.
     """
-    depth, height, width = source.shape
-    planes = dense(source).reshape(depth, height * width)
-    plane = np.empty(height * width if len(z_taps) > 1 else 0, np.float32)
-    row = np.empty(width, np.float32)
-    result = np.empty(out.shape[2], np.float32)
-    taps, weights = dense(x_taps), dense(x_weights)
+    voxels, taps, weights = dense(source), dense(x_taps), dense(x_weights)
+    line = np.zeros(source.shape[2] + 1, np.float32)
+    line_pairs = np.lib.stride_tricks.as_strided(line[:2].view(np.uint64), (source.shape[2],), (4,))
+    result, gathered = np.empty(out.shape[2], np.float32), np.empty(out.shape[2], np.uint64)
+    values = gathered.view(np.float32)
     for z in range(out.shape[0]):
-        rows = _weighted_sum(planes, z_taps[:, z], z_weights[:, z], plane).reshape(height, width)
         for y in range(out.shape[1]):
-            line = _weighted_sum(rows, y_taps[:, y], y_weights[:, y], row)
+            is_first = True
+            for z_tap in range(len(z_taps)):
+                plane = z_taps[z_tap, z]
+                for y_tap in range(len(y_taps)):
+                    weight = z_weights[z_tap, z] * y_weights[y_tap, y]
+                    if weight != 0:
+                        gain = terms[min(plane, len(terms) - 1)]
+                        _add_row(voxels[plane, y_taps[y_tap, y]], gain, weight, line, is_first)
+                        is_first = False
             if len(taps) == 2:
                 for x in range(len(result)):
-                    result[x] = line[taps[0, x]] * weights[0, x] + line[taps[1, x]] * weights[1, x]
+                    gathered[x] = line_pairs[taps[0, x]]
+                for x in range(len(result)):
+                    left, right, share = values[np.uintp(2 * x)], values[np.uintp(2 * x + 1)], weights[1, x]
+                    right = right if share != 0 else np.float32(0)  # without weight it may be NaN, or lie past the row
+                    result[x] = left * weights[0, x] + right * share
             else:
                 for x in range(len(result)):
                     result[x] = line[taps[0, x]] * weights[0, x]

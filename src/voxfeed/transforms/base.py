@@ -12,6 +12,8 @@ import numpy as np
 
 from voxfeed.errors import UsageError
 from voxfeed.volume.boxes import Boxes
+from voxfeed.volume.intensity import IDENTITY, Mapped
+from voxfeed.volume.node import FLOAT32
 from voxfeed.volume.volume import Volume
 
 Fields = dict[Any, Any]
@@ -75,6 +77,12 @@ class Transform(abc.ABC):
             )
         return chosen
 
+    def _axis_numbers(self, axes: Any, counts: tuple[int, ...] = (1, 2, 3)) -> list[int]:
+        letters = "".join(map(str, axes)).lower() if isinstance(axes, str | tuple) else ""
+        if len(letters) not in counts or len(set(letters) & set("zyx")) != len(letters):
+            self._refuse(f'axes must be {" or ".join(map(str, counts))} different letters of "zyx"')
+        return ["zyx".index(letter) for letter in letters]
+
     def _refuse(self, reason: str) -> NoReturn:
         raise UsageError(f"{self!r}: {reason}.")
 
@@ -101,6 +109,40 @@ class RandomTransform(Transform):
         if not (isinstance(ends, tuple) and len(ends) == 2 and all(map(is_number, ends)) and ends[0] <= ends[1]):
             self._refuse(f"{name} must be a number from 0 up, or a pair (low, high)")
         return ends
+
+    def _factors(self, name: str) -> tuple[float, float]:
+        """As `_range`, about 1."""
+        ends = self._range(name, centre=1)
+        if ends[0] <= 0:
+            self._refuse(f"{name} must keep the factor above 0, as {name}=0.1 or {name}=(0.9, 1.1) do")
+        return ends
+
+    def _amounts(self, name: str) -> tuple[float, float]:
+        """As `_range`, for what cannot be negative. A number is exactly that amount."""
+        value, ends = getattr(self, name), self._range(name)
+        if is_number(value):
+            return value, value
+        if ends[0] < 0:
+            self._refuse(f"{name} cannot be below 0")
+        return ends
+
+
+def images_of(fields: Fields) -> dict[Any, Volume]:
+    return {key: value for key, value in fields.items() if isinstance(value, Volume) and not value._label_map}
+
+
+def as_float32(fields: Fields) -> Fields:
+    """The images that a random step spares, so that a batch's dtype does not depend on the draw."""
+    return {
+        key: image._changed(Mapped(image._node, IDENTITY), "float32")
+        for key, image in images_of(fields).items()
+        if image._node.dtype != FLOAT32
+    }
+
+
+def moving_axes(axes: list[int], grid: Volume) -> list[bool]:
+    """For each of Z, Y and X, whether it is among `axes` and the volume has it."""
+    return [0 in axes and not grid._planar, 1 in axes, 2 in axes]
 
 
 def is_number(value: Any) -> bool:

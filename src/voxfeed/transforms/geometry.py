@@ -3,7 +3,7 @@
 import abc
 import math
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -11,8 +11,9 @@ from voxfeed.transforms.base import (
     Fields,
     RandomTransform,
     Transform,
+    as_float32,
     checked_size,
-    is_number,
+    moving_axes,
     per_axis,
     size_for,
 )
@@ -28,6 +29,12 @@ class Geometry(Transform):
 
     fill: float = field(default=0, kw_only=True)
     label_fill: float | None = field(default=None, kw_only=True)
+    _interpolates: ClassVar[bool] = False  # if so, images that `p` spares become float32 like the others
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not all(isinstance(fill, int | float) for fill in (self.fill, self.label_fill or 0)):
+            self._refuse("fill and label_fill must be numbers")
 
     @abc.abstractmethod
     def _move(self, grid: Volume, rng: Any) -> Move | None:
@@ -47,25 +54,26 @@ class Geometry(Transform):
         if flat and not grid._planar and self._tilts:
             self._refuse(f'it would tilt the plane that the 2D fields {flat} lie in. Use axes="yx"')
         move = self._move(grid, rng)
-        return {} if move is None else self._moved(chosen, grid, move)
+        if move is None:
+            return as_float32(chosen) if self._interpolates else {}
+        return self._moved(chosen, grid, move)
 
-    def _moved(self, chosen: Fields, grid: Volume, move: Move) -> Fields:
+    def _fills(self, chosen: Fields) -> tuple[float, float]:
+        """For images and for label maps."""
         label_fill = self.label_fill
         if label_fill is None:
             has_image = any(isinstance(value, Volume) and not value._label_map for value in chosen.values())
             label_fill = 0 if has_image else self.fill
+        return self.fill, label_fill
+
+    def _moved(self, chosen: Fields, grid: Volume, move: Move) -> Fields:
+        fills = self._fills(chosen)
         return {
-            key: move.volume(value, label_fill if value._label_map else self.fill, self._step)
+            key: move.volume(value, fills[value._label_map], self._step)
             if isinstance(value, Volume)
             else move.boxes(value, grid)
             for key, value in chosen.items()
         }
-
-    def _axis_numbers(self, axes: Any, counts: tuple[int, ...] = (1, 2, 3)) -> list[int]:
-        letters = "".join(map(str, axes)).lower() if isinstance(axes, str | tuple) else ""
-        if len(letters) not in counts or len(set(letters) & set("zyx")) != len(letters):
-            self._refuse(f'axes must be {" or ".join(map(str, counts))} different letters of "zyx"')
-        return ["zyx".index(letter) for letter in letters]
 
 
 def _space(grid: Volume) -> tuple[int, ...]:
@@ -240,13 +248,10 @@ class RandomAffine(Geometry, RandomTransform):
     scale: Any = 0
     translate: Any = 0
     axes: Any = "zyx"
+    _interpolates: ClassVar[bool] = True
 
     def _check(self) -> None:
-        ranges = self._range("degrees"), self._range("scale", centre=1), self._range("translate")
-        if ranges[1][0] <= 0:
-            self._refuse("scale must keep the factor above 0, as scale=0.1 or scale=(0.9, 1.1) do")
-        if not (is_number(self.fill) or math.isnan(self.fill)):
-            self._refuse("fill must be a number")
+        ranges = self._range("degrees"), self._factors("scale"), self._range("translate")
         object.__setattr__(self, "_parsed", (*ranges, self._axis_numbers(self.axes)))
 
     @property
@@ -258,16 +263,20 @@ class RandomAffine(Geometry, RandomTransform):
         if not self._acts(rng):
             return None
         degrees, scale, translate, axes = vars(self)["_parsed"]
-        moving = np.array([axis in axes and (axis > 0 or not grid._planar) for axis in range(3)])
-        backward = np.diag(np.where(moving, 1 / rng.uniform(*scale), 1))
-        for (a, b), angle in zip(((1, 2), (0, 2), (0, 1)), np.radians(rng.uniform(*degrees, 3)), strict=True):
+        moving = moving_axes(axes, grid)
+        shares = rng.random(7).tolist()
+        zoom, *drawn = [
+            a + (b - a) * u for (a, b), u in zip((scale, *[degrees] * 3, *[translate] * 3), shares, strict=True)
+        ]
+        # In plain Python, which is quicker than NumPy for nine numbers, and this holds the GIL.
+        backward = [[(1 / zoom if moving[row] else 1) * (row == column) for column in range(3)] for row in range(3)]
+        for (a, b), angle in zip(((1, 2), (0, 2), (0, 1)), map(math.radians, drawn[:3]), strict=True):
             if moving[a] and moving[b]:
-                turn = np.eye(3)
-                turn[a, a] = turn[b, b] = math.cos(angle)
-                turn[a, b], turn[b, a] = math.sin(angle), -math.sin(angle)
-                backward = backward @ turn
-        spacing, centre = np.array(grid._spacing), (np.array(_space(grid)) - 1) / 2
-        matrix = np.eye(4)
-        matrix[:3, :3] = backward * spacing / spacing[:, None]
-        matrix[:3, 3] = centre - matrix[:3, :3] @ (centre + rng.uniform(*translate, 3) * moving / spacing)
-        return Move(matrix, _space(grid))
+                cos, sin = math.cos(angle), math.sin(angle)
+                for row in backward:
+                    row[a], row[b] = row[a] * cos - row[b] * sin, row[a] * sin + row[b] * cos
+        spacing, centre = grid._spacing, [(n - 1) / 2 for n in _space(grid)]
+        z, y, x = [centre[axis] + drawn[3 + axis] * moving[axis] / spacing[axis] for axis in range(3)]
+        rows = [[backward[row][column] * spacing[column] / spacing[row] for column in range(3)] for row in range(3)]
+        rows = [[a, b, c, middle - (a * z + b * y + c * x)] for (a, b, c), middle in zip(rows, centre, strict=True)]
+        return Move(np.array([*rows, [0, 0, 0, 1]]), _space(grid))

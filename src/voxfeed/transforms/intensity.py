@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from voxfeed.transforms.base import Fields, Transform, is_number
+from voxfeed.transforms.base import Fields, Transform, images_of, is_number
 from voxfeed.volume.intensity import ChannelDifference, Gain, Mapped, gain_terms
 from voxfeed.volume.measurement import Measurement, Scope
 from voxfeed.volume.node import Node
@@ -40,10 +40,6 @@ class Intensity(Transform):
                 "For pictures of mixed kinds, open them with channels=3"
             )
         return column
-
-
-def images_of(fields: Fields) -> dict[Any, Volume]:
-    return {key: value for key, value in fields.items() if isinstance(value, Volume) and not value._label_map}
 
 
 @dataclass(frozen=True, repr=False)

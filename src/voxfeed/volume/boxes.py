@@ -7,6 +7,9 @@ import numpy as np
 
 from voxfeed.errors import UsageError
 from voxfeed.formats.array import as_numpy
+from voxfeed.volume.waves import Waves
+
+_POINTS_AN_EDGE = 33  # by which a box follows a bend
 
 
 class Boxes:
@@ -64,13 +67,19 @@ class Boxes:
         columns = {name: np.concatenate([table[name] for table in tables]) for name in tables[0]}
         return cls(np.concatenate([part._visible()._corners for part in filled]), **columns)
 
-    def _moved(self, matrix: np.ndarray, before: tuple[int, ...], after: tuple[int, ...], view: bool) -> "Boxes":
+    def _moved(
+        self, matrix: np.ndarray, bend: Waves, before: tuple[int, ...], after: tuple[int, ...], view: bool
+    ) -> "Boxes":
         """`matrix` maps the (y, x, 1) index of the result, whose (Y, X) size is `after`, to that of the input."""
         start = self if view and self._frame else self._cut(before)
         forward = np.linalg.inv(matrix)
-        ys, xs = start._corners[:, [1, 1, 3, 3]] - 0.5, start._corners[:, [0, 2, 0, 2]] - 0.5
-        new_ys, new_xs = (row[0] * ys + row[1] * xs + row[2] + 0.5 for row in forward[:2])
-        corners = np.stack([new_xs.min(axis=1), new_ys.min(axis=1), new_xs.max(axis=1), new_ys.max(axis=1)], axis=1)
+        ys, xs = start._corners[:, [1, 1, 3, 3]] - 0.5, start._corners[:, [0, 2, 2, 0]] - 0.5
+        ys, xs = (row[0] * ys + row[1] * xs + row[2] for row in forward[:2])
+        if len(bend.vectors):
+            points = np.stack([np.zeros_like(ys), ys, xs], axis=-1)
+            outline = np.concatenate(list(np.linspace(points, np.roll(points, 1, axis=1), _POINTS_AN_EDGE)), axis=1)
+            _, ys, xs = bend.in_plane.arrivals(outline).transpose(2, 0, 1)
+        corners = np.stack([xs.min(axis=1), ys.min(axis=1), xs.max(axis=1), ys.max(axis=1)], axis=1) + 0.5
         moved = Boxes(corners.round(9), **start._columns)
         if not view:
             return moved._cut(after)

@@ -1,6 +1,7 @@
 """Checks that volumes lie on the same grid of voxels."""
 
 from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -9,6 +10,30 @@ from voxfeed.errors import UsageError
 from voxfeed.volume.volume import Volume
 
 _TOLERANCE = 0.02  # of a voxel, anywhere in the volume: headers round their geometry
+
+
+@dataclass(frozen=True)
+class Grid:
+    """Where a volume's voxels lie, as a plain value. Size and spacing are (z, y, x), in 2D too."""
+
+    size: tuple[int, ...]
+    spacing: tuple[float, ...]
+    affine: tuple[tuple[float, ...], ...] | None
+    planar: bool
+
+    @classmethod
+    def of(cls, volume: Volume) -> "Grid":
+        affine = None if volume._affine is None else tuple(map(tuple, volume._affine.tolist()))
+        return cls(volume._node.shape[1:], volume._spacing, affine, volume._planar)
+
+    @property
+    def matrix(self) -> np.ndarray | None:
+        return None if self.affine is None else np.array(self.affine)
+
+    @property
+    def is_measured(self) -> bool:
+        """Whether the size of a voxel is known."""
+        return self.affine is not None or any(step != 1 for step in self.spacing[self.planar :])
 
 
 def common_grid(volumes: Mapping[Any, Volume], step: object) -> Volume:

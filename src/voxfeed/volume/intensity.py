@@ -3,6 +3,7 @@
 import abc
 import math
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
@@ -29,10 +30,11 @@ class VoxelMap(abc.ABC):
         return False
 
 
-def gain_terms(scale: object = 1.0, offset: object = 0.0, low: object = -np.inf, high: object = np.inf) -> np.ndarray:
+def gain_terms(scale: Any = 1.0, offset: Any = 0.0, low: Any = -np.inf, high: Any = np.inf) -> np.ndarray:
     """The table that a Gain applies, from numbers or arrays of shape (C or 1, Z or 1)."""
-    terms = np.broadcast_arrays(*[np.array(term, np.float64, ndmin=2) for term in (scale, offset, low, high)])
-    return np.stack(terms, axis=-1)
+    terms = np.empty((*(1, 1, *np.broadcast(scale, offset, low, high).shape)[-2:], 4))
+    terms[..., 0], terms[..., 1], terms[..., 2], terms[..., 3] = scale, offset, low, high
+    return terms
 
 
 class Gain(VoxelMap):
@@ -40,7 +42,7 @@ class Gain(VoxelMap):
 
     def __init__(
         self,
-        terms: np.ndarray | Callable[[np.ndarray, np.ndarray], np.ndarray],
+        terms: np.ndarray | Callable[..., np.ndarray],
         measurement: Measurement | None = None,
         *,
         clips: bool,
@@ -49,23 +51,34 @@ class Gain(VoxelMap):
 
     @property
     def is_linear(self) -> bool:
-        return not self._clips and not (self.measurement and self.measurement.scope.per_slice)
+        return not self._clips and not self.varies_by_slice
+
+    @property
+    def varies_by_slice(self) -> bool:
+        return self.measurement is not None and self.measurement.scope.per_slice
 
     def terms(self, work: Workspace) -> np.ndarray:
         terms = self._terms
         if callable(terms):
             assert self.measurement is not None
             values = self.measurement.values(work)
-            terms = self._terms = terms(values[..., 0], values[..., 1])
+            terms = self._terms = terms(*values.transpose(2, 0, 1))
         return terms
 
-    def apply(self, source: np.ndarray, out: np.ndarray, window: Window, work: Workspace) -> None:
+    def terms_of(self, window: Window, work: Workspace) -> np.ndarray:
+        """The terms of a window's channels and slices."""
         terms = self.terms(work)
         if terms.shape[0] > 1:
             terms = terms[window[0]]
         if terms.shape[1] > 1:  # around a patch, the nearest slice's terms hold
             terms = terms.take(np.arange(window[1].start, window[1].stop), axis=1, mode="clip")
-        kernels.copy.convert(source, out, terms)
+        return terms
+
+    def apply(self, source: np.ndarray, out: np.ndarray, window: Window, work: Workspace) -> None:
+        kernels.copy.convert(source, out, self.terms_of(window, work))
+
+
+IDENTITY = Gain(gain_terms(), clips=False)
 
 
 class Mapped(Node):

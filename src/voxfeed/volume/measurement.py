@@ -55,7 +55,7 @@ class Measurement:
         return block_bytes + self.statistic.scratch + self.node.scratch(largest, tile_bytes)
 
     def values(self, work: Workspace, rendered: np.ndarray | None = None) -> np.ndarray:
-        """Two numbers for each group: shape (C or 1, Z or 1, 2). `rendered` is the whole node, if it is at hand."""
+        """The statistic of each group: shape (C or 1, Z or 1, N). `rendered` is the whole node, if it is at hand."""
         if not self.is_known:
             with self._locks.setdefault(os.getpid(), threading.Lock()):
                 if not self.is_known:

@@ -16,15 +16,16 @@ from voxfeed.volume.node import FLOAT32, Node
 from voxfeed.volume.remap import Remap, Shift
 from voxfeed.volume.volume import Volume
 from voxfeed.volume.warp import Warp
+from voxfeed.volume.waves import STILL, Waves
 
-_XYZ = np.ix_([2, 1, 0, 3], [2, 1, 0, 3])
+XYZ = np.ix_([2, 1, 0, 3], [2, 1, 0, 3])
 
 
 @dataclass(frozen=True)
 class Move:
     """`mapping` takes a (z, y, x) index of the result, whose size is `size`, to one of the input.
 
-    It is a Shift where voxels move whole, and otherwise a 4 x 4 matrix.
+    It is a Shift where voxels move whole, and otherwise a 4 x 4 matrix, before which `bend` displaces the index.
     edge: what lies beyond the result's frame: fill ("wall"), the input's surroundings if it is a patch ("kept"), or
     the rest of the input ("view").
     """
@@ -34,6 +35,7 @@ class Move:
     edge: str = "kept"
     resize: bool = False
     antialias: bool = False
+    bend: Waves = STILL
 
     @cached_property
     def matrix(self) -> np.ndarray:
@@ -48,7 +50,7 @@ class Move:
         else:
             mapping = self.mapping.copy()
             mapping[0] = (1, 0, 0, 0)
-        return Move(mapping, (1, *self.size[1:]), self.edge, self.resize, self.antialias)
+        return Move(mapping, (1, *self.size[1:]), self.edge, self.resize, self.antialias, self.bend.in_plane)
 
     def volume(self, volume: Volume, fill: float = 0, step: Hashable | None = None) -> Volume:
         """`step` describes the move for the volume's key, or is None for a random one."""
@@ -64,13 +66,15 @@ class Move:
                 volume._node,
                 mapping,
                 move.size,
+                bend=move.bend,
                 fill=fill,
                 nearest=volume._label_map,
                 resize=move.resize,
                 antialias=move.antialias,
             )
-            spacing = tuple([math.hypot(*column) for column in (mapping[:3, :3].T * spacing).tolist()])
-        affine = None if volume._affine is None else volume._affine @ move.matrix[_XYZ]
+            columns = zip(*mapping.tolist()[:3], strict=True)
+            spacing = tuple([math.hypot(z * spacing[0], y * spacing[1], x * spacing[2]) for z, y, x in columns][:3])
+        affine = None if volume._affine is None else volume._affine @ move.matrix[XYZ]
         key = None if step is None or volume._key is None else (volume._key, step, fill)
         return Volume(node, volume._name, volume._planar, spacing, affine, volume._meta, volume._label_map, key)
 
@@ -84,7 +88,7 @@ class Move:
 
     def boxes(self, boxes: Boxes, grid: Volume) -> Boxes:
         view = self.edge == "view" or (self.edge == "kept" and grid._node.is_view)
-        return boxes._moved(self.matrix[1:, 1:], grid.shape[-2:], self.size[1:], view)
+        return boxes._moved(self.matrix[1:, 1:], self.bend, grid.shape[-2:], self.size[1:], view)
 
     def fields(self, sample: dict[Any, Any], grid: Volume) -> dict[Any, Any]:
         """Moves every Volume and Boxes of a sample, with 0 as the fill."""

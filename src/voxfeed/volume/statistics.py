@@ -122,6 +122,14 @@ class MeanAndDeviation:
 
 
 @dataclass(frozen=True)
+class MeanAndExtremes:
+    scratch = 0
+
+    def __call__(self, blocks: Blocks) -> Sequence[float]:
+        return (_Streamed(blocks).moments()[2], *_extremes(blocks))
+
+
+@dataclass(frozen=True)
 class Percentiles:
     low: float
     high: float
@@ -164,4 +172,4 @@ class SigmaBounds:
         return bounds
 
 
-Statistic = MeanAndDeviation | Percentiles | SigmaBounds
+Statistic = MeanAndDeviation | MeanAndExtremes | Percentiles | SigmaBounds

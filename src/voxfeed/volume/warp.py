@@ -1,57 +1,41 @@
 """Geometry that interpolates. Adjacent steps are fused into one Warp, so that voxels are blended only once."""
 
+import itertools
 import math
 from collections.abc import Iterator
-from typing import NamedTuple
 
 import numpy as np
 
 from voxfeed import kernels
 from voxfeed.formats.windows import Shape, Window, relative, size_of, whole
+from voxfeed.volume.bounds import Bounds, centres, clipped, grown, moved
 from voxfeed.volume.intensity import Gain, Mapped
 from voxfeed.volume.node import FLOAT32, Node
 from voxfeed.volume.remap import Remap
+from voxfeed.volume.stored import Stored, as_stored
 from voxfeed.volume.taps import Taps, antialias_taps, linear_taps, nearest_taps, resize_nearest_positions
+from voxfeed.volume.walls import Wall, as_bits
+from voxfeed.volume.waves import STILL, Waves
 from voxfeed.volume.workspace import Workspace
 
 _EVERYWHERE = (slice(-(1 << 30), 1 << 30),) * 3
+_ROUNDING = 1e-6  # of a voxel: how far a kernel's position may lie from one computed here
 
 
-class Wall(NamedTuple):
-    """Where `matrix` takes an index outside `box`, a step wrote `fill`, which later steps changed by `gains`."""
-
-    matrix: np.ndarray
-    box: Window
-    fill: float
-    gains: tuple[Gain, ...] = ()
-
-
-def _centres(window: Window) -> np.ndarray:
-    """The lowest and the highest voxel centre along each axis."""
-    return np.array([[s.start for s in window], [s.stop - 1 for s in window]], np.float64)
-
-
-def _moved(matrix: np.ndarray, bounds: np.ndarray) -> np.ndarray:
-    """The bounds of a box once it has been through a matrix."""
-    ends = matrix[:3, :3] * bounds[:, None, :]
-    return np.array([ends.min(axis=0).sum(axis=1), ends.max(axis=0).sum(axis=1)]) + matrix[:3, 3]
-
-
-def _clipped(bounds: np.ndarray, limits: np.ndarray) -> np.ndarray:
-    return np.minimum(np.maximum(bounds, limits[0]), limits[1])
-
-
-def _steps_down_to_warp(node: Node) -> list[Node]:
-    """The nodes from this one back to a Warp that a new one can fuse with, or nothing."""
+def _steps_down_to_warp(node: Node, is_bent: bool) -> list[Node]:
+    """The nodes from this one back to a Warp that a new one can fuse with, or nothing. A Warp holds one bend."""
     steps = [node]
     while isinstance(node, Remap) or (isinstance(node, Mapped) and node.voxel_map.is_linear):
         node = node.inputs[0]
         steps.append(node)
-    return steps if isinstance(node, Warp) and not node.antialias else []
+    return steps if isinstance(node, Warp) and not node.antialias and not (is_bent and node.is_bent) else []
 
 
 class Warp(Node):
-    """Samples its input at `matrix @ index`. Within half a voxel of an edge the edge's value holds; beyond is fill."""
+    """Samples its input at `matrix @ index`, with the index first displaced by `bend`.
+
+    Within half a voxel of an edge the edge's value holds; beyond is fill.
+    """
 
     def __init__(
         self,
@@ -59,26 +43,41 @@ class Warp(Node):
         matrix: np.ndarray,
         size: Shape,
         *,
+        bend: Waves = STILL,
         fill: float = 0,
         nearest: bool = False,
         resize: bool = False,
         antialias: bool = False,
     ) -> None:
+        is_view = node.is_view
         self.shape, self.dtype = (node.shape[0], *size), node.dtype if nearest else FLOAT32
-        self.extent = _EVERYWHERE if node.is_view else whole(size)
-        self.matrix, self.nearest, self.antialias = matrix, nearest, antialias and not nearest
-        self.walls = [Wall(matrix, node.extent, fill)]
-        self.bounds = _centres(node.extent)
+        self.extent = _EVERYWHERE if is_view else whole(size)
+        self.matrix, self.bend, self.nearest, self.antialias = matrix, bend, nearest, antialias and not nearest
         # A resize shows its input's frame and no more, even of a patch.
-        self._frame_bounds = _centres(whole(node.shape[1:])) if resize else None
-        steps = [] if self.antialias else _steps_down_to_warp(node)
+        self.walls = [] if resize and not is_view else [Wall(matrix, node.extent, fill, (), self.is_bent)]
+        self._frame_bounds = centres(whole(node.shape[1:])) if resize else None
+        self.bounds = centres(node.extent)
+        steps = [] if self.antialias else _steps_down_to_warp(node, self.is_bent)
         self._is_plain_resize = resize and not steps
-        self.inputs = (self._fuse(steps) if steps else node,)
-        self._is_separable = np.count_nonzero(self.matrix[:3, :3]) == np.count_nonzero(self.matrix.diagonal()[:3])
-        self.grain = None
-        if grain := self.inputs[0].grain:
-            steps_in = np.abs(self.matrix[:3, :3]).max(axis=0).tolist()
-            self.grain = (grain[0], *[max(1, round(n / step)) for n, step in zip(grain[1:], steps_in, strict=True)])
+        self.inputs = (node := self._fuse(steps) if steps else node,)
+
+        rows = self.matrix.tolist()[:3]
+        self._slopes = a, b, c = [[abs(entry) for entry in row[:3]] for row in rows]
+        self._is_separable = not (self.is_bent or a[1] or a[2] or b[0] or b[2] or c[0] or c[1])
+        # How far beyond `matrix @ index` a position may lie. Moves by whole voxels are not rounded.
+        self._margins = [_ROUNDING if any(entry % 1 for entry in row) else 0 for row in rows]
+        self._waves = STILL
+        if self.is_bent:
+            self._waves = self.bend.scaled(self.matrix)
+            self._margins = [margin + reach for margin, reach in zip(self._margins, self._waves.reach, strict=True)]
+        self._stored = Stored(node, self.dtype) if nearest else as_stored(node, linear=not self._is_separable)
+        self._tile_sizes: dict[tuple[Shape, int], Shape] = {}
+        if grain := node.grain:
+            self.grain = (grain[0], *[max(1, round(n / max(s))) for n, *s in zip(grain[1:], a, b, c, strict=True)])
+
+    @property
+    def is_bent(self) -> bool:
+        return len(self.bend.vectors) > 0
 
     def _fuse(self, steps: list[Node]) -> Node:
         """Takes in the steps' matrices and walls, and returns what lies before them with their gains applied."""
@@ -89,36 +88,49 @@ class Warp(Node):
                 gains = (step.voxel_map, *gains)
             elif isinstance(step, Remap):
                 filled = step.filled or (slice(0, 0),) * 3
-                self.walls.append(Wall(self.matrix, filled, step.fill_value, gains))
-                self._descend(step.shift.matrix, _centres(step.inputs[0].extent))
+                self.walls.append(Wall(self.matrix, filled, step.fill_value, gains, self.is_bent))
+                self._descend(step.shift.matrix, centres(step.inputs[0].extent))
             elif isinstance(step, Warp):
-                self.walls += [Wall(w.matrix @ self.matrix, w.box, w.fill, w.gains + gains) for w in step.walls]
+                self.walls += [
+                    Wall(w.matrix @ self.matrix, w.box, w.fill, w.gains + gains, w.is_bent or self.is_bent)
+                    for w in step.walls
+                ]
+                if step.is_bent:
+                    self.bend, self.bounds = step.bend.seen_through(self.matrix), grown(self.bounds, step.bend.reach)
                 self._descend(step.matrix, step.bounds)
         node = steps[-1].inputs[0]
         for gain in gains:
             node = Mapped(node, gain)
         return node
 
-    def _descend(self, matrix: np.ndarray, limits: np.ndarray) -> None:
+    def _descend(self, matrix: np.ndarray, limits: Bounds) -> None:
         self.matrix = matrix @ self.matrix
-        self.bounds = _clipped(_moved(matrix, self.bounds), limits)
+        self.bounds = clipped(moved(matrix, self.bounds), limits)
         if self._frame_bounds is not None:
-            self._frame_bounds = _clipped(_moved(matrix, self._frame_bounds), limits)
+            self._frame_bounds = clipped(moved(matrix, self._frame_bounds), limits)
 
     def _input_size(self, size: Shape) -> Shape:
         """The most that a window of this size needs of the input along each axis."""
-        steps = np.abs(self.matrix[:3, :3])
-        reach = steps @ np.subtract(size, 1) + (2 * np.maximum(steps.diagonal(), 1) if self.antialias else 0)
-        return tuple(np.minimum(reach + 3, self.bounds[1] - self.bounds[0] + 3).astype(int).tolist())
+        depth, height, width = size
+        lengths = []
+        for axis, (a, b, c) in enumerate(self._slopes):
+            margin = max(self._slopes[axis][axis], 1) if self.antialias else self._margins[axis]
+            low, high = self.bounds[axis]
+            lengths.append(int(min(a * (depth - 1) + b * (height - 1) + c * (width - 1) + 2 * margin, high - low)) + 3)
+        return tuple(lengths)
 
     def _tile_scratch(self, size: Shape) -> int:
         depth, height, width = self._input_size(size)
         # Beside the input: a spare plane, the kernels' rows and tables, and for labels a gathered copy.
         gathered = math.prod(size) if self.nearest else 0
-        return ((depth + 1) * (height + 1) * width + gathered) * self.dtype.itemsize + 64 * sum(size)
+        tables = (80 + 24 * len(self.bend.vectors)) * sum(size) + 4 * width
+        return ((depth + 1) * (height + 1) * width + gathered) * self._stored.dtype.itemsize + tables
 
     def _tile_size(self, size: Shape, tile_bytes: int) -> Shape:
         """Halves whichever axis saves most, sparing X, since long rows are the cheapest to read."""
+        key = size, tile_bytes
+        if known := self._tile_sizes.get(key):
+            return known
         while self._tile_scratch(size) > tile_bytes and max(size) > 1:
             halves = [(*size[:a], (size[a] + 1) // 2, *size[a + 1 :]) for a in range(3)]
             costs = [
@@ -126,6 +138,7 @@ class Warp(Node):
                 for half, penalty in zip(halves, (1, 1.1, 1.4), strict=True)
             ]
             size = halves[costs.index(min(costs))]
+        self._tile_sizes = {key: size}
         return size
 
     def scratch(self, size: Shape, tile_bytes: int) -> int:
@@ -135,12 +148,10 @@ class Warp(Node):
         return own + self.inputs[0].scratch((1, *self._input_size(size[1:])), tile_bytes)
 
     def _tiles(self, space: Window, tile_bytes: int) -> Iterator[Window]:
-        depth, height, width = self._tile_size(size_of(space), tile_bytes)
-        for z in range(space[0].start, space[0].stop, depth):
-            for y in range(space[1].start, space[1].stop, height):
-                for x in range(space[2].start, space[2].stop, width):
-                    starts = zip((z, y, x), (depth, height, width), space, strict=True)
-                    yield tuple([slice(start, min(start + n, s.stop)) for start, n, s in starts])
+        lengths = zip(space, self._tile_size(size_of(space), tile_bytes), strict=True)
+        return itertools.product(
+            *[[slice(a, min(a + n, s.stop)) for a in range(s.start, s.stop, n)] for s, n in lengths]
+        )
 
     def fill(self, window: Window, out: np.ndarray, work: Workspace) -> None:
         self.measure(work)  # before any tile is allocated, so that the two kinds of scratch do not add up
@@ -154,16 +165,17 @@ class Warp(Node):
                     self._filter(channel, [t.part(s) for t, s in zip(taps, part, strict=True)], result[part], work)
                 else:
                     self._sample(channel, tile, result[part], work)
-            self._paint_walls(channel, space, result, work)
+                for wall in reversed(self.walls):
+                    wall.paint(channel, tile, self.bend, result[part], work)
 
     def _taps(self, axis: int, span: slice) -> Taps:
         indices = np.arange(span.start, span.stop)
         step = self.matrix[axis, axis]
         positions = step * indices + self.matrix[axis, 3]
-        low, high = (np.full(len(indices), end) for end in self.bounds[:, axis])
+        low, high = (np.full(len(indices), end, np.float64) for end in self.bounds[axis])
         if self._frame_bounds is not None:
             in_frame = (indices >= 0) & (indices < self.shape[1 + axis])
-            low[in_frame], high[in_frame] = self._frame_bounds[:, axis]
+            low[in_frame], high[in_frame] = self._frame_bounds[axis]
         if self.nearest:
             exact = resize_nearest_positions(indices, step) if self._is_plain_resize else positions
             return nearest_taps(np.clip(exact, low, high))
@@ -173,49 +185,30 @@ class Warp(Node):
 
     def _filter(self, channel: int, taps: list[Taps], out: np.ndarray, work: Workspace) -> None:
         needed = (slice(channel, channel + 1), *[axis.span for axis in taps])
-        source = np.empty(size_of(needed), self.dtype)
-        self.inputs[0].fill(needed, source, work)
+        source = np.empty(size_of(needed), self._stored.dtype)
+        self._stored.node.fill(needed, source, work)
         if self.nearest:
             for plane, z in zip(out, taps[0].indices[0], strict=True):
                 plane[...] = source[0, z].take(taps[1].indices[0], axis=0).take(taps[2].indices[0], axis=1)
         else:
-            kernels.resample.separable(source[0], *[table for t in taps for table in (t.indices, t.weights)], out)
+            tables = [table for t in taps for table in (t.indices, t.weights)]
+            kernels.resample.separable(source[0], self._stored.terms(channel, needed[1], work), *tables, out)
 
     def _sample(self, channel: int, tile: Window, out: np.ndarray, work: Workspace) -> None:
-        reach = _moved(self.matrix, _centres(tile))
-        # Rounding may differ a little in the kernel, except along an axis that moves by whole voxels.
-        margin = 1e-6 * (self.matrix[:3] % 1 != 0).any(axis=1)
-        reach = _clipped(reach + np.array([-margin, margin]), self.bounds)
-        box = np.array([np.floor(reach[0]), np.ceil(reach[1]) + 1], np.int64)
-        needed = (slice(channel, channel + 1), *[slice(*ends) for ends in box.T.tolist()])
+        reach = clipped(grown(moved(self.matrix, centres(tile)), self._margins), self.bounds)
+        box = [(math.floor(low), math.ceil(high) + 1) for low, high in reach]
+        needed = (slice(channel, channel + 1), *[slice(*ends) for ends in box])
         _, depth, height, width = size = size_of(needed)
         count = depth * height * width
-        source = np.empty(count + (0 if self.nearest else height * width + width + 1), self.dtype)
-        self.inputs[0].fill(needed, source[:count].reshape(size), work)
+        source = np.empty(count + (0 if self.nearest else height * width + width + 1), self._stored.dtype)
+        self._stored.node.fill(needed, source[:count].reshape(size), work)
         origin = np.array([s.start for s in tile], np.int64)
+        geometry = np.array(box, np.int64), self.matrix, *self._waves, np.array(reach, np.float64), origin
         if self.nearest:
             target = out if out.dtype == self.dtype else np.empty(out.shape, self.dtype)
-            kernels.resample.nearest(_as_bits(source), box, self.matrix, reach, origin, _as_bits(target))
+            kernels.resample.nearest(as_bits(source), *geometry, as_bits(target))
             if target is not out:
                 out[...] = target
         else:
-            pairs = np.ndarray(len(source) - 1, np.uint64, source, strides=(4,))
-            kernels.resample.trilinear(pairs, box, self.matrix, reach, origin, out)
-
-    def _paint_walls(self, channel: int, space: Window, out: np.ndarray, work: Workspace) -> None:
-        centres = _centres(space)
-        for wall in reversed(self.walls):
-            box = np.array([[s.start for s in wall.box], [s.stop for s in wall.box]], np.float64)
-            low, high = _moved(wall.matrix, centres) + 0.5
-            if (low > box[0] + 1e-6).all() and (high < box[1] - 1e-6).all():
-                continue
-            fill = np.full((1, 1, 1, 1), wall.fill, out.dtype)
-            for gain in wall.gains:
-                gain.apply(fill, fill, (slice(channel, channel + 1), *whole((1, 1, 1))), work)
-            origin = centres[0].astype(np.int64)
-            kernels.resample.paint_outside(wall.matrix, box, _as_bits(fill.ravel()), origin, _as_bits(out))
-
-
-def _as_bits(array: np.ndarray) -> np.ndarray:
-    """Values that are only moved need one compiled kernel for each size, not for each dtype."""
-    return array.view(f"u{array.itemsize}")
+            pairs = np.ndarray(len(source) - 1, f"u{2 * source.itemsize}", source, strides=source.strides)
+            kernels.resample.trilinear(source, pairs, self._stored.terms(channel, needed[1], work), *geometry, out)

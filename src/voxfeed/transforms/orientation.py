@@ -1,0 +1,53 @@
+"""Flipping and transposing to a named orientation."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from voxfeed.transforms.base import Fields
+from voxfeed.transforms.geometry import Geometry
+from voxfeed.volume.moves import Move
+from voxfeed.volume.remap import Shift
+from voxfeed.volume.volume import Volume
+
+
+@dataclass(frozen=True, repr=False)
+class Reorient(Geometry):
+    """Flips and transposes until x, y and z point as near as they can to `codes`, as nibabel's `as_reoriented`.
+
+    Each volume with an affine is turned on its own, so fields that were saved in different orientations come to agree.
+    """
+
+    codes: Any = "RAS"
+
+    def _check(self) -> None:
+        letters = "".join(map(str, self.codes)).upper() if isinstance(self.codes, str | tuple) else ""
+        if len(letters) != 3 or not all(set(letters) & set(pair) for pair in ("RL", "AP", "SI")):
+            self._refuse('codes must be one each of R or L, A or P, and S or I, as in "RAS" or "LPS"')
+        object.__setattr__(self, "codes", letters)
+
+    def _changes(self, chosen: Fields, sample: Fields, rng: Any) -> Fields:
+        placed = {k: v for k, v in chosen.items() if isinstance(v, Volume) and v._affine is not None and not v._planar}
+        if len(placed) < len(chosen):  # the others can only follow, so all must share a grid
+            return super()._changes(chosen, sample, rng)
+        return {key: self._move(volume, rng).volume(volume, 0, self._step) for key, volume in placed.items()}
+
+    def _moved(self, chosen: Fields, grid: Volume, move: Move) -> Fields:
+        flat = [key for key, value in chosen.items() if not isinstance(value, Volume) or value._planar]
+        if flat and not move.matrix[0, 0]:
+            self._refuse(f"it would turn Z into the plane that the 2D fields {flat} lie in")
+        return super()._moved(chosen, grid, move)
+
+    def _move(self, grid: Volume, rng: Any) -> Move:
+        from nibabel import orientations
+
+        if grid._affine is None:
+            self._refuse(f"{grid._name} has no affine, so its orientation is unknown. Give vf.open an affine=")
+        wanted = orientations.axcodes2ornt(self.codes)
+        axes, signs = [0, 0, 0], [1, 1, 1]
+        for old, (new, sign) in enumerate(
+            orientations.ornt_transform(orientations.io_orientation(grid._affine), wanted)
+        ):
+            axes[2 - int(new)], signs[2 - int(new)] = 2 - old, int(sign)  # nibabel counts x, y, z
+        size = tuple(grid._node.shape[1 + axis] for axis in axes)
+        starts = tuple(n - 1 if sign < 0 else 0 for n, sign in zip(size, signs, strict=True))
+        return Move(Shift(starts, tuple(signs), tuple(axes)), size)

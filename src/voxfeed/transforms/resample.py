@@ -1,0 +1,136 @@
+"""Resampling to a spacing, or onto the grid of another volume."""
+
+import dataclasses
+import warnings
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from voxfeed.errors import VoxfeedWarning
+from voxfeed.transforms.base import Fields, is_number, per_axis
+from voxfeed.transforms.geometry import Geometry, scaling
+from voxfeed.volume.bounds import centres, moved
+from voxfeed.volume.grids import Grid, common_grid
+from voxfeed.volume.moves import XYZ, Move
+from voxfeed.volume.volume import Volume
+
+_NEGLIGIBLE = 1e-3  # of a voxel, anywhere in the volume: headers round their geometry
+
+
+@dataclass(frozen=True, repr=False)
+class Resample(Geometry):
+    """Interpolates to a `spacing`, with the first edges aligned, or onto the grid of `like`.
+
+    spacing: one number, or one for each axis in the order of the shape without C. None keeps an axis.
+    like: a Volume, or the name of a field of the sample. Each field is mapped on its own, through the affines.
+    """
+
+    spacing: Any = None
+    like: Any = field(default=None, kw_only=True)
+    antialias: bool = field(default=False, kw_only=True)
+
+    def _check(self) -> None:
+        if isinstance(self.spacing, Volume):
+            object.__setattr__(self, "spacing", Grid.of(self.spacing))
+            self._refuse("give a Volume by name, as in Resample(like=volume)")
+        if isinstance(self.like, Volume):
+            object.__setattr__(self, "like", Grid.of(self.like))
+        if (self.spacing is None) == (self.like is None):
+            self._refuse("give either a spacing or like=")
+        if self.like is None:
+            entries = self.spacing if isinstance(self.spacing, tuple) else (self.spacing,)
+            if not all(step is None or (is_number(step) and step > 0) for step in entries):
+                self._refuse("spacing must be numbers above 0, as in (3, 0.8, 0.8). None keeps an axis")
+        elif not isinstance(self.like, Grid | str | int):
+            self._refuse("like must be a Volume, such as vf.open(path), or the name of a field")
+        elif self.antialias:
+            self._refuse("antialias goes with a spacing, not with like=")
+
+    def _spacing_for(self, grid: Volume) -> tuple[float, ...]:
+        asked = per_axis(self.spacing, grid, self, "spacing")
+        return tuple([float(step or kept) for step, kept in zip(asked, grid._spacing, strict=True)])
+
+    def _move(self, grid: Volume, rng: Any) -> Move:
+        steps = [new / old for new, old in zip(self._spacing_for(grid), grid._spacing, strict=True)]
+        size = tuple([max(1, round(n / step)) for n, step in zip(grid._node.shape[1:], steps, strict=True)])
+        return Move(scaling(steps), size, resize=True, antialias=self.antialias and max(steps) > 1)
+
+    def _moved(self, chosen: Fields, grid: Volume, move: Move) -> Fields:
+        spacing = self._spacing_for(grid)  # exactly, rather than as the matrix rounds it
+        return {
+            key: dataclasses.replace(value, _spacing=spacing) if isinstance(value, Volume) else value
+            for key, value in super()._moved(chosen, grid, move).items()
+        }
+
+    def _changes(self, chosen: Fields, sample: Fields, rng: Any) -> Fields:
+        if self.like is None:
+            return super()._changes(chosen, sample, rng)
+        volumes = {key: value for key, value in chosen.items() if isinstance(value, Volume)}
+        target, guides = self.like, list(volumes.values())
+        if not isinstance(target, Grid):
+            if not isinstance(sample.get(target), Volume):
+                names = [key for key, value in sample.items() if isinstance(value, Volume)]
+                self._refuse(
+                    f"{target!r} is not among the sample's volumes, {names}. For a file, use like=vf.open(path)"
+                )
+            target, guides = Grid.of(sample[target]), [sample[target], *guides]
+        fills = self._fills(chosen)
+        changes: Fields = {key: self._onto(v, guides, target, fills[v._label_map]) for key, v in volumes.items()}
+        if boxes := [key for key in chosen if key not in volumes]:
+            if not volumes:
+                self._refuse("boxes move with their image, so keys= must name it too")
+            grid = common_grid(volumes, f"{self}, to move {boxes} (keys= can name them with just their image),")
+            if move := self._move_onto(grid, target, is_flat=True):
+                changes.update({key: move.boxes(chosen[key], grid) for key in boxes})
+        return changes
+
+    def _onto(self, volume: Volume, guides: list[Volume], target: Grid, fill: float) -> Volume:
+        guide = volume
+        if not Grid.of(volume).is_measured:  # it lies where a field of its own shape does
+            alike = (v for v in guides if v.shape[1 - volume.ndim :] == volume.shape[1:] and Grid.of(v).is_measured)
+            guide = next(alike, volume)
+        if move := self._move_onto(guide, target, is_flat=volume._planar or target.planar):
+            volume = move.volume(volume, fill, (self, target, Grid.of(guide)))
+        if volume._planar != target.planar:
+            return dataclasses.replace(volume, _spacing=(volume._spacing[0], *target.spacing[1:]))
+        if Grid.of(volume) == target:
+            return volume
+        key = volume._key and (volume._key, target)
+        return dataclasses.replace(volume, _spacing=target.spacing, _affine=target.matrix, _key=key)
+
+    def _move_onto(self, volume: Volume, target: Grid, is_flat: bool) -> Move | None:
+        """None for a volume that is on the grid already."""
+        own = Grid.of(volume)
+        keeps_z = own.planar or target.planar
+        size = (own.size[0], *target.size[1:]) if keeps_z else target.size
+        if own.matrix is None or target.matrix is None:
+            self._check_extents(volume._name, own, target, int(keeps_z))
+            steps = [n / m for n, m in zip(own.size, size, strict=True)]
+            return None if own.size == size else Move(scaling(steps), size, resize=True)
+        matrix = np.linalg.solve(own.matrix, target.matrix)[XYZ]
+        matrix = np.where(np.abs(matrix - matrix.round()) * (*size, 1) < _NEGLIGIBLE, matrix.round(), matrix)
+        if is_flat and (matrix[0, 1:3].any() or matrix[1:3, 0].any()):
+            self._refuse(f"the planes of {volume._name} are tilted against those of like=, so 2D fields cannot follow")
+        if keeps_z:
+            matrix[0] = (1, 0, 0, 0)
+        if own.size == size and np.array_equal(matrix, np.eye(4)):
+            return None
+        reach = moved(matrix, centres(tuple(slice(0, n) for n in size)))
+        if any(high < -0.5 or low > n - 0.5 for (low, high), n in zip(reach, own.size, strict=True)):
+            message = f"By their affines, {volume._name} lies outside the grid of like=, so Resample gives only fill."
+            warnings.warn(f"{message} If an affine is wrong, give vf.open the right affine=.", VoxfeedWarning, 2)
+        return Move(matrix, size)
+
+    def _check_extents(self, name: str, own: Grid, target: Grid, first_axis: int) -> None:
+        """Without two affines, edges are aligned, unless what is known of the two sizes speaks against that."""
+        known = own.is_measured + target.is_measured
+        if known == 0 or (known == 1 and own.size[first_axis:] == target.size[first_axis:]):
+            return
+        ours, theirs = (np.multiply(grid.size, grid.spacing)[first_axis:] for grid in (own, target))
+        if (np.abs(ours - theirs) > 0.501 * np.maximum(own.spacing, target.spacing)[first_axis:]).any():
+            self._refuse(
+                f"{name} spans {ours.round(4).tolist()} and like= spans {theirs.round(4).tolist()}, and without an "
+                "affine for each, nothing says where one lies in the other. Give vf.open the true spacing= or affine=; "
+                f"or, if both show the same region, use vf.Resize({target.size[first_axis:]}, keys=...)"
+            )
