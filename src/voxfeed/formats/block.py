@@ -8,7 +8,7 @@ import numpy as np
 from voxfeed.errors import ReadError
 from voxfeed.formats.axes import Axes, value_dtype
 from voxfeed.formats.files import File
-from voxfeed.formats.inflate import INFLATE_SCRATCH, Wrapper, inflate_into, require_inflatable
+from voxfeed.formats.inflate import Wrapper, inflate_into, inflate_scratch, require_inflatable
 from voxfeed.formats.raw import RAW_SCRATCH, RawArray
 from voxfeed.formats.reader import Header, Reader
 from voxfeed.formats.windows import Window, relative, size_of, tiles
@@ -55,7 +55,7 @@ class BlockReader(Reader):
         unit = axes.shape if deflated else None
         if deflated:
             require_inflatable(file, deflated.skip + nbytes, deflated.size)
-            scratch = INFLATE_SCRATCH + nbytes * fortran
+            scratch = inflate_scratch(file, deflated.skip + nbytes) + nbytes * fortran
         else:
             self._raw = RawArray(file, offset, axes.stored_shape[:: -1 if fortran else 1], self._stored)
             scratch = RAW_SCRATCH

@@ -17,7 +17,16 @@ GZIP_MAGIC = b"\x1f\x8b"
 MOST_DEFLATE_RATIO = 1032
 _READ_BYTES = 128 * KIB
 _PIECE_BYTES = 256 * KIB
-INFLATE_SCRATCH = 3 * _READ_BYTES + 2 * _PIECE_BYTES + 128 * KIB
+_DECODER_BYTES = 128 * KIB
+
+
+def inflate_scratch(file: File, inflated: int) -> int:
+    """The most that inflating so many bytes from a file allocates."""
+    return 3 * _read_bytes(file) + 2 * min(max(inflated, _read_bytes(file)), _PIECE_BYTES) + _DECODER_BYTES
+
+
+def _read_bytes(file: File) -> int:
+    return min(max(file.size, KIB), _READ_BYTES)
 
 
 def require_inflatable(file: File, declared: int, compressed: int) -> None:
@@ -34,7 +43,7 @@ def inflate_into(
 ) -> None:
     """Fills the contiguous buffer `out` from the stream at `offset`, after its first `skip` inflated bytes.
 
-    The stream must end, with a right checksum, at most `spare` bytes later. Allocates `INFLATE_SCRATCH` at most.
+    The stream must end, with a right checksum, at most `spare` bytes later. Allocates `inflate_scratch` at most.
     """
     if wrapper == "gzip" and _inflate_clean_gzip(file, offset, _bytes_of(out), skip):
         return
@@ -50,7 +59,7 @@ def _inflate_clean_gzip(file: File, offset: int, out: np.ndarray, skip: int) -> 
 
     with file.open(buffering=0) as stream, contextlib.suppress(Exception):
         stream.seek(offset)
-        reader = isal_zlib._GzipReader(stream, 2 * _PIECE_BYTES)
+        reader = isal_zlib._GzipReader(stream, 4 * _read_bytes(file))
         return reader.seek(skip, 0) == skip and reader.readinto(out.data) == len(out) and not reader.read(1)
     return False
 
@@ -73,7 +82,7 @@ def inflating(file: File, offset: int, wrapper: Wrapper = "gzip") -> Iterator["I
     with file.open(buffering=0) as stream:
         stream.seek(offset)
         try:
-            yield Inflater(file.path, stream, wrapper)
+            yield Inflater(file, stream, wrapper)
         except isal_zlib.error as error:  # type: ignore[misc]
             raise ReadError(
                 f"{file.path}: the compressed data is damaged ({error}). Copy or download it again."
@@ -85,8 +94,9 @@ class Inflater:
 
     _pending: bytes
 
-    def __init__(self, name: str, stream: BinaryIO, wrapper: Wrapper) -> None:
-        self._name, self._stream, self._wrapper = name, stream, wrapper
+    def __init__(self, file: File, stream: BinaryIO, wrapper: Wrapper) -> None:
+        self._name, self._stream, self._wrapper = file.path, stream, wrapper
+        self._read_bytes = _read_bytes(file)
         self._start_member(b"")
 
     def read(self, count: int) -> bytes:
@@ -132,7 +142,7 @@ class Inflater:
             data, self._pending = self._pending, b""
             starved = False
             if not data and self._decoder.needs_input:
-                data = self._stream.read(_READ_BYTES)
+                data = self._stream.read(self._read_bytes)
                 starved = not data
             if piece := self._decoder.decompress(data, min(most, _PIECE_BYTES)):
                 return piece

@@ -11,7 +11,7 @@ import numpy as np
 from voxfeed.errors import ReadError
 from voxfeed.formats.axes import Axes, value_dtype
 from voxfeed.formats.files import File
-from voxfeed.formats.inflate import GZIP_MAGIC, INFLATE_SCRATCH, MOST_DEFLATE_RATIO, inflate_head, inflating
+from voxfeed.formats.inflate import GZIP_MAGIC, MOST_DEFLATE_RATIO, inflate_head, inflate_scratch, inflating
 from voxfeed.formats.raw import RAW_SCRATCH, RawArray
 from voxfeed.formats.reader import Source, naming_errors
 from voxfeed.formats.windows import Shape, Window, cells, relative
@@ -19,7 +19,7 @@ from voxfeed.memory.sizes import KIB, MIB
 
 _PIECE_BYTES = 64 * KIB
 _MOST_RATIO = {"gzip": MOST_DEFLATE_RATIO, "zlib": MOST_DEFLATE_RATIO, "bzip2": 2_000_000}
-_SCRATCH = {"raw": RAW_SCRATCH, "gzip": INFLATE_SCRATCH, "zlib": INFLATE_SCRATCH, "bzip2": 5 * MIB, "text": 4 * MIB}
+_SCRATCH = {"raw": RAW_SCRATCH, "bzip2": 5 * MIB, "text": 4 * MIB}
 _LONGEST_NUMBER = 400
 
 
@@ -48,7 +48,9 @@ class PackedArray:
         self._part_shape = _part_shape(name, axes.stored_shape, len(parts))
         self.dtype = value_dtype(name, dtype)
         self.unit = None if encoding == "raw" else axes.unit(self._part_shape)
-        self.scratch = _SCRATCH[encoding] + 2 * axes.scratch(self.dtype, None)
+        nbytes = math.prod(self._part_shape) * dtype.itemsize
+        own = _SCRATCH.get(encoding) or max(inflate_scratch(p.file, p.skip + nbytes + p.spare) for p in parts)
+        self.scratch = own + 2 * axes.scratch(self.dtype, None)
         self.files = tuple(dict.fromkeys(part.file for part in parts))
         for part in parts:
             self._require_room(part)

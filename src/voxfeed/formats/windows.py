@@ -18,7 +18,7 @@ def size_of(window: Window) -> Shape:
 
 def overlap(a: Window, b: Window) -> Window | None:
     common = tuple([slice(max(s.start, t.start), min(s.stop, t.stop)) for s, t in zip(a, b, strict=True)])
-    return common if all([s.start < s.stop for s in common]) else None
+    return common if all([s.start < s.stop for s in common]) else None  # noqa: C419  a list is quicker
 
 
 def relative(inner: Window, outer: Window) -> Window:

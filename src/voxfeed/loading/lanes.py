@@ -5,7 +5,6 @@ from typing import Any
 
 from voxfeed.datasets.dataset import Dataset
 from voxfeed.formats.paths import is_url
-from voxfeed.volume.remote_source import RemoteSource
 from voxfeed.volume.volume import Volume
 
 _REMOTE_LANES = 12
@@ -21,7 +20,7 @@ def lanes_for(dataset: Any, workers: int) -> int:
 
 def _is_remote(value: Any) -> bool:
     if isinstance(value, Volume):
-        return any(isinstance(source, RemoteSource) for source in value._node.sources())
+        return value._node.is_remote
     if isinstance(value, Mapping | list | tuple):
         return any(map(_is_remote, value.values() if isinstance(value, Mapping) else value))
     return is_url(value)

@@ -58,6 +58,10 @@ class Node(abc.ABC):
         return [source for node in self.inputs for source in node.sources()]
 
     @property
+    def is_remote(self) -> bool:
+        return any(node.is_remote for node in self.inputs)
+
+    @property
     def is_view(self) -> bool:
         return size_of(self.extent) != self.shape[1:]
 

@@ -32,6 +32,10 @@ class RemoteSource(Source):
         largest = max(file.size for file in reader.files)
         self._buffers = min(largest, _CONNECTION_BYTES) + min(largest, 2 * unit_bytes(reader), LONGEST_READ_AHEAD)
 
+    @property
+    def is_remote(self) -> bool:
+        return True
+
     def scratch(self, size: Shape, tile_bytes: int) -> int:
         more = 0 if self.grain else self._planes_at_once(size, tile_bytes) - 1
         return super().scratch(size, tile_bytes) + self._buffers + more * (self._buffers + self.reader.header.scratch)

@@ -17,7 +17,7 @@ from voxfeed.formats.dicom.finding import find_files
 from voxfeed.formats.dicom.headers import Image, read_image
 from voxfeed.formats.dicom.index import Index
 from voxfeed.formats.files import File
-from voxfeed.formats.inflate import INFLATE_SCRATCH
+from voxfeed.formats.inflate import inflate_scratch
 from voxfeed.formats.listing import some_names
 from voxfeed.formats.overlap import overlapped
 from voxfeed.formats.raw import RAW_SCRATCH, RawPlanes
@@ -103,9 +103,10 @@ class DicomReader(Reader):
         if self._palettes or any(encoding.codec == "jpeg-2000" for encoding in self._encodings):
             scratch += (12 if self._palettes else 4) * self._encodings[0].samples * shape[2] * shape[3]
         if any(encoding.codec == "deflate" for encoding in self._encodings):
-            scratch += INFLATE_SCRATCH
+            inflated = max([encoding.inflated_bytes for encoding in self._encodings])
+            scratch += max([inflate_scratch(file, inflated) for file in self.files])
             if len(self.files) < len(self._plane_files):  # one stream holds many frames, and is inflated once
-                return shape, scratch + max([encoding.inflated_bytes for encoding in self._encodings])
+                return shape, scratch + inflated
         return (self._samples, 1, *shape[2:]), scratch
 
     def fill(self, window: Window, out: np.ndarray) -> None:

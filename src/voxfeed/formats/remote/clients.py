@@ -150,7 +150,7 @@ async def _connect_s3() -> S3:
         skip_instance_cache=True,
     )
     url = (await system.set_session()).meta.endpoint_url
-    is_usual = url.removeprefix("https://") in ("s3.amazonaws.com", f"s3.{region}.amazonaws.com")
+    is_usual = url in ("https://s3.amazonaws.com", f"https://s3.{region}.amazonaws.com") and "-gov-" not in url
     profile = session.get_config_variable("profile") or "default"
     return S3(system, None if is_usual else url, region, credentials and credentials.method, profile)
 
