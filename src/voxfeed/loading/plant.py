@@ -121,7 +121,8 @@ class Plant:
 
     def _new_engine(self) -> Engine:
         planner, lanes = self.planner, lanes_for(self.planner.dataset, self.num_workers)
-        scheduler = Scheduler(self.limit, lanes)
+        # A lane that calls the user's code mostly waits for it, and must not keep batches from being rendered.
+        scheduler = Scheduler(self.limit, 2 * lanes if self._calls else lanes)
         scheduler.chunks.counts_requests = True
         send_off = _send_off(self.transfer, self.pins)
         in_flight = max(1, self.prefetch_factor * lanes)

@@ -36,7 +36,7 @@ SCRATCH = "reads under way"
 READING = "reading and built-in steps"
 
 
-@dataclass(frozen=True)
+@dataclass
 class Site:
     """What all of a loader's runners share."""
 
@@ -44,6 +44,7 @@ class Site:
     tally: Tally
     host: Host | None
     calls: list[Calls]  # as the host has them
+    calls_running: int = 0
 
     def scratch_for(self, reads: list[tuple[Volume, Shape]], nbytes: int, what: str) -> tuple[int, int]:
         """The tile size and scratch with which to read beside `nbytes`. Refuses what the budget could never hold."""
@@ -102,6 +103,11 @@ class Holdings:
                 scheduler.announce()
 
 
+@dataclass
+class _Grant:
+    nbytes: int  # lowered when some are passed on to what the task leaves behind
+
+
 class CountingRunner(Runner):
     """Works at one rank for one sample. What is shared goes to `group`, and the rest to the sample's `own`."""
 
@@ -158,22 +164,26 @@ class CountingRunner(Runner):
         if need > scheduler.budget.limit:
             raise over_budget(f"what decoding {source.reader.name} takes", need, scheduler.budget.limit)
         with self._granted(lambda: need, SCRATCH) as grant, self._site.tally.timing(READING):
-            grant[0] = scratch
+            grant.nbytes = scratch
             return scheduler.chunks.hold(key, source.reader, unit, need - scratch, SCRATCH)
 
     @contextlib.contextmanager
-    def _granted(self, need: Callable[[], int], use: str) -> Iterator[list[int]]:
-        """Yields the bytes granted, as a list of one that may be lowered when some are passed on."""
+    def _granted(self, need: Callable[[], int], use: str, host: Host | None = None) -> Iterator["_Grant"]:
+        """Bytes for the length of the block, and with a `host` one of its workers too."""
         scheduler = self._scheduler
         with scheduler.lock:
-            scheduler.await_room(self._rank, need)
-            grant = [need()]
-            scheduler.budget.take(grant[0], use)
+            scheduler.await_room(
+                self._rank, need, gate=lambda: not host or self._site.calls_running < max(1, host.count)
+            )
+            grant = _Grant(need())
+            scheduler.budget.take(grant.nbytes, use)
+            self._site.calls_running += bool(host)
         try:
             yield grant
         finally:
             with scheduler.lock:
-                scheduler.budget.give_back(grant[0], use)
+                scheduler.budget.give_back(grant.nbytes, use)
+                self._site.calls_running -= bool(host)
                 scheduler.announce()
 
     @contextlib.contextmanager
@@ -196,7 +206,9 @@ class CountingRunner(Runner):
         given_bytes = sum(volume.nbytes for volume, _ in reads)
         tile_bytes, scratch = site.scratch_for(reads, given_bytes, f"the input of {step}")
         limit = self._scheduler.budget.limit
-        with self._granted(lambda: min(given_bytes + max(scratch, host.expected_bytes(step)), limit), USE) as grant:
+        with self._granted(
+            lambda: min(given_bytes + max(scratch, host.expected_bytes(step)), limit), USE, host
+        ) as grant:
             with site.tally.timing(READING):
                 arrays = rendered(given, functools.partial(render_into, Workspace(self._scheduler.chunks, tile_bytes)))
             request = (site.calls.index(calls), index, draw, arrays, kinds_of(given))
@@ -214,8 +226,8 @@ class CountingRunner(Runner):
             # Code that ran in this process may still have, and later overwrite, the arrays that it returned.
             arrays_of = _arrays_of(sample, copy=growth is None)
             with self._scheduler.lock:
-                self._scheduler.budget.give_back(grant.pop(), USE)
-                grant.append(0)
+                self._scheduler.budget.give_back(grant.nbytes, USE)
+                grant.nbytes = 0
                 before = self._own.nbytes
                 sample = self._adopt(sample, arrays_of)
                 host.record(step, self._own.nbytes - before + (growth or 0))
@@ -237,7 +249,7 @@ class CountingRunner(Runner):
                 array = render_into(Workspace(self._scheduler.chunks, tile_bytes), volume)
                 with self._scheduler.lock:
                     self._scheduler.budget.give_back(volume.nbytes, SCRATCH)
-                    grant[0] = scratch
+                    grant.nbytes = scratch
                     return self._held(volume, volume._with_z(array))
 
         return replaced(sample, cut)

@@ -71,23 +71,29 @@ class Scheduler:
         if self.closed:
             raise Cancelled
 
-    def await_room(self, rank: int, need: Callable[[], int], reuses: Callable[[], bool] = bool) -> None:
+    def await_room(
+        self,
+        rank: int,
+        need: Callable[[], int],
+        reuses: Callable[[], bool] = lambda: False,
+        gate: Callable[[], bool] = lambda: True,
+    ) -> None:
         """Returns when `need()` bytes can be taken. Call with the lock held, and take them before releasing it.
 
-        Read-ahead also leaves the headroom free, unless it `reuses` a spare buffer.
+        Read-ahead also leaves the headroom free, unless it `reuses` a spare buffer. `gate` says whether anything else
+        that the task needs, such as a worker, is free.
         """
 
         def fits() -> bool:
             return self.budget.obtainable >= need() + (0 if rank <= self.head or reuses() else self.headroom)
 
         self.check_open()
-        if not (self._wanting_bytes and self._wanting_bytes[0][0] <= rank) and fits():
+        if not (self._wanting_bytes and self._wanting_bytes[0][0] <= rank) and gate() and fits():
             return
         ticket = (rank, next(self._serial))
         bisect.insort(self._wanting_bytes, ticket)
         try:
-            while not (self._wanting_bytes[0] is ticket and fits()):
-                is_first = self._wanting_bytes[0] is ticket
+            while not ((is_first := self._wanting_bytes[0] is ticket and gate()) and fits()):
                 stalled = is_first and self._is_stalled()
                 if stalled and self.budget.obtainable >= need():
                     break
