@@ -13,6 +13,7 @@ _MODULES = (
     "nifti_slices",
     "dicom",
     "sparse_zarr",
+    "remote_zarr",
     "knees",
     "frames",
     "frames_growth",

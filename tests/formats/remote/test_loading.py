@@ -1,0 +1,93 @@
+import tracemalloc
+
+import numpy as np
+import pytest
+import torch
+
+import voxfeed as vf
+from tests.formats.remote import samples
+from voxfeed.errors import VoxfeedError
+from voxfeed.formats.chunks import ChunkCache
+from voxfeed.formats.windows import whole
+from voxfeed.memory.budget import Budget
+from voxfeed.volume.render import working_bytes
+from voxfeed.volume.workspace import Workspace
+
+VALUES = np.random.default_rng(0).integers(0, 200, (128, 192, 256), np.uint8)
+
+
+def chunk_requests(web):
+    return [path for path in web.paths if "/c/" in path]
+
+
+def test_the_chunks_of_a_window_are_fetched_at_once_and_once(web):
+    volume = vf.open(f"{web.url}/{samples.zarr_v3(web.folder, VALUES, (64, 64, 64))}")
+    web.delay = 0.2
+    web.reset()
+    for _ in range(2):
+        np.testing.assert_array_equal(volume[0, 1:, 1:128], VALUES[1:, 1:128])
+    assert web.most_at_once >= 10 and len(chunk_requests(web)) == 16
+
+
+@pytest.mark.parametrize("shards", [None, (128, 192, 256)])
+def test_a_grid_pass_fetches_each_byte_once(web, shards):
+    url = f"{web.url}/{samples.zarr_v3(web.folder, VALUES, (16, 16, 16) if shards else (64, 64, 64), shards=shards)}"
+    stored = sum(path.stat().st_size for path in web.folder.rglob("*") if path.is_file())
+    grid = vf.Dataset([{"image": url}], volumes=["image"]).grid((48, 80, 80), overlap=8)
+    with vf.DataLoader(grid, batch_size=2, memory="128MB") as loader:
+        for batch in loader:
+            for patch, (z, y, x) in zip(batch["image"], batch["corner"].tolist(), strict=True):
+                np.testing.assert_array_equal(patch[0], VALUES[z : z + 48, y : y + 80, x : x + 80])
+    assert stored * 0.99 < web.sent < stored * 1.1
+
+
+def test_one_worker_overlaps_the_requests_of_several_samples(web):
+    for number in range(12):
+        np.save(web.folder / f"{number}.npy", VALUES[number])
+    (table := web.folder / "t.csv").write_text("id\n" + "\n".join(map(str, range(12))))
+    web.query, web.delay = "token=HUSH", 0.05
+    dataset = vf.from_table(table, {"image": "{id}.npy"}, root=f"{web.url}?token=HUSH")
+    with vf.DataLoader(dataset, batch_size=6, num_workers=1) as loader:
+        np.testing.assert_array_equal(torch.cat([batch["image"] for batch in loader])[:, 0], VALUES[:12])
+    assert web.most_at_once >= 6
+    with pytest.raises(VoxfeedError, match="cannot list") as caught:
+        vf.from_files({"image": web.url + "/{id}.npy?token=HUSH"})
+    assert "HUSH" not in str(caught.value)
+
+
+def test_a_tight_budget_costs_only_speed(web):
+    volume = vf.open(f"{web.url}/{samples.zarr_v3(web.folder, VALUES, (64, 64, 64))}")
+    patches = vf.Dataset([{"image": volume}]).patches((40, 40, 40), per_volume=6)
+    with vf.DataLoader(patches, batch_size=2, memory="1200KB") as loader:
+        for batch in loader:
+            for patch, (z, y, x) in zip(batch["image"], batch["corner"].tolist(), strict=True):
+                np.testing.assert_array_equal(patch[0], VALUES[z : z + 40, y : y + 40, x : x + 40])
+
+
+@pytest.mark.parametrize("limit", [0, 12_000_000])
+def test_overlapping_reads_stay_within_their_scratch(web, limit):
+    for z in range(24):
+        np.savez_compressed(web.folder / f"{z}.npz", np.zeros((700, 700), np.uint8) + z)
+    node = vf.open([f"{web.url}/{z}.npz" for z in range(24)])._node
+    web.reset()
+    out, chunks = np.empty(node.shape, np.float32), ChunkCache(Budget(limit))
+    chunks.counts_requests, tile_bytes, web.delay = True, 2**18, 0.01
+    tracemalloc.start()
+    try:
+        node.fill(whole(node.shape), out, Workspace(chunks, tile_bytes))
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert (
+        peak < working_bytes(node, node.shape, tile_bytes, chunks) + limit + 300_000
+    )  # the server is in this process too
+    assert chunks.budget.peak <= limit and (web.most_at_once > 1) == bool(limit)
+    assert (out[0] == np.arange(24)[:, None, None]).all()
+
+
+def test_a_forked_worker_connects_anew(web):
+    volume = vf.open(f"{web.url}/{samples.tiff(web.folder)}")
+    volume.read()
+    loader = torch.utils.data.DataLoader(vf.Dataset([{"image": volume}]), num_workers=1, timeout=30)
+    np.testing.assert_array_equal(next(iter(loader))["image"][0, 0], samples.VALUES)
+    np.testing.assert_array_equal(volume.read()[0], samples.VALUES)
