@@ -112,13 +112,14 @@ class _CodeFingerprint(Fingerprint):
             self._add_instance(value)
 
     def _add_instance(self, value: Any) -> None:
+        if isinstance(value, getattr(sys.modules.get("torch.jit"), "ScriptModule", ())):
+            self.add((dict(value.state_dict()), getattr(value, "code", None), self._in_eval_mode or value.training))
+            return
         for method in reached_methods(type(value), self.names):
             self._note_writes(method, dict.fromkeys(method.__code__.co_varnames[:1], value))
         self.add(type(value))
         super()._add_object(value)
-        if type(value).__module__.startswith("torch.jit") and hasattr(value, "state_dict"):
-            self.add((dict(value.state_dict()), getattr(value, "code", None)))
-        elif not (hasattr(type(value), "__slots__") or hasattr(value, "__dict__")):
+        if not (hasattr(type(value), "__slots__") or hasattr(value, "__dict__")):
             with contextlib.suppress(Exception):  # an extension type shows its state only to pickle, if at all
                 self.add(value.__reduce_ex__(2)[1:3])
 
@@ -126,7 +127,7 @@ class _CodeFingerprint(Fingerprint):
         attributes = super()._attributes(value)
         if not isinstance(value, getattr(sys.modules.get("torch.nn"), "Module", ())):
             return attributes
-        left_out = {"_c", "_concrete_type", "_compiled_call_impl", "training" * self._in_eval_mode}
+        left_out = {"_compiled_call_impl", "training" * self._in_eval_mode}
         return [
             (name, list(item.values()) if "hook" in name and isinstance(item, dict) else item)  # its keys are serials
             for name, item in attributes
@@ -140,12 +141,7 @@ class _CodeFingerprint(Fingerprint):
             members = []
             for name, member in sorted(vars(base).items()):
                 if (function := function_of(member)) is not None:
-                    if (
-                        function in reached
-                        or function.__closure__
-                        or not is_library_file(function.__code__.co_filename)
-                    ):
-                        members.append((name, function if function in reached else function.__code__))
+                    members.append((name, function if function in reached else function.__code__))
                 elif not name.startswith(("__", "_abc_")) and not hasattr(type(member), "__get__"):
                     members.append((name, member))
             self._add_items(base, members)

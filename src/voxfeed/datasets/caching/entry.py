@@ -192,7 +192,7 @@ def _write_voxels(stream: BinaryIO, offset: int, volume: Volume, runner: Runner)
                     node.fill(tile, values, work)
                     for start, run in _runs(tile, node.shape, values):
                         stream.seek(offset + start * itemsize)
-                        stream.write(run)  # type: ignore[arg-type]
+                        stream.write(run.data)
             return
         except MemoryBudgetError:
             if tile_bytes == _TILE_BYTES[-1]:

@@ -113,7 +113,7 @@ class Fingerprint:
         self._add_items(value, self._attributes(value))
 
     def _attributes(self, value: Any) -> list[tuple[str, Any]]:
-        lazy = _cached_properties(type(value))
+        lazy = cached_properties(value)
         return sorted(item for item in attributes_of(value).items() if item[0] not in lazy)
 
     def _add_items(self, holder: Any, items: Iterable[tuple[Any, Any]]) -> None:
@@ -163,7 +163,7 @@ class Fingerprint:
         if volume._key is None:
             self._add_voxels(volume._node)
             return
-        in_memory = {}  # the key of an array is made afresh each time that it is opened
+        in_memory: dict[Any, int] = {}  # an array's key is made afresh each time that it is opened
         for source in volume._node.sources():
             self.add_source(list(dict.fromkeys(dependency(file.path) for file in source.reader.files)))
             if not source.reader.files and source.key not in in_memory:
@@ -211,8 +211,13 @@ def attributes_of(value: Any) -> dict[str, Any]:
     return attributes
 
 
+def cached_properties(value: Any) -> frozenset[str]:
+    kind: Any = type(value)
+    return _cached_properties_of(kind)
+
+
 @functools.lru_cache(maxsize=1024)
-def _cached_properties(kind: type) -> frozenset[str]:
+def _cached_properties_of(kind: type) -> frozenset[str]:
     members = (item for base in kind.__mro__ for item in vars(base).items())
     return frozenset(name for name, member in members if isinstance(member, functools.cached_property))
 

@@ -39,13 +39,20 @@ class FreshStage(Stage):
 
     def make(self, index: int, draw: Draw, runner: Runner) -> Any:
         sample = self.parents[0].make(index, draw, runner)
-        try:
-            for file in files_of(sample):
-                file.check()
-        except ReadError:
+        if not all(map(_is_as_opened, files_of(sample))):
             opening._opened.put("nothing", None, GIB)  # which pushes out every remembered volume
             sample = self.parents[0].make(index, draw, runner)
         return replaced(sample, _keyed_by_state)
+
+
+def _is_as_opened(file: File) -> bool:
+    if file.is_remote and dependency(file.path) != file.path:  # its reader refuses a chunk that it has seen change
+        return False
+    try:
+        file.check()
+    except ReadError:
+        return False
+    return True
 
 
 def _keyed_by_state(value: Any) -> Any:

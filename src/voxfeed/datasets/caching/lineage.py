@@ -1,12 +1,12 @@
 """What samples depend on: the settings of the stages before a cache, and for each sample its own inputs."""
 
 import functools
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 from voxfeed.datasets.batched import BatchStage
-from voxfeed.datasets.caching.fingerprint import Fingerprint, digest_of
+from voxfeed.datasets.caching.fingerprint import Fingerprint, cached_properties
 from voxfeed.datasets.caching.fresh import files_of
 from voxfeed.datasets.classes import ClassesStage
 from voxfeed.datasets.consecutive import ConsecutiveStage
@@ -21,6 +21,7 @@ from voxfeed.datasets.user_code import UserStage
 from voxfeed.formats.files import File
 
 FIXED_DRAW = Draw(0, 0)
+_MOST_DIGESTS = 100_000
 
 
 def settings(stage: Stage) -> Any:
@@ -41,7 +42,7 @@ def settings(stage: Stage) -> Any:
         case UserStage():
             return [(call.opening, call.takes_rng) for call in stage.calls.calls]
     # Every attribute counts, so that a new parameter cannot be forgotten.
-    derived = ("parents", "_salt", "_starts")
+    derived = ("parents", "_salt", *cached_properties(stage))
     return {name: value for name, value in sorted(vars(stage).items()) if name not in derived}
 
 
@@ -65,20 +66,20 @@ class Traced:
         return files_of([stage.make(item, FIXED_DRAW, Runner()) for stage, item in self.roots])
 
 
-class Tracer(NamedTuple):
-    """`digests` remembers what many samples share. `draws` says that the code takes random numbers."""
+class Tracer:
+    """`draws` says that the code takes random numbers. What several samples share is traced for the first only."""
 
-    has_code: bool
-    draws: bool
-    digests: Callable[[Hashable, Callable[[], str]], str] = lambda key, find: find()
+    def __init__(self, has_code: bool, draws: bool) -> None:
+        self.has_code, self.draws = has_code, draws
+        self._digests: dict[Hashable, str] = {}
 
     def afresh(self) -> "Tracer":
-        """One that remembers nothing, so that a trace lists all roots."""
         return Tracer(self.has_code, self.draws)
 
-    def trace(self, stage: Stage, index: int) -> Traced:
+    def trace(self, stage: Stage, *indices: int) -> Traced:
         inputs, roots = Fingerprint(guesses_paths=self.has_code), list[tuple[Stage, int]]()
-        self._add(stage, index, inputs, roots)
+        for index in indices:
+            self._add(stage, index, inputs, roots)
         return Traced(inputs.digest(), inputs.covered, roots)
 
     def _add(self, stage: Stage, index: int, inputs: Fingerprint, roots: list[tuple[Stage, int]]) -> None:
@@ -115,14 +116,14 @@ class Tracer(NamedTuple):
                     roots.append((stage, index))
 
     def _shared(self, stage: Stage, items: range, inputs: Fingerprint, roots: list[tuple[Stage, int]]) -> str:
-        def find() -> str:
-            traces = [self.trace(stage.parents[0], item) for item in items]
-            for each in traces:
-                inputs.covered |= each.covered
-                roots.extend(each.roots)
-            return digest_of([each.digest for each in traces])
-
-        return self.digests((id(stage), items), find)
+        if (digest := self._digests.get((id(stage), items))) is None:
+            traced = self.trace(stage.parents[0], *items)
+            inputs.covered |= traced.covered
+            roots += traced.roots
+            if len(self._digests) >= _MOST_DIGESTS:
+                self._digests.clear()
+            digest = self._digests[id(stage), items] = traced.digest
+        return digest
 
 
 def _opened_by(stage: ListStage | OpenStage) -> tuple[Any, ...]:

@@ -30,7 +30,6 @@ from voxfeed.memory.sizes import parse_size
 
 # The thread that computes a block may itself be waiting for the one that waits for it.
 _LONGEST_WAIT_SECONDS = 30.0
-_MOST_DIGESTS = 100_000
 
 
 class View:
@@ -38,7 +37,7 @@ class View:
 
     def __init__(self, shelf: Shelf, code: list[CodeState]) -> None:
         self.shelf, self.code = shelf, code
-        self.tracer = Tracer(bool(code), any(state.draws for state in code), functools.partial(_remembered, {}))
+        self.tracer = Tracer(bool(code), any(state.draws for state in code))
 
 
 class CacheStage(Stage):
@@ -72,8 +71,8 @@ class CacheStage(Stage):
     @functools.cached_property
     def _blocks(self) -> np.ndarray | None:
         """Where the runs of samples start that `map_batch` computes together. They are stored together too."""
-        parent = self.parents[0]
-        return None if any(isinstance(stage, ExpandingStage) for stage in parent.walk()) else parent.group_starts()
+        has_blocks, has_parts = (any(isinstance(s, kind) for s in self.walk()) for kind in (BatchStage, ExpandingStage))
+        return self.parents[0].group_starts() if has_blocks and not has_parts else None
 
     @functools.cached_property
     def _upstream(self) -> Stage:
@@ -121,7 +120,7 @@ class CacheStage(Stage):
 
     def _store_block(self, view: View, block: range, runner: Runner) -> None:
         with self._alone_at(block.start), runner.apart() as upstream:
-            inputs = view.tracer.afresh().trace(self.parents[0], block.start)
+            inputs = view.tracer.afresh().trace(self.parents[0], *block)
             for index in block:
                 if view.shelf.load(name := view.tracer.trace(self.parents[0], index).digest) is MISSING:
                     self._unserved.add(index)
@@ -164,14 +163,6 @@ class CacheStage(Stage):
 def _once(runner: Runner, when: str) -> Callable[[Hashable, Callable[[], Any]], Any]:
     """As `runner.shared`, but once a pass or a sending of the code, where the runner knows of those."""
     return getattr(runner, f"once_{when}", runner.shared)
-
-
-def _remembered(digests: dict[Hashable, str], key: Hashable, find: Callable[[], str]) -> str:
-    if (digest := digests.get(key)) is None:
-        if len(digests) >= _MOST_DIGESTS:
-            digests.clear()
-        digest = digests[key] = find()
-    return digest
 
 
 def _state_of(stage: Stage, runner: Runner) -> CodeState:

@@ -60,11 +60,11 @@ def dependency(path: str) -> str:
 
 def checksums(array: Any) -> list[int]:
     """A CRC for each MiB of the array in C order. It runs at the speed of memory, which a hash does not."""
-    flags: Any = ["external_loop", "buffered", "zerosize_ok"]
     if array.flags.c_contiguous:
         data = array.reshape(-1).view(np.uint8) if array.nbytes else b""
         return [isal_zlib.crc32(data[start : start + MIB]) for start in range(0, len(data), MIB)]
-    pieces: Any = np.nditer(array, flags, [["readonly", "contig"]], order="C", buffersize=MIB // array.itemsize)
+    flags: Any = ["external_loop", "buffered", "zerosize_ok"], ["readonly", "contig"]
+    pieces: Any = np.nditer(array, flags[0], flags[1], order="C", buffersize=MIB // array.itemsize)
     return [isal_zlib.crc32(piece.view(np.uint8)) for piece in pieces]
 
 
