@@ -1,0 +1,93 @@
+"""Small made-up data sets, laid out and saved as the real ones are."""
+
+from pathlib import Path
+
+import nibabel
+import numpy as np
+import pyarrow
+import pyarrow.parquet
+import pydicom
+import tifffile
+from PIL import Image, ImageDraw, ImageFont
+
+rng = np.random.default_rng(0)
+
+
+def _new(path: Path) -> Path:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    return path
+
+
+def scroll(folder: Path) -> None:
+    """Two fragments of 65 TIFF slices, in whose middle slices ink is a little denser than papyrus."""
+    for name, text in (("train/1", "PHILO\nDEMUS\nWROTE"), ("test/a", "ON\nMUSIC")):
+        ink, mask = Image.new("1", (320, 288)), Image.new("1", (320, 288))
+        ImageDraw.Draw(ink).text((50, 40), text, 1, ImageFont.load_default(60), stroke_width=2)
+        ImageDraw.Draw(mask).rounded_rectangle((20, 16, 300, 272), 40, 1)
+        ink.save(_new(folder / name / "inklabels.png"))
+        mask.save(folder / name / "mask.png")
+        for z in range(65):
+            values = rng.normal(25000, 4000, (288, 320)) + 5000 * np.exp(-(((z - 32) / 5) ** 2)) * np.array(ink)
+            path = _new(folder / name / "surface_volume" / f"{z:02}.tif")
+            tifffile.imwrite(path, (values * np.array(mask)).clip(0, 65535).astype(np.uint16))
+
+
+def knees(folder: Path) -> None:
+    """DICOM series of 6 or 7 slices. The higher the grade, the narrower the dark gap between the bones."""
+    grades = {number: number % 5 for number in range(1, 21)}
+    for number, grade in grades.items():
+        series = pydicom.uid.generate_uid()
+        for z in range(6 + number % 2):
+            pixels = rng.normal(900, 40, (64, 64))
+            pixels[12 + 4 * grade : 52 - 4 * grade] -= 700
+            file = pydicom.Dataset()
+            file.SOPClassUID, file.Modality, file.SeriesInstanceUID = pydicom.uid.MRImageStorage, "MR", series
+            file.ImagePositionPatient, file.ImageOrientationPatient = [0, 0, z], [1, 0, 0, 0, 1, 0]
+            file.PixelSpacing, file.InstanceNumber = [0.4, 0.4], z + 1
+            file.set_pixel_data(pixels.clip(0).astype(np.uint16), "MONOCHROME2", 16)
+            file.save_as(_new(folder / f"subjects/{number:05}/{z + 1:03}"), enforce_file_format=True)
+    (folder / "KL_grade.csv").write_text("id;grade\n" + "".join(f"{n};{grade}\n" for n, grade in grades.items()))
+
+
+def frames(folder: Path) -> None:
+    """Two days of two sensors, with 11 frames each of a fixed sky that one object crosses."""
+    for run in ("2024-05-01/north", "2024-05-01/south", "2024-05-02/north", "2024-05-02/south"):
+        sky = 1000 + 20000 * (rng.random((128, 128)) < 0.01)
+        for frame in range(11):
+            x, y, pixels = 8 + 10 * frame, 100 - 7 * frame, sky + rng.normal(0, 20, sky.shape)
+            pixels[y : y + 4, x : x + 4] += 500
+            columns = {str(number): column for number, column in enumerate(pixels.astype(np.uint16).T)}
+            pyarrow.parquet.write_table(pyarrow.table(columns), _new(folder / f"data/{run}/{frame}.parquet"))
+            _new(folder / f"labels/{run}/{frame}_match.csv").write_text(f"x1,y1,x2,y2\n{x},{y},{x + 4},{y + 4}\n")
+
+
+def _tumour(shape: tuple[int, ...], spacing: tuple[float, ...]) -> np.ndarray:
+    """The distance in mm of each (x, y, z) voxel from a random point near the middle."""
+    offsets = [(np.arange(n) - rng.uniform(0.4, 0.6) * n) * step for n, step in zip(shape, spacing, strict=True)]
+    return np.sqrt(sum(offset**2 for offset in np.meshgrid(*offsets, indexing="ij", sparse=True)))
+
+
+def _save_nifti(path: Path, values: np.ndarray, spacing: tuple[float, ...]) -> None:
+    affine = np.diag([-spacing[0], -spacing[1], spacing[2], 1])
+    affine[:3, 3] = (30, 40, -20)
+    nibabel.save(nibabel.Nifti1Image(values, affine), _new(path))
+
+
+def sarcomas(folder: Path) -> None:
+    for name in ("sarcoma_002", "sarcoma_003"):
+        mask = _tumour((72, 64, 20), (1, 1, 3.3)) < 18
+        image = rng.normal(300, 60, mask.shape) + 150 * mask
+        _save_nifti(folder / name / "MR_T1_image.nii.gz", image.astype(np.float32), (1, 1, 3.3))
+        _save_nifti(folder / name / "MR_T1_mask.nii.gz", mask.astype(np.uint8), (1, 1, 3.3))
+
+
+def brains(folder: Path) -> None:
+    """Cases of different spacings. Label 2 shows in FLAIR, 1 in T2, and the rare 4 in T1 with contrast."""
+    for number in range(5):
+        spacing = (1 + 0.1 * number, 1 + 0.1 * number, 2 - 0.2 * number)
+        distance = _tumour((60, 56, 36 + number), spacing)
+        label = np.select([distance < 6, distance < 11, distance < 17], [4, 1, 2]).astype(np.uint8)
+        _save_nifti(folder / f"case{number}/case{number}_seg.nii.gz", label, spacing)
+        for modality, bright in (("flair", label > 0), ("t2", label % 3 == 1), ("t1ce", label == 4)):
+            image = (rng.normal(500, 40, label.shape) + 250 * bright) * rng.uniform(0.5, 2)
+            _save_nifti(folder / f"case{number}/case{number}_{modality}.nii.gz", image.astype(np.int16), spacing)
