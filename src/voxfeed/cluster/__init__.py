@@ -1,1 +1,12 @@
 """Datasets on a Ray cluster. This needs the `ray` extra."""
+
+import importlib.util
+
+from voxfeed.errors import UsageError
+
+if importlib.util.find_spec("ray") is None:
+    raise UsageError('This needs Ray, which is not installed. Run: pip install "voxfeed[ray]"')
+
+from voxfeed.cluster.filling import fill_cache
+
+__all__ = ["fill_cache"]

@@ -194,7 +194,7 @@ class Dataset:
 
     def to_ray(self, *, seed: int = 0, epoch: int = 0) -> Any:
         """A Ray Data dataset whose row `i` is `sample(i, seed, epoch)`, with read tasks that follow volumes."""
-        return importlib.import_module("voxfeed.cluster").to_ray(self, seed=seed, epoch=epoch)
+        return importlib.import_module("voxfeed.cluster.reading").to_ray(self, seed=seed, epoch=epoch)
 
 
 def from_files(patterns: Any, *, root: Any = ".", label_maps: Any = (), **options: Any) -> Dataset:

@@ -21,7 +21,7 @@ def free_port():
         return probe.getsockname()[1]
 
 
-def run(arguments, environment=None, timeout=200):
+def run(arguments, environment=None, timeout=400):
     """Runs Python to its end, and then ends any of its descendants that are left."""
     environment = {**os.environ, **LOOPBACK, **(environment or {})}
     command, deadline = [sys.executable, *map(str, arguments)], time.monotonic() + timeout

@@ -105,8 +105,6 @@ def accelerate(loader, folder, resumes=False, stop=None):
 def main(folder, run):
     rank, world = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
     stop = SAMPLES // 4 // world + 2  # two steps into the second epoch
-    logging.disable(logging.INFO)
-    warnings.simplefilter("ignore")
     torch.manual_seed(rank + 10 * (run == "second"))
     if run == "second":
         outcomes = {
@@ -133,4 +131,6 @@ def main(folder, run):
 
 
 if __name__ == "__main__":
+    logging.disable(logging.INFO)
+    warnings.simplefilter("ignore")
     main(Path(sys.argv[1]), sys.argv[2])

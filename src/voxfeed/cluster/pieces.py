@@ -1,0 +1,37 @@
+"""Cuts a dataset into tasks, so that the samples that share upstream work stay together."""
+
+import itertools
+import threading
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from voxfeed.datasets.caching.filling import _FillingRunner
+from voxfeed.datasets.runner import Runner
+from voxfeed.datasets.stage import Draw, Stage
+
+
+def group_bounds(stage: Stage) -> np.ndarray:
+    """Where each group starts, then the length. A sample that stands alone is a group."""
+    starts = stage.group_starts()
+    return np.arange(len(stage) + 1) if starts is None else starts
+
+
+def made(stage: Stage, bounds: np.ndarray, draw: Draw) -> Iterator[Any]:
+    """The lazy samples of these groups. Each group's upstream work runs once, and is let go after it."""
+    whole_run, turn = Runner(), threading.RLock()
+    for start, stop in itertools.pairwise(bounds.tolist()):
+        with _FillingRunner(whole_run, turn) as runner:
+            for index in range(start, stop):
+                yield stage.make(index, draw, runner)
+
+
+def pieces(weights: np.ndarray, count: int) -> list[slice]:
+    """At most `count` runs of whole groups, of about equal weight. With room for that, each group is its own."""
+    if len(weights) <= count:
+        cuts = np.arange(len(weights) + 1)
+    else:
+        middles = np.cumsum(weights) - weights / 2
+        cuts = np.unique(middles.searchsorted(np.linspace(0, weights.sum(), count + 1)))
+    return list(itertools.starmap(slice, itertools.pairwise(cuts.tolist())))
