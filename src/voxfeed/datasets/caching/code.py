@@ -112,7 +112,7 @@ class _CodeFingerprint(Fingerprint):
             self._add_instance(value)
 
     def _add_instance(self, value: Any) -> None:
-        if isinstance(value, getattr(sys.modules.get("torch.jit"), "ScriptModule", ())):
+        if _is_torchs(value, "torch.jit", "ScriptModule"):
             self.add((dict(value.state_dict()), getattr(value, "code", None), self._in_eval_mode or value.training))
             return
         for method in reached_methods(type(value), self.names):
@@ -125,7 +125,7 @@ class _CodeFingerprint(Fingerprint):
 
     def _attributes(self, value: Any) -> list[tuple[str, Any]]:
         attributes = super()._attributes(value)
-        if not isinstance(value, getattr(sys.modules.get("torch.nn"), "Module", ())):
+        if not _is_torchs(value, "torch.nn", "Module"):
             return attributes
         left_out = {"_compiled_call_impl", "training" * self._in_eval_mode}
         return [
@@ -203,6 +203,11 @@ def _resolve(holder: Any, steps: Place) -> tuple[Any, Any] | None:
     if holder is None or (steps[-1] is ANY and not isinstance(holder, dict | list | set | deque)):
         return None
     return vars(holder) if isinstance(holder, types.ModuleType) else holder, steps[-1]
+
+
+def _is_torchs(value: Any, module: str, name: str) -> bool:
+    """Without importing torch."""
+    return isinstance(value, getattr(sys.modules.get(module), name, ()))
 
 
 def _is_users(kind: type) -> bool:
