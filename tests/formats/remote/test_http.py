@@ -51,6 +51,13 @@ def test_a_list_of_urls_is_a_stack_whose_requests_overlap(web, suffix):
     assert web.most_at_once == 6
 
 
+def test_an_unpickled_tiff_fetches_its_directories_once(web):
+    copy = pickle.loads(pickle.dumps(vf.open(f"{web.url}/{samples.tiled_tiff(web.folder)}")))
+    web.reset()
+    np.testing.assert_array_equal(copy.read()[0], VALUES)
+    assert len(web.paths) < 6 * 9 + 15  # 9 tiles a page
+
+
 def test_a_window_of_a_raw_file_fetches_only_its_rows(web):
     values = np.random.default_rng(0).integers(0, 255, (8, 1000, 900), np.uint8)
     volume = vf.open(f"{web.url}/{samples.tiff(web.folder, values)}")
@@ -102,7 +109,7 @@ def test_pauses_between_tries_grow(web, monkeypatch):
     pauses = []
     monkeypatch.setattr(retrying.time, "sleep", pauses.append)
     web.fault = lambda path: 503
-    with pytest.raises(ReadError, match="after 8 tries .HTTP 503"):
+    with pytest.raises(ReadError, match=r"after 8 tries \(HTTP 503"):
         vf.open(f"{web.url}/a.tif")
     assert len(web.paths) == 8 and pauses == sorted(pauses) and pauses[-1] > 30 * pauses[0]
 
@@ -226,7 +233,7 @@ def test_refusals_say_what_to_do(web, monkeypatch):
     }.items():
         with pytest.raises(ReadError, match=cause):
             vf.open(f"{web.url}/{name}")
-    with pytest.raises(ReadError, match="other files|no .*image"):
+    with pytest.raises(ReadError, match=r"other files|no .*image"):
         vf.open(f"{web.url}/linked.h5", key="image")
     for url in ("s3://key:HUSH@bucket/a.tif", "http://user:HU/SH@127.0.0.1/a.tif"):
         with pytest.raises(UsageError) as caught:

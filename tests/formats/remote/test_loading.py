@@ -31,14 +31,14 @@ def test_the_chunks_of_a_window_are_fetched_at_once_and_once(web):
 
 @pytest.mark.parametrize("shards", [None, (128, 192, 256)])
 def test_a_grid_pass_fetches_each_byte_once(web, shards):
-    url = f"{web.url}/{samples.zarr_v3(web.folder, VALUES, (16, 16, 16) if shards else (64, 64, 64), shards=shards)}"
+    url = f"{web.url}/{samples.zarr_v3(web.folder, VALUES, (16, 32, 32) if shards else (64, 64, 64), shards=shards)}"
     stored = sum(path.stat().st_size for path in web.folder.rglob("*") if path.is_file())
     grid = vf.Dataset([{"image": url}], volumes=["image"]).grid((48, 80, 80), overlap=8)
     with vf.DataLoader(grid, batch_size=2, memory="128MB") as loader:
         for batch in loader:
             for patch, (z, y, x) in zip(batch["image"], batch["corner"].tolist(), strict=True):
                 np.testing.assert_array_equal(patch[0], VALUES[z : z + 48, y : y + 80, x : x + 80])
-    assert stored * 0.99 < web.sent < stored * 1.1
+    assert stored * 0.99 < web.sent < stored * 1.02
 
 
 def test_one_worker_overlaps_the_requests_of_several_samples(web):

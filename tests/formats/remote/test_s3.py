@@ -133,7 +133,7 @@ def test_what_a_bucket_lacks_is_found_before_any_read(bucket, cases):
     bucket.client.delete_object(Bucket=bucket.name, Key="cases/10/mask.tif")
     with pytest.raises(MissingFileError, match=r"cases/10/mask\.tif is missing"):
         vf.from_files({"image": "cases/{id}/image", "mask": "cases/{id}/mask.tif"}, root=cases)
-    with pytest.raises(MissingFileError, match="Nothing fits 'case' .* holds cases/"):
+    with pytest.raises(MissingFileError, match=r"Nothing fits 'case' .* holds cases/"):
         vf.from_files({"image": cases + "/case/{id}/image"})
     (table := bucket.folder / "t.csv").write_text("path\ncases/2/mask.tif\n")
     assert vf.from_table(table, {"mask": "{path}"}, root=cases).sample(0)["mask"].max() == 2

@@ -1,9 +1,11 @@
 """From a TIFF's pages to (C, Z, Y, X)."""
 
+import contextlib
 import dataclasses
 import functools
 import math
 import os
+import threading
 from typing import Any
 
 import numpy as np
@@ -16,6 +18,7 @@ from voxfeed.formats.files import File
 from voxfeed.formats.planes import PlanesReader
 from voxfeed.formats.raw import RAW_SCRATCH, RawPlanes
 from voxfeed.formats.reader import Header, Options, Reader, Source
+from voxfeed.formats.sources import asking_once
 from voxfeed.formats.tiff import describe
 from voxfeed.formats.tiff.pages import CodedPages, raw_places
 from voxfeed.formats.tiff.series import SIGNATURES, Choice, Level, chosen_image
@@ -23,6 +26,7 @@ from voxfeed.formats.windows import Shape, Window, relative, size_of, tiles
 from voxfeed.memory.sizes import KIB
 
 _INTERLEAVED_BYTES = 256 * KIB
+_one_remote_parse = threading.Lock()  # or each request for the first window would fetch the directories
 
 
 class TiffReader(Reader):
@@ -64,7 +68,8 @@ class TiffReader(Reader):
 
     def _read(self, stored: Window, out: np.ndarray) -> None:
         if self._pages is None:
-            self._pages = _pages_again(self._choice, self.files)
+            with _one_remote_parse if self._choice.file.is_remote else contextlib.nullcontext():
+                self._pages = _pages_again(self._choice, self.files)
         numbers, window = self._grid.locate(stored)
         self._pages.read(numbers, window, out.reshape(len(numbers), *size_of(window)))
 
@@ -166,5 +171,5 @@ def _pages_of(level: Level, files: list[File]) -> CodedPages | _RawPages:
 def _pages_again(choice: Choice, files: tuple[File, ...]) -> CodedPages | _RawPages:
     for file in files:
         file.check()
-    with chosen_image(choice) as image:
+    with asking_once(choice.file.path), chosen_image(choice) as image:
         return _pages_of(image.level, _files_of(choice, image.level))
