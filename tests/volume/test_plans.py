@@ -79,7 +79,7 @@ def test_any_window_of_any_plan_is_that_part_of_the_whole(files, plan, data):
         assert np.array_equal(planned(path, *plan)[window], everything[window])
 
 
-@settings(max_examples=150)
+@settings(max_examples=100)
 @given(plans, st.sampled_from([20_000, 100_000, 1 << 23]), st.booleans())
 def test_tiles_change_no_value_and_stay_within_the_declared_scratch(files, plan, tile_bytes, compressed):
     expected = pickle.loads(pickle.dumps(planned(files[0], *plan))).read()

@@ -1,9 +1,10 @@
 """Interpolation of one (Z, Y, X) channel.
 
 A voxel's value is computed from its absolute index, so it does not depend on the window that it is part of.
-`matrix` maps the index (z, y, x, 1) of the result to a position in the source. The waves of `vectors` and `amplitudes`
-are added to that, and it is then held within `bounds`. Boxes have a row of two ends for each axis. `origin` is the
-index of `out[0, 0, 0]`. `terms` has rows of (scale, offset, low, high), the gain to apply to the source.
+`matrix` maps the index (z, y, x, 1) of the result to a position in the source. Any waves are added to that, and it is
+then held within `bounds`. `phases[axis, wave]` holds a wave's cosines and sines along an axis of `out`.
+Boxes have a row of two ends for each axis. `origin` is the index of `out[0, 0, 0]`. `terms` has rows of
+(scale, offset, low, high), the gain to apply to the source.
 """
 
 from typing import Any
@@ -43,34 +44,17 @@ def _held(position: float, low: float, high: float) -> float:
 
 
 @helper
-def _phases(vectors: np.ndarray, axis: int, first: int, count: int) -> np.ndarray:
-    """The cosine and the sine of each wave along one axis."""
-    table = np.empty((len(vectors), 2, count), np.float32)
-    for wave in range(len(vectors)):
-        for i in range(count):
-            angle = vectors[wave, axis] * (first + i)
-            table[wave, 0, i], table[wave, 1, i] = np.cos(angle), np.sin(angle)
-    return table
-
-
-@helper
-def _all_phases(vectors: np.ndarray, origin: np.ndarray, size: tuple[int, ...]) -> Any:
-    along_z, along_y = _phases(vectors, 0, origin[0], size[0]), _phases(vectors, 1, origin[1], size[1])
-    return along_z, along_y, _phases(vectors, 2, origin[2], size[2])
-
-
-@helper
-def _displace(phases: Any, amplitudes: np.ndarray, z: int, y: int, offsets: np.ndarray) -> None:
+def _displace(phases: np.ndarray, amplitudes: np.ndarray, z: int, y: int, offsets: np.ndarray) -> None:
     """Sums the waves along one row, into a row of `offsets` for each axis."""
-    along_z, along_y, along_x = phases
+    table = dense(phases)
     for wave in range(len(amplitudes)):
-        turn = complex(along_z[wave, 0, z], along_z[wave, 1, z]) * complex(along_y[wave, 0, y], along_y[wave, 1, y])
-        for axis in range(3):
+        turn = complex(table[0, wave, 0, z], table[0, wave, 1, z]) * complex(table[1, wave, 0, y], table[1, wave, 1, y])
+        for axis in range(len(offsets)):
             amplitude = amplitudes[wave, axis] * turn
             real, imaginary = np.float32(amplitude.real), np.float32(amplitude.imag)
             for x in range(offsets.shape[1]):
                 before = offsets[axis, x] if wave else np.float32(0)
-                offsets[axis, x] = before + (real * along_x[wave, 0, x] - imaginary * along_x[wave, 1, x])
+                offsets[axis, x] = before + (real * table[2, wave, 0, x] - imaginary * table[2, wave, 1, x])
 
 
 @helper
@@ -95,8 +79,8 @@ def trilinear(
     terms: np.ndarray,
     window: np.ndarray,
     matrix: np.ndarray,
-    vectors: np.ndarray,
-    amplitudes: np.ndarray,
+    phases: np.ndarray | None,
+    amplitudes: np.ndarray | None,
     bounds: np.ndarray,
     origin: np.ndarray,
     out: np.ndarray,
@@ -109,36 +93,38 @@ def trilinear(
     row_step = window[2, 1] - window[2, 0]
     plane_step = (window[1, 1] - window[1, 0]) * row_step
     first = np.float64(window[0, 0] * plane_step + window[1, 0] * row_step + window[2, 0])
-    xs = np.arange(origin[2], origin[2] + width).astype(np.float64)
-    phases, offsets = _all_phases(vectors, origin, out.shape), np.zeros((3, width), np.float32)
+    first_x = np.int32(origin[2])
+    offsets = np.empty((3, width), np.float32)
     index, result = np.empty(width, np.int32), np.empty(width, np.float32)
-    z_shares, y_shares, x_shares = np.empty_like(result), np.empty_like(result), np.empty_like(result)
+    z_shares, y_shares, x_shares = np.empty(width, np.float32), np.empty(width, np.float32), np.empty(width, np.float32)
     corners = np.empty((4, width), pairs.dtype)
     values, floats = corners.view(source.dtype), isinstance(source[0], np.float32)
-    below, behind = np.uintp(row_step), np.uintp(plane_step)
+    loads = np.lib.stride_tricks.as_strided(pairs, pairs.shape, (values.itemsize,))  # so that the stride is a constant
+    below, behind, beyond = loads[row_step:], loads[plane_step:], loads[plane_step + row_step :]
     pivot, scale, rest = _pivoted(terms[0])
     z_slope, y_slope, x_slope = matrix[0, 2], matrix[1, 2], matrix[2, 2]
     z_low, y_low, x_low = bounds[0, 0], bounds[1, 0], bounds[2, 0]
     z_high, y_high, x_high = bounds[0, 1], bounds[1, 1], bounds[2, 1]
     for z in range(out.shape[0]):
         for y in range(out.shape[1]):
-            _displace(phases, amplitudes, z, y, offsets)
+            if phases is not None:
+                _displace(phases, amplitudes, z, y, offsets)
             z_start = _row_start(matrix, 0, origin[0] + z, origin[1] + y)
             y_start = _row_start(matrix, 1, origin[0] + z, origin[1] + y)
             x_start = _row_start(matrix, 2, origin[0] + z, origin[1] + y)
             for x in range(width):
-                at_z = _held(z_start + z_slope * xs[x] + offsets[0, x], z_low, z_high)
-                at_y = _held(y_start + y_slope * xs[x] + offsets[1, x], y_low, y_high)
-                at_x = _held(x_start + x_slope * xs[x] + offsets[2, x], x_low, x_high)
+                along = np.float64(np.int32(first_x + x))
+                at_z, at_y, at_x = z_start + z_slope * along, y_start + y_slope * along, x_start + x_slope * along
+                if phases is not None:
+                    at_z, at_y, at_x = at_z + offsets[0, x], at_y + offsets[1, x], at_x + offsets[2, x]
+                at_z, at_y, at_x = _held(at_z, z_low, z_high), _held(at_y, y_low, y_high), _held(at_x, x_low, x_high)
                 plane, row, column = np.floor(at_z), np.floor(at_y), np.floor(at_x)
                 z_shares[x], y_shares[x], x_shares[x] = at_z - plane, at_y - row, at_x - column
                 index[x] = np.int32(plane * plane_step + row * row_step + (column - first))
             for x in range(width):
                 at = np.uintp(np.uint32(index[x]))
-                corners[0, x] = pairs[at]
-                corners[1, x] = pairs[at + below]
-                corners[2, x] = pairs[at + behind]
-                corners[3, x] = pairs[at + behind + below]
+                corners[0, x], corners[1, x] = loads[at], below[at]
+                corners[2, x], corners[3, x] = behind[at], beyond[at]
             for x in range(width):
                 across, left, right = x_shares[x], np.uintp(2 * x), np.uintp(2 * x + 1)
                 near_top = _between(values[0, left], values[0, right], across, floats)
@@ -156,8 +142,8 @@ def nearest(
     source: np.ndarray,
     window: np.ndarray,
     matrix: np.ndarray,
-    vectors: np.ndarray,
-    amplitudes: np.ndarray,
+    phases: np.ndarray | None,
+    amplitudes: np.ndarray | None,
     bounds: np.ndarray,
     origin: np.ndarray,
     out: np.ndarray,
@@ -168,22 +154,26 @@ def nearest(
     row_step = window[2, 1] - window[2, 0]
     plane_step = (window[1, 1] - window[1, 0]) * row_step
     first = np.float64(window[0, 0] * plane_step + window[1, 0] * row_step + window[2, 0])
-    xs = np.arange(origin[2], origin[2] + width).astype(np.float64)
-    phases, offsets = _all_phases(vectors, origin, out.shape), np.zeros((3, width), np.float32)
+    first_x = np.int32(origin[2])
+    offsets = np.empty((3, width), np.float32)
     index = np.empty(width, np.int32)
     z_slope, y_slope, x_slope = matrix[0, 2], matrix[1, 2], matrix[2, 2]
     z_low, y_low, x_low = bounds[0, 0], bounds[1, 0], bounds[2, 0]
     z_high, y_high, x_high = bounds[0, 1], bounds[1, 1], bounds[2, 1]
     for z in range(out.shape[0]):
         for y in range(out.shape[1]):
-            _displace(phases, amplitudes, z, y, offsets)
+            if phases is not None:
+                _displace(phases, amplitudes, z, y, offsets)
             z_start = _row_start(matrix, 0, origin[0] + z, origin[1] + y)
             y_start = _row_start(matrix, 1, origin[0] + z, origin[1] + y)
             x_start = _row_start(matrix, 2, origin[0] + z, origin[1] + y)
             for x in range(width):
-                plane = np.floor(_held(z_start + z_slope * xs[x] + offsets[0, x], z_low, z_high) + HALF)
-                row = np.floor(_held(y_start + y_slope * xs[x] + offsets[1, x], y_low, y_high) + HALF)
-                column = np.floor(_held(x_start + x_slope * xs[x] + offsets[2, x], x_low, x_high) + HALF)
+                along = np.float64(np.int32(first_x + x))
+                at_z, at_y, at_x = z_start + z_slope * along, y_start + y_slope * along, x_start + x_slope * along
+                if phases is not None:
+                    at_z, at_y, at_x = at_z + offsets[0, x], at_y + offsets[1, x], at_x + offsets[2, x]
+                at_z, at_y, at_x = _held(at_z, z_low, z_high), _held(at_y, y_low, y_high), _held(at_x, x_low, x_high)
+                plane, row, column = np.floor(at_z + HALF), np.floor(at_y + HALF), np.floor(at_x + HALF)
                 index[x] = np.int32(plane * plane_step + row * row_step + (column - first))
             target = out[z, y]
             for x in range(width):
@@ -217,21 +207,21 @@ def paint_outside(matrix: np.ndarray, box: np.ndarray, fill: np.ndarray, origin:
 @Kernel
 def paint_outside_bent(
     matrix: np.ndarray,
-    vectors: np.ndarray,
+    phases: np.ndarray,
     amplitudes: np.ndarray,
+    reach: np.ndarray,
     box: np.ndarray,
     fill: np.ndarray,
     origin: np.ndarray,
     out: np.ndarray,
 ) -> None:
-    """As `paint_outside`, for rows that waves may take out of the box and back."""
+    """As `paint_outside`, for rows that waves may take out of the box and back, by up to `reach`."""
     width = out.shape[2]
-    phases, offsets = _all_phases(vectors, origin, out.shape), np.zeros((3, width), np.float32)
-    reach = np.abs(amplitudes).sum(axis=0) * 1.001 + 1e-6
+    offsets = np.empty((3, width), np.float32)
     for z in range(out.shape[0]):
         for y in range(out.shape[1]):
             is_displaced = False
-            for axis in range(3):
+            for axis in range(len(box)):
                 start, slope = _row_start(matrix, axis, origin[0] + z, origin[1] + y) + HALF, matrix[axis, 2]
                 low, high = box[axis, 0], box[axis, 1]
                 ends = start + slope * origin[2], start + slope * (origin[2] + width - 1)

@@ -11,11 +11,15 @@ from voxfeed.errors import VoxfeedWarning
 from voxfeed.transforms.base import Fields, is_number, per_axis
 from voxfeed.transforms.geometry import Geometry, scaling
 from voxfeed.volume.bounds import centres, moved
-from voxfeed.volume.grids import Grid, common_grid
+from voxfeed.volume.grids import TOLERANCE, Grid, common_grid
 from voxfeed.volume.moves import XYZ, Move
 from voxfeed.volume.volume import Volume
 
-_NEGLIGIBLE = 1e-3  # of a voxel, anywhere in the volume: headers round their geometry
+
+def _tidied(matrix: np.ndarray, size: tuple[int, ...]) -> np.ndarray:
+    """Undoes the rounding in headers: an axis that all but moves by whole voxels does, and all but no slant is none."""
+    errors = np.abs(matrix - matrix.round()) * (*size, 1)
+    return np.where((errors.sum(axis=1, keepdims=True) <= TOLERANCE) | (errors < 1e-6), matrix.round(), matrix)
 
 
 @dataclass(frozen=True, repr=False)
@@ -108,9 +112,8 @@ class Resample(Geometry):
             self._check_extents(volume._name, own, target, int(keeps_z))
             steps = [n / m for n, m in zip(own.size, size, strict=True)]
             return None if own.size == size else Move(scaling(steps), size, resize=True)
-        matrix = np.linalg.solve(own.matrix, target.matrix)[XYZ]
-        matrix = np.where(np.abs(matrix - matrix.round()) * (*size, 1) < _NEGLIGIBLE, matrix.round(), matrix)
-        if is_flat and (matrix[0, 1:3].any() or matrix[1:3, 0].any()):
+        matrix = _tidied(np.linalg.solve(own.matrix, target.matrix)[XYZ], size)
+        if is_flat and np.abs([*matrix[0, 1:3] * size[1:], *matrix[1:3, 0] * size[0]]).max() > TOLERANCE:
             self._refuse(f"the planes of {volume._name} are tilted against those of like=, so 2D fields cannot follow")
         if keeps_z:
             matrix[0] = (1, 0, 0, 0)

@@ -11,6 +11,7 @@ from voxfeed.volume.node import FLOAT32, Node
 from voxfeed.volume.workspace import Workspace
 
 _TRUNCATE = 4  # sigmas
+_SHORTEST_TILE = 24
 
 
 def _half_gaussian(sigma: float) -> np.ndarray:
@@ -30,6 +31,7 @@ class Blurred(Node):
     def __init__(self, node: Node, sigmas: Sequence[float]) -> None:
         self._follow(node)
         self._weights = [_half_gaussian(sigma) for sigma in sigmas]
+        self._shortest = [max(2 * len(weights), _SHORTEST_TILE) for weights in self._weights]
 
     def _input_size(self, size: Shape) -> Shape:
         sides = zip(size, self._weights, size_of(self.extent), strict=True)
@@ -42,7 +44,7 @@ class Blurred(Node):
     def _tile_size(self, size: Shape, tile_bytes: int) -> Shape:
         """Halves the longest axis, but not below the margin, where smaller tiles only repeat work."""
         while self._tile_scratch(size) > tile_bytes:
-            lengths = [n / (2 * len(weights)) for n, weights in zip(size, self._weights, strict=True)]
+            lengths = [n / shortest for n, shortest in zip(size, self._shortest, strict=True)]
             if max(lengths) <= 1:
                 break
             axis = lengths.index(max(lengths))
@@ -50,7 +52,7 @@ class Blurred(Node):
         return size
 
     def scratch(self, size: Shape, tile_bytes: int) -> int:
-        smallest = tuple([min(n, 2 * len(weights)) for n, weights in zip(size[1:], self._weights, strict=True)])
+        smallest = tuple(map(min, size[1:], self._shortest))
         own = min(self._tile_scratch(size[1:]), max(tile_bytes, self._tile_scratch(smallest)))
         return own + self.inputs[0].scratch((1, *self._input_size(size[1:])), tile_bytes)
 

@@ -9,7 +9,7 @@ import numpy as np
 from voxfeed.errors import UsageError
 from voxfeed.volume.volume import Volume
 
-_TOLERANCE = 0.02  # of a voxel, anywhere in the volume: headers round their geometry
+TOLERANCE = 0.02  # of a voxel, anywhere in the volume: headers round their geometry
 
 
 @dataclass(frozen=True)
@@ -55,6 +55,6 @@ def _difference(reference: Volume, other: Volume) -> str | None:
     if a is None or b is None or reference._planar != other._planar or a.tobytes() == b.tobytes():
         return None
     gap = np.abs(a - b)[:3] @ [*np.subtract(other._node.shape[:0:-1], 1), 1]
-    if gap.max() <= _TOLERANCE * min(reference.spacing):
+    if gap.max() <= TOLERANCE * min(reference.spacing):
         return None
     return f"their affines differ, by up to {gap.max():.3g} in world units"

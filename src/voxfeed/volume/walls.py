@@ -37,7 +37,7 @@ class Wall(NamedTuple):
         box = np.array([(s.start, s.stop) for s in self.box], np.float64)
         arguments = box, as_bits(fill.ravel()), np.array([s.start for s in space], np.int64), as_bits(out)
         if self.is_bent:
-            kernels.resample.paint_outside_bent(self.matrix, *waves, *arguments)
+            kernels.resample.paint_outside_bent(self.matrix, *waves.tables(space), np.array(waves.reach), *arguments)
         else:
             kernels.resample.paint_outside(self.matrix, *arguments)
 

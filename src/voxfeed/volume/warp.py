@@ -19,6 +19,7 @@ from voxfeed.volume.waves import STILL, Waves
 from voxfeed.volume.workspace import Workspace
 
 _EVERYWHERE = (slice(-(1 << 30), 1 << 30),) * 3
+_SMALLEST_BENT_TILE = (24, 24, 24)
 _ROUNDING = 1e-6  # of a voxel: how far a kernel's position may lie from one computed here
 
 
@@ -123,15 +124,20 @@ class Warp(Node):
         depth, height, width = self._input_size(size)
         # Beside the input: a spare plane, the kernels' rows and tables, and for labels a gathered copy.
         gathered = math.prod(size) if self.nearest else 0
-        tables = (80 + 24 * len(self.bend.vectors)) * sum(size) + 4 * width
+        tables = (80 + 72 * len(self.bend.vectors)) * sum(size) + 4 * width
         return ((depth + 1) * (height + 1) * width + gathered) * self._stored.dtype.itemsize + tables
+
+    def _tile_limit(self, tile_bytes: int) -> int:
+        """Every tile of a bend reads the same margin, so tiny tiles would only repeat that work."""
+        return max(tile_bytes, self._tile_scratch(_SMALLEST_BENT_TILE)) if self.is_bent else tile_bytes
 
     def _tile_size(self, size: Shape, tile_bytes: int) -> Shape:
         """Halves whichever axis saves most, sparing X, since long rows are the cheapest to read."""
         key = size, tile_bytes
         if known := self._tile_sizes.get(key):
             return known
-        while self._tile_scratch(size) > tile_bytes and max(size) > 1:
+        limit = self._tile_limit(tile_bytes)
+        while self._tile_scratch(size) > limit and max(size) > 1:
             halves = [(*size[:a], (size[a] + 1) // 2, *size[a + 1 :]) for a in range(3)]
             costs = [
                 self._tile_scratch(half) * penalty if half != size else math.inf
@@ -144,7 +150,7 @@ class Warp(Node):
     def scratch(self, size: Shape, tile_bytes: int) -> int:
         tile = self._tile_size(size[1:], tile_bytes)
         # A smaller window may be split less, and so come closer to the limit.
-        own = self._tile_scratch(tile) if tile == size[1:] else max(tile_bytes, self._tile_scratch(tile))
+        own = max(self._tile_scratch(tile), 0 if tile == size[1:] else self._tile_limit(tile_bytes))
         return own + self.inputs[0].scratch((1, *self._input_size(size[1:])), tile_bytes)
 
     def _tiles(self, space: Window, tile_bytes: int) -> Iterator[Window]:
@@ -203,7 +209,7 @@ class Warp(Node):
         source = np.empty(count + (0 if self.nearest else height * width + width + 1), self._stored.dtype)
         self._stored.node.fill(needed, source[:count].reshape(size), work)
         origin = np.array([s.start for s in tile], np.int64)
-        geometry = np.array(box, np.int64), self.matrix, *self._waves, np.array(reach, np.float64), origin
+        geometry = np.array(box, np.int64), self.matrix, *self._waves.tables(tile), np.array(reach, np.float64), origin
         if self.nearest:
             target = out if out.dtype == self.dtype else np.empty(out.shape, self.dtype)
             kernels.resample.nearest(as_bits(source), *geometry, as_bits(target))

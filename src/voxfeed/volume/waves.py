@@ -8,6 +8,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from voxfeed.formats.windows import Window, size_of
+
 _INVERSION_ROUNDS = 30
 
 
@@ -35,6 +37,16 @@ class Waves(NamedTuple):
     @property
     def in_plane(self) -> "Waves":
         return Waves(self.vectors, self.amplitudes * (0, 1, 1))
+
+    def tables(self, space: Window) -> tuple[np.ndarray, np.ndarray] | tuple[None, None]:
+        """The phases along each axis of a window and the amplitudes, as the kernels take them."""
+        if not len(self.vectors):
+            return None, None
+        phases = np.empty((3, len(self.vectors), 2, max(size_of(space))), np.float32)
+        for table, frequencies, span in zip(phases, self.vectors.T, space, strict=True):
+            angles = np.outer(frequencies, np.arange(span.start, span.stop))
+            table[:, 0, : angles.shape[1]], table[:, 1, : angles.shape[1]] = np.cos(angles), np.sin(angles)
+        return phases, self.amplitudes
 
     def arrivals(self, points: np.ndarray) -> np.ndarray:
         """The indices that are moved onto these (..., 3) points."""
