@@ -5,6 +5,7 @@ import nibabel
 import numpy as np
 import pytest
 import torch
+import zarr
 
 import voxfeed as vf
 
@@ -83,3 +84,14 @@ def test_concat_and_save(scan, tmp_path):
     assert saved.affine[:3, 3].tolist() == [5, 0, 0]
     with pytest.raises(vf.VoxfeedError, match="Resample"):
         vf.concat([volume, vf.open(ARRAY)])
+
+
+def test_a_store_edited_in_place_is_fresh_when_opened_again(tmp_path):
+    store = zarr.create_array(tmp_path / "a.zarr", shape=(8, 8), chunks=(4, 4), dtype="u1")
+    kept = []
+    for top in (10, 200):
+        store[0, :2] = 5, top
+        kept.append((vf.open(tmp_path / "a.zarr"), vf.from_files({"image": "{name}.zarr"}, root=tmp_path)))
+        assert kept[-1][0][0, 0, 1] == top
+        assert vf.Rescale()(kept[-1][0])[0, 0, 0] == pytest.approx(5 / top)
+        assert kept[-1][1].map(vf.Rescale()).patches(8, 1).sample(0)["image"][0, 0, 0] == pytest.approx(5 / top)

@@ -25,7 +25,7 @@ from voxfeed.datasets.stage import Draw, Record, Stage
 from voxfeed.datasets.user_code import Call, UserStage
 from voxfeed.errors import OutOfRangeError, UsageError
 from voxfeed.transforms.base import Transform
-from voxfeed.volume.opening import open
+from voxfeed.volume.opening import forget_opened, open
 from voxfeed.volume.samples import rendered
 from voxfeed.volume.volume import Volume
 
@@ -40,7 +40,7 @@ class Dataset:
     """
 
     def __init__(self, items: Any, *, volumes: Any = (), label_maps: Any = (), **options: Any) -> None:
-        opening = Opening.of(volumes, label_maps, _checked(options))
+        opening = Opening.of(volumes, label_maps, _begin_source(options))
         if isinstance(items, Volume | str | os.PathLike | dict) or not (
             hasattr(items, "__len__") and hasattr(items, "__getitem__")
         ):
@@ -199,15 +199,17 @@ class Dataset:
 
 def from_files(patterns: Any, *, root: Any = ".", label_maps: Any = (), **options: Any) -> Dataset:
     """One sample for each distinct set of `{fields}` in the first pattern. `options` are those of `vf.open`."""
-    return Dataset._of(FilesStage(patterns, root, label_maps, _checked(options)))
+    return Dataset._of(FilesStage(patterns, root, label_maps, _begin_source(options)))
 
 
 def from_table(table: Any, patterns: Any, *, root: Any = ".", label_maps: Any = (), **options: Any) -> Dataset:
     """One sample a row. Columns become fields, and fill in the patterns. `options` are those of `vf.open`."""
-    return Dataset._of(TableStage(table, patterns, root, label_maps, _checked(options)))
+    return Dataset._of(TableStage(table, patterns, root, label_maps, _begin_source(options)))
 
 
-def _checked(options: dict[str, Any]) -> dict[str, Any]:
+def _begin_source(options: dict[str, Any]) -> dict[str, Any]:
+    """Every source begins here, and sees files as they are now."""
+    forget_opened()
     known = [name for name in inspect.signature(open).parameters if name not in ("source", "label_map")]
     if unknown := [name for name in options if name not in known]:
         raise UsageError(f"{unknown} are not among the options for opening, which are {known}.")

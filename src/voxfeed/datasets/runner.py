@@ -35,6 +35,14 @@ class Runner:
             self._shared[key] = make()
         return self._shared[key]
 
+    def once_a_pass(self, key: Hashable, make: Callable[[], T]) -> T:
+        """As `shared`, for all samples of a pass. The result is not counted, so it must be small."""
+        return self.shared(key, make)
+
+    def once_a_sending(self, key: Hashable, make: Callable[[], T]) -> T:
+        """As `once_a_pass`, for as long as workers keep the code that they were sent."""
+        return self.shared(key, make)
+
     @contextlib.contextmanager
     def apart(self) -> Iterator["Runner"]:
         """A runner for samples that are needed only within the block."""

@@ -75,6 +75,7 @@ class Reader(abc.ABC):
     name: str
     header: Header
     files: tuple[File, ...] = ()  # every file that the values depend on
+    has_unlisted_files = False  # there are too many to list, so `files` cannot tell whether the values have changed
 
     @classmethod
     def open(cls, source: Source, options: Options) -> "Reader | None":

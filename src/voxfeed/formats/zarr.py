@@ -27,6 +27,8 @@ _SHARD_INDEX_ENTRY_BYTES = 16
 
 
 class ZarrReader(Reader):
+    has_unlisted_files = True
+
     @classmethod
     def open(cls, source: Source, options: Options) -> Reader | None:
         root = node_at(source.folder) if source.folder else None

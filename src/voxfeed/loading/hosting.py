@@ -40,6 +40,7 @@ class Host:
         self.place, self.reason = "caller" if not count else "threads" if workers == "threads" else "processes", ""
         self.is_started = False
         self.replaced = 0
+        self.of_sending: dict[Any, Any] = {}
         self._pool: ProcessPool | None = None
         self._package: Package | None = None
         self._generators: list[Any] = []
@@ -49,6 +50,7 @@ class Host:
     def start(self, seed: int) -> None:
         """Takes the code as it is now. Call in the caller's thread."""
         self._seed, self._needs_init, self.is_started = seed, True, True
+        self.of_sending = {}
         self._generators = own_generators(self._code)
         if self.count and self._workers != "threads":
             try:
@@ -58,7 +60,6 @@ class Host:
             else:
                 self.place, self.reason = "processes", ""
                 self._pool = ProcessPool(self.count, self._timeout, max(self._limit // (2 * self.count), 16 * MIB))
-                self._pool.start()
         if self.place == "threads":
             with self._as_worker():
                 pass

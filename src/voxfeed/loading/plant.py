@@ -42,6 +42,7 @@ class Plant:
     pins: bool
     tally: Tally = field(default_factory=Tally)
     engine: Engine | None = None
+    of_pass: dict[Any, Any] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         self._pid = os.getpid()
@@ -79,6 +80,7 @@ class Plant:
         if self._pid != os.getpid():  # a fork copies neither threads nor workers
             self.engine, self.tally = None, Tally()
             self.__post_init__()
+        self.of_pass.clear()
         plan = self.engine.stream.at(0) if self.engine and self.runs_on else None
         return self.engine.stream if self.engine and plan and (plan.draw, plan.number) == (draw, first) else None
 
@@ -98,6 +100,7 @@ class Plant:
 
     def rest(self) -> None:
         """After a whole pass."""
+        self.of_pass.clear()
         if self.host is not None and not self.persistent:
             self.host.stop()
 
@@ -120,6 +123,7 @@ class Plant:
             self.pause()
 
     def _new_engine(self) -> Engine:
+        self.of_pass.clear()  # or work that the last engine dropped would be awaited
         planner, lanes = self.planner, lanes_for(self.planner.dataset, self.num_workers)
         # A lane that calls the user's code mostly waits for it, and must not keep batches from being rendered.
         scheduler = Scheduler(self.limit, 2 * lanes if self._calls else lanes)
@@ -131,7 +135,7 @@ class Plant:
             kind = IteratingEngine if planner.is_iterable else FetchingEngine
             return kind(scheduler, self.tally, send_off, in_flight, self.host, f"Dataset({name_of(planner.dataset)})")
         stage, starts = planner.dataset._stage, planner.starts
-        site = Site(scheduler, self.tally, self.host, self._calls)
+        site = Site(scheduler, self.tally, self.host, self._calls, self.of_pass)
         count = 1 if starts is None else len(starts) - 1
         at_once = min(count, planner.mix if isinstance(planner.mix, int) else count) if planner.shuffle else 1
         ahead = max(lanes + 1, min(at_once + 1, _MOST_GROUPS_AHEAD)) if lanes else 0

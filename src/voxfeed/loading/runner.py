@@ -44,6 +44,7 @@ class Site:
     tally: Tally
     host: Host | None
     calls: list[Calls]  # as the host has them
+    of_pass: dict[Hashable, Any] = dataclasses.field(default_factory=dict)
     calls_running: int = 0
 
     def scratch_for(self, reads: list[tuple[Volume, Shape]], nbytes: int, what: str) -> tuple[int, int]:
@@ -116,8 +117,23 @@ class CountingRunner(Runner):
         self._group, self._own = group, own or group
 
     def shared(self, key: Hashable, make: Callable[[], T]) -> T:
+        return self._once(self._group.shared, key, make)
+
+    def once_a_pass(self, key: Hashable, make: Callable[[], T]) -> T:
+        return self._once(self._site.of_pass, key, make)
+
+    def once_a_sending(self, key: Hashable, make: Callable[[], T]) -> T:
+        assert self._site.host is not None
+        outcomes = self._site.host.of_sending
+        try:
+            return self._once(outcomes, key, make)
+        except BaseException:  # this table outlives an engine, whose dropped work must not be awaited
+            outcomes.pop(key, None)
+            raise
+
+    def _once(self, outcomes: dict[Hashable, Any], key: Hashable, make: Callable[[], T]) -> T:
         mine: list[tuple[Any, Exception | None]] = []
-        outcome = self._group.shared.setdefault(key, mine)
+        outcome = outcomes.setdefault(key, mine)
         if outcome is mine:
             own, self._own = self._own, self._group
             try:

@@ -27,6 +27,11 @@ class Memo:
         if self._lock.locked():
             self._reset()
 
+    def clear(self) -> None:
+        with self._lock:
+            self._entries.clear()
+            self._used = 0
+
     def get(self, key: Hashable | None) -> Any:
         with self._lock:
             entry = self._entries.get(key)

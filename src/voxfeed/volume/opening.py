@@ -86,6 +86,11 @@ def open_remembered(source: Any, **options: Any) -> Volume:
     return volume
 
 
+def forget_opened() -> None:
+    """Makes `open_remembered` look afresh. A Zarr chunk can change without any sign that is cheap to check."""
+    _opened.clear()
+
+
 def concat(volumes: Iterable[Volume]) -> Volume:
     """Joins volumes that lie on one grid along C, without reading them."""
     parts = list(volumes)
@@ -105,7 +110,7 @@ def concat(volumes: Iterable[Volume]) -> Volume:
 
 
 def _identity(reader: Reader, options: Options) -> str:
-    if not reader.files:
+    if not reader.files or (reader.has_unlisted_files and not reader.files[0].is_remote):
         return uuid.uuid4().hex
     described = repr((type(reader).__qualname__, reader.name, [tuple(file) for file in reader.files], options))
     return hashlib.blake2b(described.encode(errors="surrogateescape"), digest_size=16).hexdigest()
@@ -119,9 +124,10 @@ def _modified(path: str) -> int | None:
 
 
 def _is_unchanged(volume: Volume) -> bool:
-    """Looks at the first file only: each read checks its own file, and says so if that has changed."""
+    """Of remote files only the first is asked about. Each read checks its own, and says so if that has changed."""
+    files = volume._node.sources()[0].reader.files
     try:
-        for file in volume._node.sources()[0].reader.files[:1]:
+        for file in files[:1] if files and files[0].is_remote else files:
             file.check()
     except ReadError:
         return False

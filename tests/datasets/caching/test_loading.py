@@ -97,3 +97,12 @@ def test_filling_ahead_gives_what_a_miss_gives(files, tmp_path, num_workers):
         assert len(calls) == 5 * number
         for index in range(22):
             np.testing.assert_equal(filled.sample(index), plain.sample(index))
+
+
+def test_what_persistent_workers_compute_is_kept_under_the_code_that_they_have(files, tmp_path):
+    setting = {"by": 1}
+    dataset = files.map(lambda s: {"x": setting["by"]}).cache(tmp_path / "cache", version=1)
+    with vf.DataLoader(dataset, num_workers=1, persistent_workers=True) as loader:
+        for _ in loader:
+            setting["by"] = 2
+    assert {sample["x"] for sample in dataset} == {2}

@@ -12,9 +12,8 @@ from voxfeed.datasets.runner import Runner
 from voxfeed.datasets.stage import Draw, Stage
 from voxfeed.errors import ReadError
 from voxfeed.formats.files import File
-from voxfeed.memory.sizes import GIB
-from voxfeed.volume import opening
 from voxfeed.volume.node import Node, Source
+from voxfeed.volume.opening import forget_opened
 from voxfeed.volume.samples import replaced, volumes_in
 from voxfeed.volume.volume import Volume
 
@@ -40,7 +39,7 @@ class FreshStage(Stage):
     def make(self, index: int, draw: Draw, runner: Runner) -> Any:
         sample = self.parents[0].make(index, draw, runner)
         if not all(map(_is_as_opened, files_of(sample))):
-            opening._opened.put("nothing", None, GIB)  # which pushes out every remembered volume
+            forget_opened()
             sample = self.parents[0].make(index, draw, runner)
         return replaced(sample, _keyed_by_state)
 

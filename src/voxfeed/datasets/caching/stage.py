@@ -2,12 +2,11 @@
 
 import contextlib
 import functools
-import importlib.metadata
 import os
 import threading
 import weakref
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -30,6 +29,8 @@ from voxfeed.memory.sizes import parse_size
 
 # The thread that computes a block may itself be waiting for the one that waits for it.
 _LONGEST_WAIT_SECONDS = 30.0
+# Raise this when a wrong result of a reader or a step is corrected, so that stored ones miss. Caches outlive releases.
+_RESULTS_VERSION = 1
 
 
 class View:
@@ -49,7 +50,7 @@ class CacheStage(Stage):
         folder = os.path.abspath(os.path.expanduser(default_folder() if directory is None else directory))
         self._store = Store(folder, None if max_size is None else parse_size(max_size, "max_size"))
         self._coded = [stage for stage in parent.walk() if stage.runs_user_code]
-        self._settings = digest_of((_release(), _recipe(self)))
+        self._settings = digest_of((_RESULTS_VERSION, _recipe(self)))
         self._start_afresh()
 
     def _start_afresh(self) -> None:
@@ -94,7 +95,7 @@ class CacheStage(Stage):
         if not is_hit and self._blocks is not None and view.shelf.is_writable():
             number = int(self._blocks.searchsorted(index, side="right"))
             block = range(*self._blocks[number - 1 : number + 1].tolist())
-            _once(runner, "a_pass")((id(view), block), functools.partial(self._store_block, view, block, runner))
+            runner.once_a_pass((id(view), block), functools.partial(self._store_block, view, block, runner))
             sample = view.shelf.load(name)
         with self._lock:
             self.counts["hits" if is_hit and index not in self._unserved else "misses"] += 1
@@ -111,12 +112,12 @@ class CacheStage(Stage):
             states = [
                 _state_of(stage, runner)
                 if isinstance(stage, BatchStage)
-                else _once(runner, "a_sending")((id(stage), "code"), functools.partial(_state_of, stage, runner))
+                else runner.once_a_sending((id(stage), "code"), functools.partial(_state_of, stage, runner))
                 for stage in self._coded
             ]
             return View(self._store.shelf(digest_of((self._settings, *[state.digest for state in states]))), states)
 
-        return _once(runner, "a_pass")(id(self), begin)
+        return runner.once_a_pass(id(self), begin)
 
     def _store_block(self, view: View, block: range, runner: Runner) -> None:
         with self._alone_at(block.start), runner.apart() as upstream:
@@ -160,11 +161,6 @@ class CacheStage(Stage):
                 turn.release()
 
 
-def _once(runner: Runner, when: str) -> Callable[[Hashable, Callable[[], Any]], Any]:
-    """As `runner.shared`, but once a pass or a sending of the code, where the runner knows of those."""
-    return getattr(runner, f"once_{when}", runner.shared)
-
-
 def _state_of(stage: Stage, runner: Runner) -> CodeState:
     options = {"in_eval_mode": isinstance(stage, BatchStage), "is_source": not stage.parents}
     return runner.in_caller("fingerprinting", lambda: code_state(user_code(stage), **options))
@@ -174,15 +170,6 @@ def _recipe(stage: Stage) -> Any:
     before = [_recipe(parent) for parent in stage.parents]
     own = (stage.version,) if isinstance(stage, CacheStage) else settings(stage)
     return before[0] if own is None else (type(stage).__name__, own, *before)
-
-
-@functools.cache
-def _release() -> str:
-    """A new release of voxfeed may compute a step differently."""
-    try:
-        return importlib.metadata.version("voxfeed")
-    except importlib.metadata.PackageNotFoundError:
-        return ""
 
 
 def _unversioned(stage: Stage) -> list[Stage]:
