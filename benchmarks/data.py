@@ -1,5 +1,6 @@
 """Generated data: where it is kept, and the look of a scan."""
 
+import os
 import shutil
 import sys
 from collections.abc import Callable
@@ -31,11 +32,13 @@ class Data:
         return folder
 
     def fill_page_cache(self) -> None:
-        """So that the side that happens to run first does not pay for the disk."""
+        """So that no side pays for the disk. Files are read afresh, since what is left by others varies in speed."""
         buffer = bytearray(1 << 22)
         for path in self.folder().rglob("*"):
             if path.is_file():
                 with path.open("rb", buffering=0) as file:
+                    os.fsync(file.fileno())
+                    os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
                     while file.readinto(buffer):
                         pass
 

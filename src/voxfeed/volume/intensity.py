@@ -107,7 +107,8 @@ class Mapped(Node):
 
     def fill(self, window: Window, out: np.ndarray, work: Workspace) -> None:
         node, voxel_map, measurement = self.inputs[0], self.voxel_map, self.voxel_map.measurement
-        in_place = node.dtype == FLOAT32
+        # Tile by tile, the requests for a remote window would wait for each other.
+        in_place = node.dtype == FLOAT32 or (node.dtype.itemsize <= 2 and node.is_remote)
         if measurement and not measurement.is_known and window == whole(self.shape) and measurement.dtype == FLOAT32:
             node.fill(window, out, work)  # all of the input is wanted anyway, so it is read just once
             measurement.values(work, rendered=out)

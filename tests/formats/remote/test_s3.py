@@ -137,3 +137,13 @@ def test_what_a_bucket_lacks_is_found_before_any_read(bucket, cases):
         vf.from_files({"image": cases + "/case/{id}/image"})
     (table := bucket.folder / "t.csv").write_text("path\ncases/2/mask.tif\n")
     assert vf.from_table(table, {"mask": "{path}"}, root=cases).sample(0)["mask"].max() == 2
+
+
+def test_tables_and_boxes_come_from_the_bucket_too(bucket, cases):
+    (bucket.folder / "grades.csv").write_text("id;grade\n2;4\n10;1\n")
+    for number in (2, 10):
+        (bucket.folder / f"cases/{number}/boxes.csv").write_text(f"x1,y1,x2,y2\n0,0,{number},3\n")
+    bucket.upload("*.csv")
+    dataset = vf.from_files({"image": "{id}/mask.tif", "boxes": "{id}/boxes.csv"}, root=f"{cases}/cases")
+    samples = list(dataset.join(f"{cases}/grades.csv", on="id"))
+    assert [(s["grade"], s["boxes"].tolist()) for s in samples] == [(4, [[0, 0, 2, 3]]), (1, [[0, 0, 10, 3]])]

@@ -9,7 +9,8 @@ from voxfeed.datasets.tables.table import Table, Wanted
 from voxfeed.datasets.tables.workbook import read_workbook
 from voxfeed.datasets.wording import printable
 from voxfeed.errors import ReadError
-from voxfeed.formats.files import naming_os_errors
+from voxfeed.formats.files import File, naming_os_errors
+from voxfeed.formats.paths import is_url
 
 _REFUSED = {
     b"\xd0\xcf\x11\xe0": "is an old or password-protected Excel file. Save it as xlsx or CSV, without a password.",
@@ -20,10 +21,7 @@ _REFUSED = {
 def read_table(source: Any, wanted: Wanted) -> Table:
     if not isinstance(source, str | os.PathLike):
         return read_frame(source)
-    path = os.path.expanduser(source)
-    name = path if path.isprintable() else printable(path)
-    with naming_os_errors(name), open(path, "rb", buffering=0) as stream:
-        data = stream.read()
+    name, data = _contents(os.path.expanduser(source))
     if data.startswith(b"PAR1") and b"\0" in data:
         return read_parquet(name, data)
     if data.startswith(b"PK\3\4"):
@@ -32,3 +30,13 @@ def read_table(source: Any, wanted: Wanted) -> Table:
         if data.startswith(mark):
             raise ReadError(f"{name}: this {reason}")
     return read_delimited(name, data, wanted)
+
+
+def _contents(path: str) -> tuple[str, bytes]:
+    """The file's name for messages, and its bytes."""
+    if is_url(path):
+        file = File.at(path)
+        return file.path, file.read(0, file.size)
+    name = path if path.isprintable() else printable(path)
+    with naming_os_errors(name), open(path, "rb", buffering=0) as stream:
+        return name, stream.read()
