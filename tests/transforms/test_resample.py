@@ -154,3 +154,12 @@ def test_reorient_brings_fields_together():
 def test_refusals(attempt, words):
     with pytest.raises(vf.VoxfeedError, match=words):
         attempt(vf.open(noise((4, 5, 6))))
+
+
+def test_the_cache_tells_targets_apart(tmp_path):
+    np.save(tmp_path / "image.npy", noise((4, 8, 8), np.int16))
+    image = vf.open(tmp_path / "image.npy", affine=np.eye(4))
+    for step in (1.5, 2):
+        resample = vf.Resample(like=vf.open(np.zeros((2, 3, 3)), affine=np.diag([step, step, step, 1])))
+        cached = vf.Dataset([{"image": image}]).map(resample).cache(tmp_path / "cache")
+        assert np.array_equal(cached.sample(0)["image"], resample(image).read())

@@ -71,14 +71,18 @@ class Warp(Node):
         if self.is_bent:
             self._waves = self.bend.scaled(self.matrix)
             self._margins = [margin + reach for margin, reach in zip(self._margins, self._waves.reach, strict=True)]
-        self._stored = Stored(node, self.dtype) if nearest else as_stored(node, linear=not self._is_separable)
-        self._tile_sizes: dict[tuple[Shape, int], Shape] = {}
+        self._itemsize = self._stored().dtype.itemsize
         if grain := node.grain:
             self.grain = (grain[0], *[max(1, round(n / max(s))) for n, *s in zip(grain[1:], a, b, c, strict=True)])
 
     @property
     def is_bent(self) -> bool:
         return len(self.bend.vectors) > 0
+
+    def _stored(self) -> Stored:
+        """Found from `inputs` each time, since a plan can be copied with other sources beneath it."""
+        node = self.inputs[0]
+        return Stored(node, self.dtype) if self.nearest else as_stored(node, linear=not self._is_separable)
 
     def _fuse(self, steps: list[Node]) -> Node:
         """Takes in the steps' matrices and walls, and returns what lies before them with their gains applied."""
@@ -125,7 +129,7 @@ class Warp(Node):
         # Beside the input: a spare plane, the kernels' rows and tables, and for labels a gathered copy.
         gathered = math.prod(size) if self.nearest else 0
         tables = (80 + 72 * len(self.bend.vectors)) * sum(size) + 4 * width
-        return ((depth + 1) * (height + 1) * width + gathered) * self._stored.dtype.itemsize + tables
+        return ((depth + 1) * (height + 1) * width + gathered) * self._itemsize + tables
 
     def _tile_limit(self, tile_bytes: int) -> int:
         """Every tile of a bend reads the same margin, so tiny tiles would only repeat that work."""
@@ -133,9 +137,6 @@ class Warp(Node):
 
     def _tile_size(self, size: Shape, tile_bytes: int) -> Shape:
         """Halves whichever axis saves most, sparing X, since long rows are the cheapest to read."""
-        key = size, tile_bytes
-        if known := self._tile_sizes.get(key):
-            return known
         limit = self._tile_limit(tile_bytes)
         while self._tile_scratch(size) > limit and max(size) > 1:
             halves = [(*size[:a], (size[a] + 1) // 2, *size[a + 1 :]) for a in range(3)]
@@ -144,7 +145,6 @@ class Warp(Node):
                 for half, penalty in zip(halves, (1, 1.1, 1.4), strict=True)
             ]
             size = halves[costs.index(min(costs))]
-        self._tile_sizes = {key: size}
         return size
 
     def scratch(self, size: Shape, tile_bytes: int) -> int:
@@ -191,23 +191,24 @@ class Warp(Node):
 
     def _filter(self, channel: int, taps: list[Taps], out: np.ndarray, work: Workspace) -> None:
         needed = (slice(channel, channel + 1), *[axis.span for axis in taps])
-        source = np.empty(size_of(needed), self._stored.dtype)
-        self._stored.node.fill(needed, source, work)
+        stored = self._stored()
+        source = np.empty(size_of(needed), stored.dtype)
+        stored.node.fill(needed, source, work)
         if self.nearest:
             for plane, z in zip(out, taps[0].indices[0], strict=True):
                 plane[...] = source[0, z].take(taps[1].indices[0], axis=0).take(taps[2].indices[0], axis=1)
         else:
             tables = [table for t in taps for table in (t.indices, t.weights)]
-            kernels.resample.separable(source[0], self._stored.terms(channel, needed[1], work), *tables, out)
+            kernels.resample.separable(source[0], stored.terms(channel, needed[1], work), *tables, out)
 
     def _sample(self, channel: int, tile: Window, out: np.ndarray, work: Workspace) -> None:
         reach = clipped(grown(moved(self.matrix, centres(tile)), self._margins), self.bounds)
         box = [(math.floor(low), math.ceil(high) + 1) for low, high in reach]
         needed = (slice(channel, channel + 1), *[slice(*ends) for ends in box])
         _, depth, height, width = size = size_of(needed)
-        count = depth * height * width
-        source = np.empty(count + (0 if self.nearest else height * width + width + 1), self._stored.dtype)
-        self._stored.node.fill(needed, source[:count].reshape(size), work)
+        count, stored = depth * height * width, self._stored()
+        source = np.empty(count + (0 if self.nearest else height * width + width + 1), stored.dtype)
+        stored.node.fill(needed, source[:count].reshape(size), work)
         origin = np.array([s.start for s in tile], np.int64)
         geometry = np.array(box, np.int64), self.matrix, *self._waves.tables(tile), np.array(reach, np.float64), origin
         if self.nearest:
@@ -217,4 +218,4 @@ class Warp(Node):
                 out[...] = target
         else:
             pairs = np.ndarray(len(source) - 1, f"u{2 * source.itemsize}", source, strides=source.strides)
-            kernels.resample.trilinear(source, pairs, self._stored.terms(channel, needed[1], work), *geometry, out)
+            kernels.resample.trilinear(source, pairs, stored.terms(channel, needed[1], work), *geometry, out)
