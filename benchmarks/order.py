@@ -1,4 +1,4 @@
-"""Measures how soon, and in how much memory, the order of a huge epoch starts. Run `python -m benchmarks.order`."""
+"""Measures the CPU time and memory in which the order of a huge epoch starts. Run `python -m benchmarks.order`."""
 
 import itertools
 import sys
@@ -21,15 +21,15 @@ CASES = [
     (10**8, 10**5, "all", 1, 0),
     (10**9, 10**6, 16, 1024, 0),
     (10**8, 10**5, 16, 1, 0.5),
-    (10**8, 1, 16, 1, 0.5),
+    (10**8, 16, 16, 1, 0.5),
 ]
 
 
 def first_indices(order: Order, done: float) -> tuple[float, itertools.chain]:
-    began = time.perf_counter()
+    began = time.process_time()
     indices = order.rest(Draw(0, 0), int(done * len(order))).indices
     first = next(indices)
-    return time.perf_counter() - began, itertools.chain([first], indices)
+    return time.process_time() - began, itertools.chain([first], indices)
 
 
 def main() -> int:
@@ -39,9 +39,9 @@ def main() -> int:
     for patches, volumes, mix, ranks, done in CASES:
         order = Order(patches, np.linspace(0, patches, volumes + 1, dtype=np.int64), True, mix, ranks // 2, ranks)
         seconds, indices = first_indices(order, done)
-        began = time.perf_counter()
+        began = time.process_time()
         count = sum(1 for _ in itertools.islice(indices, 500_000))
-        each = (time.perf_counter() - began) / count
+        each = (time.process_time() - began) / count
         tracemalloc.start()  # apart from the timing, which it would slow
         first_indices(order, done)
         peak = tracemalloc.get_traced_memory()[1] + order.starts.nbytes

@@ -46,18 +46,23 @@ class Mixer:
     def owed(self, start: int) -> np.ndarray:
         """How many of each run's samples lie at position `start` or later."""
         tick = self._tick_at(start)
-        origin, runs = self._position_of(tick), np.arange(tick, tick + self._mix)
+        runs = np.arange(tick, tick + self._mix)
         given = self._given(runs, tick)
-        shares = self._given(runs, tick + 1) - given
-        ends, middle = np.cumsum(shares), start - origin
-        total, counted = int(ends[-1]), np.zeros_like(shares)
-        counts_the_past = middle <= total // 2
-        for positions in blocks(0, middle) if counts_the_past else blocks(middle, total):
-            np.add.at(counted, ends.searchsorted(permuted(positions, total, hashed(tick, self._key)), side="right"), 1)
         owed = self._counts.copy()
         owed[:tick] = 0
-        owed[runs] -= given + (counted if counts_the_past else shares - counted)
+        owed[runs] -= given + self._drawn(tick, self._given(runs, tick + 1) - given, start - self._position_of(tick))
         return owed
+
+    def _drawn(self, tick: int, shares: np.ndarray, count: int) -> np.ndarray:
+        """How many of a tick's first `count` samples come from each share, counted from the tick's nearer end."""
+        if len(shares) == 1:
+            return np.array([count])
+        ends, counted = np.cumsum(shares), np.zeros_like(shares)
+        total = int(ends[-1])
+        is_early = count <= total // 2
+        for positions in blocks(0, count) if is_early else blocks(count, total):
+            np.add.at(counted, ends.searchsorted(permuted(positions, total, hashed(tick, self._key)), side="right"), 1)
+        return counted if is_early else shares - counted
 
     def _tick_at(self, position: int) -> int:
         return bisect.bisect(range(self._ticks), position, key=self._position_of) - 1
