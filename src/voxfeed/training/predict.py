@@ -188,11 +188,14 @@ def _header(volume: Volume, channels: int, is_flat: bool, reduce: str | None) ->
 
 
 def _finished(blended: torch.Tensor, inside: np.ndarray | None, reduce: str | None) -> tuple[np.ndarray, int]:
-    """A cell's values as they are stored, and how many of its labels stand for NaN."""
+    """A cell's values as they are stored, and how many of its labels stand for NaN. Overwrites `blended`."""
     keep = np.True_ if inside is None else inside[whole(blended.shape[1:])]
     if not reduce:
         values = blended.cpu().numpy()
         return values if inside is None else np.where(keep, values, np.float32(0)), 0
-    best, labels = (found.cpu().numpy() for found in blended.max(0, keepdim=True))  # quicker than argmax on a CPU
-    nans = np.isnan(best) & keep
-    return labels * (keep & ~nans), np.count_nonzero(nans)
+    # The first channel that equals the best. On a CPU these passes are vectorised, and torch's argmax is not.
+    best, count = blended.amax(0, keepdim=True), len(blended)
+    countdown = torch.arange(count, 0, -1, dtype=torch.float32, device=best.device).view(-1, 1, 1, 1)
+    labels = count - blended.eq_(best).mul_(countdown).amax(0, keepdim=True).cpu().numpy()
+    nans = np.isnan(best.cpu().numpy()) & keep
+    return labels * (keep & ~nans), int(np.count_nonzero(nans))

@@ -71,7 +71,7 @@ class Blender:
             finished = cell[axis].stop - cell[axis].start
             rest, tail = rest.split_with_sizes([finished, rest.shape[axis + 1] - finished], axis + 1)
             if tail.numel():
-                self._leave(axis, (*place[:axis], place[axis] + 1, *place[axis + 1 :]), tail)
+                self._leave(axis, (*place[:axis], place[axis] + 1, *place[axis + 1 :]), tail, earlier)
         return cell, rest
 
     def close(self) -> None:
@@ -79,8 +79,8 @@ class Blender:
             while tails:
                 self._release(tails.popleft())
 
-    def _leave(self, axis: int, awaits: tuple[int, ...], tail: torch.Tensor) -> None:
-        values = np.empty(tail.shape, np.float32)
+    def _leave(self, axis: int, awaits: tuple[int, ...], tail: torch.Tensor, spare: np.ndarray | None) -> None:
+        values = spare if spare is not None and spare.shape == tail.shape else np.empty(tail.shape, np.float32)
         torch.from_numpy(values).copy_(tail)
         # The slowest axis has the longest wait, so it leaves room for the others.
         fits = self._room >= values.nbytes + (0 if axis else 4 * self._patch.nbytes)
