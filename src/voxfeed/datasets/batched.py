@@ -88,7 +88,7 @@ class BatchStage(Stage):
         from voxfeed.batching.device import move
 
         try:
-            with globals_restored(), torch.no_grad(), _modules_in_eval_mode():
+            with globals_restored(), torch.no_grad(), modules_in_eval_mode():
                 seed_globals(draw.number(self._salt, block.start))
                 result = move(self.function(move(batch, self._device)), "cpu")
             return replaced(uncollate(result, len(block)), _own_array)
@@ -103,7 +103,7 @@ def _own_array(value: Any) -> Any:
 
 
 @contextlib.contextmanager
-def _modules_in_eval_mode() -> Iterator[None]:
+def modules_in_eval_mode() -> Iterator[None]:
     """Any module that this thread calls runs in eval mode, so BatchNorm learns nothing; then its mode is put back."""
     import torch
 

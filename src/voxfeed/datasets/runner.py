@@ -67,7 +67,7 @@ class Runner:
         """Runs the user's code on the lazy sample `given`, and returns a lazy sample."""
         arrays = rendered(given)
         with globals_restored(calls.generators()):
-            return calls.run(index, draw, arrays, kinds_of(given))
+            return calls.run(index, draw, arrays, kinds_of(given))[0]
 
     def in_caller(self, step: str, function: Callable[[], T]) -> T:
         """Runs a function in the thread that asks for batches, where the user's device and models are safe to use."""

@@ -1,6 +1,7 @@
 """The stage that calls the user's Dataset and functions."""
 
 import inspect
+import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -12,6 +13,8 @@ from voxfeed.datasets.seeding import globals_restored, own_generators, seed_glob
 from voxfeed.datasets.stage import Draw, Record, Stage
 from voxfeed.errors import UsageError
 from voxfeed.volume.samples import rendered
+
+Laps = dict[str, float]  # the seconds of each call, by its name
 
 
 def name_of(code: Any) -> str:
@@ -58,9 +61,11 @@ class Calls:
             self._generators = own_generators([call.code for call in self.calls])
         return self._generators
 
-    def run(self, index: int, draw: Draw, sample: Any, kinds: Kinds, *, seeded: bool = True) -> Any:
+    def run(self, index: int, draw: Draw, sample: Any, kinds: Kinds, *, seeded: bool = True) -> tuple[Any, Laps]:
         """From a rendered sample to a lazy one. Seeds the global generators, unless `seeded` is off."""
+        laps: Laps = {}
         for salt, call in enumerate(self.calls, self.salt):
+            started, name = time.perf_counter(), repr(call)
             if salt > self.salt:
                 sample, kinds = rendered(sample), kinds_of(sample)
             if seeded:
@@ -76,7 +81,9 @@ class Calls:
             except Exception as error:
                 name_origin(error, f"in {call!r}, on item {index}")
                 raise
-        return sample
+            namesakes = sum(known.startswith(name) for known in laps)
+            laps[f"{name} #{namesakes + 1}" if namesakes else name] = time.perf_counter() - started
+        return sample, laps
 
 
 class UserStage(Stage):

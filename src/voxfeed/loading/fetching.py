@@ -19,7 +19,7 @@ from voxfeed.loading.engine import BATCHES, MOST_TRIES, Engine, Job, Settings, c
 from voxfeed.loading.hosting import USE, Host
 from voxfeed.loading.plans import Plan
 from voxfeed.loading.runner import over_budget
-from voxfeed.loading.scheduler import Scheduler
+from voxfeed.loading.scheduler import Grant, Scheduler
 from voxfeed.loading.tally import Tally
 from voxfeed.memory.buffers import capacity
 from voxfeed.volume.samples import leaves
@@ -130,21 +130,30 @@ class FetchingEngine(Engine):
         return run(fetch, label=f"sample {', '.join(map(str, plan.indices))}", samples=len(plan.indices))
 
     def _run(self, job: Job) -> None:
+        need, at_once = (
+            functools.partial(ask, self._step) for ask in (self._host.expected_bytes, self._host.calls_at_once)
+        )
+        try:
+            with self.scheduler.granted(job.rank, need, USE, at_once) as grant:
+                self._fetch(job, grant)
+        except (Cancelled, KeyboardInterrupt):
+            raise
+        except BaseException as error:
+            self._finish(job, error)
+        else:
+            self._finish(job)
+
+    def _fetch(self, job: Job, grant: Grant) -> None:
         scheduler, host, budget = self.scheduler, self._host, self.scheduler.budget
-        with scheduler.lock:
-            scheduler.await_room(job.rank, lambda: host.expected_bytes(self._step))
-            granted = host.expected_bytes(self._step)
-            budget.take(granted, USE)
 
         def trade(nbytes: int) -> None:
             """Passes bytes from the call's grant to its batch. Called with the lock held."""
-            nonlocal granted
             if nbytes > budget.limit:
                 listed = ", ".join(map(str, job.plan.indices[:8]))
                 raise over_budget(f"the batch of sample {listed}", nbytes, budget.limit)
-            budget.give_back(granted, USE)
-            granted, job.nbytes = 0, nbytes
-            scheduler.headroom = nbytes
+            budget.give_back(grant.nbytes, USE)
+            grant.nbytes = 0
+            job.nbytes = scheduler.headroom = nbytes
 
         def allocate(sizes: list[int]) -> list[np.ndarray]:
             with scheduler.lock:
@@ -157,22 +166,13 @@ class FetchingEngine(Engine):
 
             return host.run(scheduler, job.rank, function, request, step=self._step, allocate=allocate, **where)
 
-        error = None
-        try:
-            fetched, growth = self._call(job, run)
-            job.batch, job.shapes, job.skipped = fetched or (END, None, [])
-            with scheduler.lock:
-                if growth is None:
-                    trade(sum(v.nbytes for v in leaves(job.batch) if isinstance(v, np.ndarray) or _is_dense(v)))
-                    budget.take(job.nbytes, BATCHES)
-                host.record(self._step, job.nbytes + (job.nbytes if growth is None else growth))
-        except (Cancelled, KeyboardInterrupt):
-            raise
-        except BaseException as failure:
-            error = failure
+        fetched, growth = self._call(job, run)
+        job.batch, job.shapes, job.skipped = fetched or (END, None, [])
         with scheduler.lock:
-            budget.give_back(granted, USE)
-        self._finish(job, error)
+            if growth is None:
+                trade(sum(v.nbytes for v in leaves(job.batch) if isinstance(v, np.ndarray) or _is_dense(v)))
+                budget.take(job.nbytes, BATCHES)
+            host.record(self._step, job.nbytes + (job.nbytes if growth is None else growth))
 
 
 END = object()  # in place of a batch, from a worker whose iterator has ended

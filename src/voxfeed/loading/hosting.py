@@ -77,9 +77,12 @@ class Host:
         return self.replaced + (self._pool.replaced if self._pool else 0)
 
     def expected_bytes(self, step: str) -> int:
-        """What a call will take, going by the latest ones. Until one has run, a small budget admits just one."""
-        recent = self._recent.get(step)
-        return min(max(recent), self._limit) if recent else min(_FIRST_GUESS, self._limit // 2 + 1)
+        """What a call will take, going by the latest ones."""
+        return min(max(self._recent.get(step, [0])), self._limit)
+
+    def calls_at_once(self, step: str) -> int:
+        """Until a call has been measured, a small budget admits just one."""
+        return max(1, self.count if step in self._recent else min(self.count, self._limit // _FIRST_GUESS))
 
     def record(self, step: str, nbytes: int) -> None:
         """Call with the scheduler's lock held."""

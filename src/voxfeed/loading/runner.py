@@ -20,7 +20,6 @@ from voxfeed.formats.chunks import Chunk, ChunkCache
 from voxfeed.formats.reader import Header, Reader
 from voxfeed.formats.windows import Shape, Window, whole
 from voxfeed.loading.hosting import USE, Host
-from voxfeed.loading.laps import run_timed
 from voxfeed.loading.scheduler import Scheduler
 from voxfeed.loading.tally import Tally
 from voxfeed.memory.buffers import fresh_bytes
@@ -36,7 +35,7 @@ SCRATCH = "reads under way"
 READING = "reading and built-in steps"
 
 
-@dataclass
+@dataclass(frozen=True)
 class Site:
     """What all of a loader's runners share."""
 
@@ -45,7 +44,6 @@ class Site:
     host: Host | None
     calls: list[Calls]  # as the host has them
     of_pass: dict[Hashable, Any] = dataclasses.field(default_factory=dict)
-    calls_running: int = 0
 
     def scratch_for(self, reads: list[tuple[Volume, Shape]], nbytes: int, what: str) -> tuple[int, int]:
         """The tile size and scratch with which to read beside `nbytes`. Refuses what the budget could never hold."""
@@ -102,11 +100,6 @@ class Holdings:
                 scheduler.budget.give_back(self.loose_bytes, USE)
                 self.loose_bytes = 0
                 scheduler.announce()
-
-
-@dataclass
-class _Grant:
-    nbytes: int  # lowered when some are passed on to what the task leaves behind
 
 
 class CountingRunner(Runner):
@@ -179,33 +172,14 @@ class CountingRunner(Runner):
             return chunk
         if need > scheduler.budget.limit:
             raise over_budget(f"what decoding {source.reader.name} takes", need, scheduler.budget.limit)
-        with self._granted(lambda: need, SCRATCH) as grant, self._site.tally.timing(READING):
+        with self._scheduler.granted(self._rank, lambda: need, SCRATCH) as grant, self._site.tally.timing(READING):
             grant.nbytes = scratch
             return scheduler.chunks.hold(key, source.reader, unit, need - scratch, SCRATCH)
 
     @contextlib.contextmanager
-    def _granted(self, need: Callable[[], int], use: str, host: Host | None = None) -> Iterator["_Grant"]:
-        """Bytes for the length of the block, and with a `host` one of its workers too."""
-        scheduler = self._scheduler
-        with scheduler.lock:
-            scheduler.await_room(
-                self._rank, need, gate=lambda: not host or self._site.calls_running < max(1, host.count)
-            )
-            grant = _Grant(need())
-            scheduler.budget.take(grant.nbytes, use)
-            self._site.calls_running += bool(host)
-        try:
-            yield grant
-        finally:
-            with scheduler.lock:
-                scheduler.budget.give_back(grant.nbytes, use)
-                self._site.calls_running -= bool(host)
-                scheduler.announce()
-
-    @contextlib.contextmanager
     def workspace(self, reads: list[tuple[Volume, Shape]], nbytes: int = 0) -> Iterator[Workspace]:
         tile_bytes, scratch = self._site.scratch_for(reads, nbytes, "the input of a step")
-        with self._granted(lambda: nbytes + scratch, SCRATCH):
+        with self._scheduler.granted(self._rank, lambda: nbytes + scratch, SCRATCH):
             yield Workspace(self._scheduler.chunks, tile_bytes)
 
     def in_caller(self, step: str, function: Callable[[], T]) -> T:
@@ -222,9 +196,11 @@ class CountingRunner(Runner):
         given_bytes = sum(volume.nbytes for volume, _ in reads)
         tile_bytes, scratch = site.scratch_for(reads, given_bytes, f"the input of {step}")
         limit = self._scheduler.budget.limit
-        with self._granted(
-            lambda: min(given_bytes + max(scratch, host.expected_bytes(step)), limit), USE, host
-        ) as grant:
+
+        def need() -> int:
+            return min(given_bytes + max(scratch, host.expected_bytes(step)), limit)
+
+        with self._scheduler.granted(self._rank, need, USE, functools.partial(host.calls_at_once, step)) as grant:
             with site.tally.timing(READING):
                 arrays = rendered(given, functools.partial(render_into, Workspace(self._scheduler.chunks, tile_bytes)))
             request = (site.calls.index(calls), index, draw, arrays, kinds_of(given))
@@ -261,7 +237,10 @@ class CountingRunner(Runner):
             if not isinstance(volume, Volume):
                 return volume
             tile_bytes, scratch = self._site.scratch_for(whole_reads(volume), volume.nbytes, "one patch")
-            with self._granted(lambda: volume.nbytes + scratch, SCRATCH) as grant, self._site.tally.timing(READING):
+            with (
+                self._scheduler.granted(self._rank, lambda: volume.nbytes + scratch, SCRATCH) as grant,
+                self._site.tally.timing(READING),
+            ):
                 array = render_into(Workspace(self._scheduler.chunks, tile_bytes), volume)
                 with self._scheduler.lock:
                     self._scheduler.budget.give_back(volume.nbytes, SCRATCH)
@@ -287,7 +266,7 @@ class CountingRunner(Runner):
 
 def run_calls(code: list[Calls], request: tuple[Any, ...]) -> Any:
     number, index, draw, arrays, kinds, seeded = request
-    return run_timed(code[number], index, draw, arrays, kinds, seeded=seeded)
+    return code[number].run(index, draw, arrays, kinds, seeded=seeded)
 
 
 def _arrays_of(sample: Any, copy: bool) -> dict[int, np.ndarray]:

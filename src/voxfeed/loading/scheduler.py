@@ -16,6 +16,7 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from voxfeed.errors import Cancelled
@@ -28,6 +29,11 @@ Task = Callable[[], None]
 
 _IDLE_SECONDS = 1.0  # then a thread ends, so a loader at rest has none
 _CLOSING_SECONDS = 2.0
+
+
+@dataclass
+class Grant:
+    nbytes: int  # lowered when some are passed on to what the task leaves behind
 
 
 class Scheduler:
@@ -48,6 +54,7 @@ class Scheduler:
         self._errands: list[tuple[int, int, Task]] = []  # tasks that only the caller may run
         self._started: deque[Task] = deque()
         self._running = 0
+        self._calls = 0
         self._idle = 0
         self._wanting_bytes: list[tuple[int, int]] = []
         self._blocked: list[Callable[[], bool]] = []
@@ -111,6 +118,24 @@ class Scheduler:
             self._wanting_bytes.remove(ticket)
             self.budget.changed.notify_all()
             self._dispatch()
+
+    @contextlib.contextmanager
+    def granted(
+        self, rank: int, need: Callable[[], int], use: str, calls_at_once: Callable[[], int] | None = None
+    ) -> Iterator[Grant]:
+        """Bytes for the length of the block. With `calls_at_once`, the block is one of so many calls of user code."""
+        with self.lock:
+            self.await_room(rank, need, gate=lambda: not calls_at_once or self._calls < calls_at_once())
+            grant = Grant(need())
+            self.budget.take(grant.nbytes, use)
+            self._calls += bool(calls_at_once)
+        try:
+            yield grant
+        finally:
+            with self.lock:
+                self.budget.give_back(grant.nbytes, use)
+                self._calls -= bool(calls_at_once)
+                self.announce()
 
     def has_room(self, rank: int, nbytes: int) -> bool:
         """Whether bytes can be taken now, ahead of nobody. Call with the lock held."""

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from voxfeed.batching.device import resolve_device
-from voxfeed.datasets.batched import _modules_in_eval_mode
+from voxfeed.datasets.batched import modules_in_eval_mode
 from voxfeed.errors import UsageError
 
 Run = Callable[[torch.Tensor], torch.Tensor]
@@ -49,7 +49,7 @@ def running(model: Any, activation: Any, device: Any) -> Iterator[Run]:
         with contextlib.suppress(NotImplementedError):  # an exported module has no modes
             module.eval()
         # The hook reaches the modules that a plain function calls.
-        with torch.no_grad(), _modules_in_eval_mode():
+        with torch.no_grad(), modules_in_eval_mode():
             yield run
     finally:
         for part, mode in modes:
