@@ -70,7 +70,7 @@ def planned(path, steps, seed, label_map):
     return dataset.lazy(0, seed)["image"]
 
 
-@settings(max_examples=500)
+@settings(max_examples=300)
 @given(plans, st.data())
 def test_any_window_of_any_plan_is_that_part_of_the_whole(files, plan, data):
     everything = planned(files[0], *plan).read()

@@ -15,6 +15,7 @@ from voxfeed.kernels.jit import Kernel, dense, helper
 
 # Rounding errors must not decide which way an exact half goes.
 HALF = 0.5 + 1e-9
+_NO_OFFSET = (np.float32(-0.0),) * 3  # the compiler drops a sum with -0, but not with 0
 
 
 @helper
@@ -41,6 +42,34 @@ def _row_start(matrix: np.ndarray, axis: int, z: int, y: int) -> float:
 def _held(position: float, low: float, high: float) -> float:
     position = position if position > low else low
     return position if position < high else high
+
+
+@helper
+def _layout(window: np.ndarray) -> tuple[int, int, float]:
+    """The steps between the planes and the rows of a flat source, and what its first voxel's indices sum to."""
+    row_step = window[2, 1] - window[2, 0]
+    plane_step = (window[1, 1] - window[1, 0]) * row_step
+    return plane_step, row_step, np.float64(window[0, 0] * plane_step + window[1, 0] * row_step + window[2, 0])
+
+
+@helper
+def _lines(matrix: np.ndarray, bounds: np.ndarray, z: int, y: int) -> Any:
+    """The (start, slope, lowest, highest) of a row's positions along each axis."""
+    return (
+        (_row_start(matrix, 0, z, y), matrix[0, 2], bounds[0, 0], bounds[0, 1]),
+        (_row_start(matrix, 1, z, y), matrix[1, 2], bounds[1, 0], bounds[1, 1]),
+        (_row_start(matrix, 2, z, y), matrix[2, 2], bounds[2, 0], bounds[2, 1]),
+    )
+
+
+@helper
+def _position(lines: Any, x: np.int32, offset: Any) -> tuple[float, float, float]:
+    a, b, c = lines
+    return (
+        _held(a[0] + a[1] * x + offset[0], a[2], a[3]),
+        _held(b[0] + b[1] * x + offset[1], b[2], b[3]),
+        _held(c[0] + c[1] * x + offset[2], c[2], c[3]),
+    )
 
 
 @helper
@@ -90,11 +119,8 @@ def trilinear(
     The source holds `window`, followed by one spare plane, row and voxel. The gain does not clip.
     """
     width = out.shape[2]
-    row_step = window[2, 1] - window[2, 0]
-    plane_step = (window[1, 1] - window[1, 0]) * row_step
-    first = np.float64(window[0, 0] * plane_step + window[1, 0] * row_step + window[2, 0])
-    first_x = np.int32(origin[2])
-    offsets = np.empty((3, width), np.float32)
+    plane_step, row_step, first = _layout(window)
+    first_x, offsets = np.int32(origin[2]), np.empty((3, width), np.float32)
     index, result = np.empty(width, np.int32), np.empty(width, np.float32)
     z_shares, y_shares, x_shares = np.empty(width, np.float32), np.empty(width, np.float32), np.empty(width, np.float32)
     corners = np.empty((4, width), pairs.dtype)
@@ -102,22 +128,14 @@ def trilinear(
     loads = np.lib.stride_tricks.as_strided(pairs, pairs.shape, (values.itemsize,))  # so that the stride is a constant
     below, behind, beyond = loads[row_step:], loads[plane_step:], loads[plane_step + row_step :]
     pivot, scale, rest = _pivoted(terms[0])
-    z_slope, y_slope, x_slope = matrix[0, 2], matrix[1, 2], matrix[2, 2]
-    z_low, y_low, x_low = bounds[0, 0], bounds[1, 0], bounds[2, 0]
-    z_high, y_high, x_high = bounds[0, 1], bounds[1, 1], bounds[2, 1]
     for z in range(out.shape[0]):
         for y in range(out.shape[1]):
             if phases is not None:
                 _displace(phases, amplitudes, z, y, offsets)
-            z_start = _row_start(matrix, 0, origin[0] + z, origin[1] + y)
-            y_start = _row_start(matrix, 1, origin[0] + z, origin[1] + y)
-            x_start = _row_start(matrix, 2, origin[0] + z, origin[1] + y)
+            lines = _lines(matrix, bounds, origin[0] + z, origin[1] + y)
             for x in range(width):
-                along = np.float64(np.int32(first_x + x))
-                at_z, at_y, at_x = z_start + z_slope * along, y_start + y_slope * along, x_start + x_slope * along
-                if phases is not None:
-                    at_z, at_y, at_x = at_z + offsets[0, x], at_y + offsets[1, x], at_x + offsets[2, x]
-                at_z, at_y, at_x = _held(at_z, z_low, z_high), _held(at_y, y_low, y_high), _held(at_x, x_low, x_high)
+                offset = _NO_OFFSET if phases is None else (offsets[0, x], offsets[1, x], offsets[2, x])
+                at_z, at_y, at_x = _position(lines, np.int32(first_x + x), offset)
                 plane, row, column = np.floor(at_z), np.floor(at_y), np.floor(at_x)
                 z_shares[x], y_shares[x], x_shares[x] = at_z - plane, at_y - row, at_x - column
                 index[x] = np.int32(plane * plane_step + row * row_step + (column - first))
@@ -151,28 +169,17 @@ def nearest(
     """As `trilinear`, from a flat contiguous source of the dtype of `out`."""
     width = out.shape[2]
     flat = dense(source)
-    row_step = window[2, 1] - window[2, 0]
-    plane_step = (window[1, 1] - window[1, 0]) * row_step
-    first = np.float64(window[0, 0] * plane_step + window[1, 0] * row_step + window[2, 0])
-    first_x = np.int32(origin[2])
-    offsets = np.empty((3, width), np.float32)
+    plane_step, row_step, first = _layout(window)
+    first_x, offsets = np.int32(origin[2]), np.empty((3, width), np.float32)
     index = np.empty(width, np.int32)
-    z_slope, y_slope, x_slope = matrix[0, 2], matrix[1, 2], matrix[2, 2]
-    z_low, y_low, x_low = bounds[0, 0], bounds[1, 0], bounds[2, 0]
-    z_high, y_high, x_high = bounds[0, 1], bounds[1, 1], bounds[2, 1]
     for z in range(out.shape[0]):
         for y in range(out.shape[1]):
             if phases is not None:
                 _displace(phases, amplitudes, z, y, offsets)
-            z_start = _row_start(matrix, 0, origin[0] + z, origin[1] + y)
-            y_start = _row_start(matrix, 1, origin[0] + z, origin[1] + y)
-            x_start = _row_start(matrix, 2, origin[0] + z, origin[1] + y)
+            lines = _lines(matrix, bounds, origin[0] + z, origin[1] + y)
             for x in range(width):
-                along = np.float64(np.int32(first_x + x))
-                at_z, at_y, at_x = z_start + z_slope * along, y_start + y_slope * along, x_start + x_slope * along
-                if phases is not None:
-                    at_z, at_y, at_x = at_z + offsets[0, x], at_y + offsets[1, x], at_x + offsets[2, x]
-                at_z, at_y, at_x = _held(at_z, z_low, z_high), _held(at_y, y_low, y_high), _held(at_x, x_low, x_high)
+                offset = _NO_OFFSET if phases is None else (offsets[0, x], offsets[1, x], offsets[2, x])
+                at_z, at_y, at_x = _position(lines, np.int32(first_x + x), offset)
                 plane, row, column = np.floor(at_z + HALF), np.floor(at_y + HALF), np.floor(at_x + HALF)
                 index[x] = np.int32(plane * plane_step + row * row_step + (column - first))
             target = out[z, y]

@@ -39,7 +39,7 @@ class MapLabels(Transform):
 
     def _dtype(self, labels: Volume) -> np.dtype:
         own = np.promote_types(labels.dtype, np.float32) if labels.dtype.kind == "f" else labels.dtype
-        wider = [np.dtype(dtype) for dtype in (own, *_WIDER[own.kind]) if np.can_cast(own, dtype)]
+        wider = [own, *[np.dtype(name) for name in _WIDER[own.kind] if np.can_cast(own, name)]]
         fitting = [dtype for dtype in wider if all(holds(dtype, new) for _, new in self.mapping)]
         if not fitting:
             self._refuse(f"no dtype holds both the new labels and the {own} values of {labels._name}")
