@@ -145,3 +145,23 @@ def test_it_is_fresh_and_repeatable_under_torchs_own_loader():
             torch.manual_seed(seed)
         epochs.append(next(iter(loader))["corner"].tolist())
     assert epochs[0] == epochs[2] != epochs[1]
+
+
+@pytest.mark.parametrize("step", [lambda dataset: dataset.patches(2, 1), lambda dataset: dataset.map(vf.RandomFlip())])
+def test_volumes_inside_a_list_are_refused_rather_than_left_behind(step):
+    with pytest.raises(vf.VoxfeedError, match="'masks' holds volumes"):
+        step(labelled(NUMBERED, masks=[vf.open(NUMBERED)])).sample(0)
+
+
+def test_one_file_as_an_image_and_as_a_label_map(tmp_path):
+    np.save(tmp_path / "mask.npy", (np.random.default_rng(0).random((40, 40)) < 0.05).astype(np.uint8))
+    for label_map in (False, True):
+        dataset = vf.Dataset([{"mask": vf.open(tmp_path / "mask.npy", label_map=label_map)}]).map(vf.Resize(55))
+        assert all(sample["mask"].item() for sample in every(dataset.patches(1, 50, foreground="mask")))
+
+
+def test_a_long_sum_keeps_its_order_and_draws_apart():
+    parts = [vf.Dataset([{"image": vf.open(NUMBERED), "part": n}]).patches(2, 1) for n in range(600)]
+    samples = every(sum(parts[1:], parts[0]))
+    assert [sample["part"] for sample in samples] == list(range(600))
+    assert len({tuple(sample["corner"]) for sample in samples}) > 595

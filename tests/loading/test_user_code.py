@@ -5,6 +5,7 @@ import os
 import random
 import resource
 import signal
+import sys
 import threading
 import time
 import traceback
@@ -318,6 +319,63 @@ def test_map_batch_runs_a_model_here_in_fixed_blocks_without_changing_it(workers
     expected = model.eval()(images.to(device)).detach().cpu()
     for batch in batches:
         torch.testing.assert_close(batch["features"], expected[batch["index"]])
+
+
+@pytest.mark.parametrize("wrap", [np.asarray, torch.from_numpy])
+def test_plain_arrays_that_wait_to_be_unbatched_are_spilled(wrap):
+    several = Items(lambda n: [(wrap(np.full((200, 200), 10 * n + k, "f4")), 10 * n + k) for k in range(10)], 12)
+    loader = vf.DataLoader(vf.Dataset(several).unbatch(10), 4, True, num_workers=2, memory="10MB")
+    images, numbers = map(torch.cat, zip(*loader, strict=True))
+    assert sorted(numbers.tolist()) == list(range(120)) and (images == numbers[:, None, None]).all()
+    assert loader.report()["spills"] and loader.report()["peak_bytes"] <= 10e6
+
+
+def test_a_function_after_patches_runs_once_a_patch_under_a_tight_budget():
+    calls = []
+    volumes = vf.Dataset(Items(lambda n: {"image": np.full((64, 64, 64), n, "f4")}, 4), volumes=["image"])
+    pairs = volumes.patches(16, 30).map(lambda sample: calls.append(1) or (sample["image"], 0))
+    loader = vf.DataLoader(pairs, 4, True, workers="threads", memory="4MB")
+    assert len(list(loader)) == 30 and len(calls) == 120 and loader.report()["peak_bytes"] <= 4e6
+
+
+@pytest.mark.parametrize("kind", [dict, collections.OrderedDict])
+def test_a_function_cannot_change_the_source(kind):
+    def double(sample):
+        for value in sample.values():
+            value *= 2
+        return sample
+
+    dataset = vf.Dataset([kind(a=torch.ones(1), b=np.ones(1), c=vf.open(np.ones((1, 1))))]).map(double)
+    assert [[value.item() for value in dataset.sample(0).values()] for _ in range(2)] == [[2, 2, 2]] * 2
+
+
+def test_skipping_loses_only_the_bad_item_of_a_block(tmp_path):
+    for number in range(8):
+        np.save(tmp_path / f"{number}.npy", np.full((4, 4), number))
+    records = [{"image": vf.open(tmp_path / f"{number}.npy")} for number in range(8)]
+    records[1] = {"image": tmp_path / "absent.npy"}
+    os.truncate(tmp_path / "5.npy", 130)
+    dataset = vf.Dataset(records, volumes=["image"]).map_batch(lambda b: b["image"][:, 0, 0, 0], batch_size=4)
+    with pytest.warns(vf.VoxfeedWarning):
+        (batch,) = vf.DataLoader(dataset, 8, on_error="skip")
+    assert batch[[0, 2, 3, 4, 6, 7]].tolist() == [0, 2, 3, 4, 6, 7] and not {1, 5} & set(batch.tolist())
+
+
+def test_the_patches_of_a_bad_volume_are_replaced_from_one_other(tmp_path):
+    volumes = vf.Dataset(
+        Items(lambda n: {"image": np.ones((8, 8)), "number": fails_at_five(n)["index"]}), volumes="image"
+    )
+    with pytest.warns(vf.VoxfeedWarning):
+        batches = list(
+            vf.DataLoader(volumes.map(logged(tmp_path / "log")).patches(2, 20), 4, True, num_workers=0, on_error="skip")
+        )
+    assert len(batches) == 35 and len((tmp_path / "log").read_text().split()) == 7
+
+
+def test_an_exit_in_shared_work_reaches_the_caller():
+    dataset = vf.Dataset([{"image": vf.open(np.ones((4, 4)))}]).map(lambda sample: sys.exit(3)).patches(2, 4)
+    with pytest.raises(SystemExit):
+        list(vf.DataLoader(dataset, 2, workers="threads"))
 
 
 def test_monai_and_torchio_transforms_and_stateful_functions():

@@ -14,7 +14,7 @@ from voxfeed.datasets.runner import Runner, render_into, whole_reads
 from voxfeed.datasets.seeding import globals_restored, seed_globals
 from voxfeed.datasets.stage import Draw, Stage
 from voxfeed.datasets.user_code import name_of
-from voxfeed.errors import UsageError
+from voxfeed.errors import MemoryBudgetError, UsageError, WorkerError
 from voxfeed.formats.array import as_numpy, is_tensor
 from voxfeed.volume.samples import replaced
 
@@ -28,9 +28,9 @@ class BatchStage(Stage):
     def __init__(self, parent: Stage, function: Callable[[Any], Any], batch_size: int, device: Any) -> None:
         if not callable(function):
             raise UsageError(f"map_batch takes a function of a batch, not {function!r}.")
-        if not isinstance(batch_size, int) or batch_size < 1:
+        if not isinstance(batch_size, int | np.integer) or batch_size < 1:
             raise UsageError(f"map_batch: batch_size={batch_size!r} must be a positive int.")
-        self.parents, self.function, self.batch_size, self._device = (parent,), function, batch_size, device
+        self.parents, self.function, self.batch_size, self._device = (parent,), function, int(batch_size), device
         self._salt = parent.draws_so_far()
 
     def __repr__(self) -> str:
@@ -63,25 +63,50 @@ class BatchStage(Stage):
 
     def make(self, index: int, draw: Draw, runner: Runner) -> Any:
         block = self._block_of(index)
-        return runner.shared((id(self), block, draw), lambda: self._run(block, draw, runner))[index - block.start]
+        draw = draw if self._salt else draw._replace(repeat=0)  # with nothing random before, a repeat is the same
+        results, failures = runner.shared((id(self), block, draw), lambda: self._run(block, draw, runner))
+        if index in failures:
+            raise failures[index]
+        return runner.taken_up(results[index])
 
-    def _run(self, block: range, draw: Draw, runner: Runner) -> list[Any]:
+    def _run(self, block: range, draw: Draw, runner: Runner) -> tuple[dict[int, Any], dict[int, Exception]]:
+        """An item that cannot be made or read fails alone, so that skipping it does not lose the rest of its block."""
+        samples: dict[int, Any] = {}
+        failures: dict[int, Exception] = {}
+        results = None
+        with runner.apart() if self._parent_starts is None else contextlib.nullcontext(runner) as upstream:
+            for index in block:
+                with _noting(failures, index):
+                    samples[index] = self.parents[0].make(index, draw, upstream)
+            while results is None and (samples := {i: s for i, s in samples.items() if i not in failures}):
+                results = self._render_and_call(samples, block, draw, runner, failures)
+        lazy = {i: Opening().lazy(r, kinds_of(s)) for (i, s), r in zip(samples.items(), results or (), strict=True)}
+        return runner.set_aside(runner.own(lazy)), failures
+
+    def _render_and_call(
+        self, samples: dict[int, Any], block: range, draw: Draw, runner: Runner, failures: dict[int, Exception]
+    ) -> list[Any] | None:
         from voxfeed.batching.collate import Layout
         from voxfeed.batching.ragged import Ragged
 
-        with runner.apart() if self._parent_starts is None else contextlib.nullcontext(runner) as upstream:
-            samples = [self.parents[0].make(index, draw, upstream) for index in block]
-            layout = Layout(samples, block, Ragged())
-            with runner.workspace(whole_reads(samples), sum(layout.sizes)) as work:
-                assembly = layout.bind([np.empty(size, np.uint8) for size in layout.sizes])
-                for number in range(len(block)):
+        try:
+            layout = Layout(list(samples.values()), list(samples), Ragged())
+        except UsageError as error:
+            raise UsageError(
+                f"{self!r} needs samples of one shape, whatever the loader's ragged= is. Put vf.Resize, vf.CropOrPad "
+                f"or .patches before it. {str(error).partition(' Pass ragged=')[0]}"
+            ) from None
+        with runner.workspace(whole_reads(samples), sum(layout.sizes)) as work:
+            assembly = layout.bind([np.empty(size, np.uint8) for size in layout.sizes])
+            for number, index in enumerate(samples):
+                with _noting(failures, index):
                     assembly.write(number, functools.partial(render_into, work))
-                results = runner.in_caller(repr(self), functools.partial(self._call, assembly.batch, block, draw))
-                del assembly
-        lazy = [Opening().lazy(result, kinds_of(sample)) for result, sample in zip(results, samples, strict=True)]
-        return runner.own(lazy)
+            if failures.keys() & samples.keys():
+                return None
+            call = functools.partial(self._call, assembly.batch, len(samples), block, draw)
+            return runner.in_caller(repr(self), call)
 
-    def _call(self, batch: Any, block: range, draw: Draw) -> list[Any]:
+    def _call(self, batch: Any, count: int, block: range, draw: Draw) -> list[Any]:
         import torch
 
         from voxfeed.batching.collate import uncollate
@@ -91,10 +116,20 @@ class BatchStage(Stage):
             with globals_restored(), torch.no_grad(), modules_in_eval_mode():
                 seed_globals(draw.number(self._salt, block.start))
                 result = move(self.function(move(batch, self._device)), "cpu")
-            return replaced(uncollate(result, len(block)), _own_array)
+            return replaced(uncollate(result, count), _own_array)
         except Exception as error:
             name_origin(error, f"in {self!r}, on items {block[0]} to {block[-1]}")
             raise
+
+
+@contextlib.contextmanager
+def _noting(failures: dict[int, Exception], index: int) -> Iterator[None]:
+    try:
+        yield
+    except (MemoryBudgetError, WorkerError):
+        raise
+    except Exception as error:
+        failures[index] = error
 
 
 def _own_array(value: Any) -> Any:

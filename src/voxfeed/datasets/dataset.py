@@ -19,7 +19,7 @@ from voxfeed.datasets.mapping import ListStage, OpenStage, TransformStage
 from voxfeed.datasets.opening import Opening
 from voxfeed.datasets.patches import GridStage, PatchStage
 from voxfeed.datasets.runner import Runner
-from voxfeed.datasets.selection import ConcatStage, filtered, split
+from voxfeed.datasets.selection import concatenated, filtered, split
 from voxfeed.datasets.slices import SliceStage
 from voxfeed.datasets.stage import Draw, Record, Stage
 from voxfeed.datasets.user_code import Call, UserStage
@@ -97,7 +97,7 @@ class Dataset:
             raise UsageError(
                 f"Only a Dataset can be added to a Dataset. Wrap the {type(other).__name__} in vf.Dataset."
             )
-        return self._of(ConcatStage(self._stage, other._stage))
+        return self._of(concatenated(self._stage, other._stage))
 
     @property
     def classes(self) -> list[Any]:

@@ -13,6 +13,7 @@ from voxfeed.datasets.runner import Runner
 from voxfeed.datasets.stage import Draw, Record, Stage
 from voxfeed.errors import UsageError
 from voxfeed.volume.grids import common_grid
+from voxfeed.volume.samples import refuse_nested
 from voxfeed.volume.volume import Volume
 
 
@@ -90,6 +91,7 @@ class ExpandingStage(Stage):
 
     def _grid(self, sample: Any) -> Volume:
         fields = sample if isinstance(sample, Mapping) else {}
+        refuse_nested(fields, self)
         volumes = {key: value for key, value in fields.items() if isinstance(value, Volume)}
         if not volumes:
             found = f"the fields {list(fields)}" if fields else f"a {type(sample).__name__}"
@@ -119,10 +121,10 @@ class UnbatchStage(ExpandingStage):
                 f"unbatch expected item {item} to be a list of {self._count(item)} samples, but got {found}. "
                 "If items differ in length, pass a function of the record as the count."
             )
-        return sample
+        return runner.set_aside(sample)
 
     def _part(self, opened: Any, number: int, index: int, draw: Draw, runner: Runner) -> Any:
-        return opened[number]
+        return runner.taken_up(opened[number])
 
     def __repr__(self) -> str:
         return "unbatch()"

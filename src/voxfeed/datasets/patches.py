@@ -73,9 +73,7 @@ class PatchStage(ExpandingStage):
         if classes is not None and foreground is None:
             raise UsageError('classes= weighs the labels of a field. Name it, as in foreground="label".')
         self._classes = (
-            dict(classes)
-            if isinstance(classes, Mapping)
-            else dict.fromkeys([None] if classes is None else classes, 1.0)
+            dict(classes) if isinstance(classes, Mapping) else dict.fromkeys(np.array(classes, object, ndmin=1), 1.0)
         )
         if not all(is_number(w) and w >= 0 for w in self._classes.values()) or not any(self._classes.values()):
             raise UsageError(f"classes={classes!r} must give labels weights from 0 up, as in {{1: 1, 3: 4}}.")
@@ -155,7 +153,7 @@ def field_of(sample: Mapping[Any, Any], key: Any, argument: str, kind: Any) -> A
 class GridStage(ExpandingStage):
     def __init__(self, parent: Stage, size: Any, overlap: Any) -> None:
         self.parents = (parent,)
-        self._size, self._overlap = checked_size(size, "grid"), overlap
+        self._size, self._overlap = checked_size(size, "grid"), np.array(overlap, object).tolist()
 
     def __repr__(self) -> str:
         return f"grid({self._size}, overlap={self._overlap})"

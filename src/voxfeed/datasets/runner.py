@@ -55,6 +55,13 @@ class Runner:
         """Takes charge of a sample whose arrays exist only in memory, and returns what to use in its place."""
         return sample
 
+    def set_aside(self, samples: T) -> T:
+        """Lets the plain arrays of owned samples be spilled while they wait. Each must be `taken_up` before use."""
+        return samples
+
+    def taken_up(self, sample: T) -> T:
+        return sample
+
     @contextlib.contextmanager
     def workspace(self, reads: list[tuple[Volume, Shape]], nbytes: int = 0) -> Iterator[Workspace]:
         """Room for `nbytes`, and to read windows of these sizes one at a time. Ask for nothing else meanwhile."""

@@ -53,6 +53,7 @@ class ConcatStage(RecordStage):
         require_same_classes(first, second)
         self.parents = (first, second)
         self.lengths = (len(first), len(second))
+        self.parts: int = _parts(first) + _parts(second)
 
     def __len__(self) -> int:
         return sum(self.lengths)
@@ -90,6 +91,17 @@ class ConcatStage(RecordStage):
             np.arange(length + 1) if own is None else own for own, length in zip(starts, self.lengths, strict=True)
         )
         return np.concatenate([first[:-1], second + self.lengths[0]])
+
+
+def _parts(stage: Stage) -> int:
+    return stage.parts if isinstance(stage, ConcatStage) else 1
+
+
+def concatenated(first: Stage, second: Stage) -> Stage:
+    """Keeps the tree of a long sum balanced, so that its depth grows with the logarithm."""
+    if isinstance(first, ConcatStage) and _parts(first.parents[1]) < _parts(first.parents[0]):
+        return ConcatStage(first.parents[0], concatenated(first.parents[1], second))
+    return ConcatStage(first, second)
 
 
 def filtered(parent: Stage, fn: Callable[[Record], Any]) -> Stage:

@@ -1,6 +1,7 @@
 """2D samples from volumes."""
 
 import dataclasses
+import numbers
 from collections.abc import Sequence
 from typing import Any
 
@@ -34,10 +35,10 @@ class SliceStage(ExpandingStage):
     def __init__(self, parent: Stage, axis: str, context: int, foreground: Any) -> None:
         if axis not in ("z", "y", "x"):
             raise UsageError(f'slices: axis={axis!r} must be "z", "y" or "x".')
-        if not isinstance(context, int) or context < 0:
+        if not isinstance(context, numbers.Integral) or context < 0:
             raise UsageError(f"slices: context={context!r} must be an int from 0 up.")
         self.parents = (parent,)
-        self._axis, self._context, self._foreground = "zyx".index(axis), context, foreground
+        self._axis, self._context, self._foreground = "zyx".index(axis), int(context), foreground
 
     def __repr__(self) -> str:
         return f"slices({'zyx'[self._axis]!r}, context={self._context}, foreground={self._foreground!r})"

@@ -31,7 +31,8 @@ class Settings:
 
 def substitute(draw: Draw, index: Any, attempt: int, length: int) -> int:
     """The sample that stands in for one that failed. It follows from the seed, so every run agrees."""
-    return draw.number("substitute", repr(index), attempt) % length
+    number = draw.number("substitute", repr(index), attempt)
+    return (index + 1 + number % (length - 1)) % length if isinstance(index, int) and length > 1 else number % length
 
 
 def can_skip(error: BaseException) -> bool:

@@ -6,9 +6,13 @@ from typing import Any
 
 import numpy as np
 
+from voxfeed.datasets.expanding import ExpandingStage, UnbatchStage
 from voxfeed.datasets.stage import Draw, Stage
+from voxfeed.errors import Cancelled
+from voxfeed.loading.engine import substitute
+from voxfeed.loading.holdings import Holdings
 from voxfeed.loading.plans import Plan
-from voxfeed.loading.runner import CountingRunner, Holdings, Site
+from voxfeed.loading.runner import CountingRunner, Site
 from voxfeed.volume.samples import volumes_in
 
 
@@ -31,7 +35,7 @@ class Groups:
         self, stage: Stage, site: Site, starts: np.ndarray | None, at_once: int, ahead: int, may_cut: bool
     ) -> None:
         self._stage, self._site, self._starts = stage, site, starts
-        self._at_once, self._may_cut = at_once, may_cut
+        self._at_once, self._may_cut = at_once, may_cut and _ends_in_built_in_steps(stage)
         self.ahead = 0 if starts is None else ahead
         self._current: dict[int, Group] = {}
         self._draw: Draw | None = None
@@ -52,6 +56,15 @@ class Groups:
             groups[-1].users += 1
         self._expect_no_more(rank, plan.closes)
         return groups, new
+
+    def stand_in(self, draw: Draw, index: int, attempt: int) -> int:
+        """The samples of one group all get theirs from one other group, which is then opened only once for them."""
+        if self._starts is None or len(self._starts) == 2:
+            return substitute(draw, index, attempt, len(self._stage))
+        number = int(self._starts.searchsorted(index, side="right")) - 1
+        other = substitute(draw._replace(repeat=0), number, attempt, len(self._starts) - 1)
+        first, stop = self._starts[other : other + 2].tolist()
+        return first + draw.number("stand-in", index, attempt) % (stop - first)
 
     def leave(self, groups: list[Group]) -> None:
         with self._site.scheduler.lock:
@@ -78,7 +91,9 @@ class Groups:
             self._stage.open_group(index, draw, CountingRunner(self._site, rank, group.holdings))
             if self._may_cut and group.holdings.nbytes * self._at_once > 0.75 * self._site.scheduler.budget.limit:
                 self._cut(group, number, draw, rank)
-        except Exception:
+        except (Cancelled, KeyboardInterrupt):
+            raise
+        except BaseException:
             pass  # each of the group's samples meets the error again, and reports it in its turn
         finally:
             with self._site.scheduler.lock:
@@ -91,17 +106,24 @@ class Groups:
         """Keeps the group's samples in place of its volumes, if they are smaller."""
         assert self._starts is not None
         indices = range(*self._starts[number : number + 2].tolist())
-        kept, passing = Holdings(), Holdings()
-        runner = CountingRunner(self._site, rank, group.holdings, passing)
+        kept, before = Holdings(), group.holdings
         try:
             cut: dict[int, Any] = {}
             for index in indices:
-                sample = self._stage.make(index, draw, runner)
-                if not cut and sum(v.nbytes for v in volumes_in(sample)) * len(indices) >= group.holdings.nbytes:
+                sample = self._stage.make(index, draw, CountingRunner(self._site, rank, before))
+                nbytes = sum(volume.nbytes for volume in volumes_in(sample))
+                if not cut and not 0 < nbytes * len(indices) < before.nbytes - before.loose_bytes:
                     return
                 cut[index] = CountingRunner(self._site, rank, kept).materialised(sample)
-            group.cut, group.holdings, kept = cut, kept, group.holdings
+            kept.loose_bytes, before.loose_bytes = before.loose_bytes, 0  # the samples still refer to those arrays
+            group.cut, group.holdings, kept = cut, kept, before
             self._site.tally.cut_volumes += 1
         finally:
             kept.release(self._site.scheduler)
-            passing.release(self._site.scheduler)
+
+
+def _ends_in_built_in_steps(stage: Stage) -> bool:
+    """Whether its samples are windows of what their group shares, whose size is known before they are made."""
+    if isinstance(stage, ExpandingStage):
+        return not isinstance(stage, UnbatchStage)
+    return not stage.runs_user_code and bool(stage.parents) and all(map(_ends_in_built_in_steps, stage.parents))

@@ -16,10 +16,11 @@ from voxfeed.datasets.context import name_origin
 from voxfeed.datasets.runner import render_into
 from voxfeed.datasets.stage import Draw, Stage
 from voxfeed.errors import Cancelled
-from voxfeed.loading.engine import BATCHES, MOST_TRIES, Engine, Job, Settings, can_skip, substitute
+from voxfeed.loading.engine import BATCHES, MOST_TRIES, Engine, Job, Settings, can_skip
 from voxfeed.loading.groups import Group, Groups
+from voxfeed.loading.holdings import Holdings
 from voxfeed.loading.plans import Plan
-from voxfeed.loading.runner import READING, SCRATCH, CountingRunner, Holdings, Site
+from voxfeed.loading.runner import READING, SCRATCH, CountingRunner, Site
 from voxfeed.memory.buffers import capacity
 from voxfeed.volume.samples import volumes_in
 from voxfeed.volume.workspace import Workspace
@@ -106,11 +107,11 @@ class RenderingEngine(Engine):
     def _plan_sample(self, job: _Job, position: int) -> None:
         while True:
             index, draw = job.indices[position], job.plan.draw_of(position)
-            group = job.groups[position] if job.groups and not job.tries[position] else None
+            group = job.groups[position] if job.groups else None
             if job.tries[position]:
                 draw = Draw(draw.seed, draw.epoch, draw.number(job.plan.indices[position]))
             try:
-                if group is not None and group.cut is not None:
+                if group is not None and group.cut is not None and not job.tries[position]:
                     job.samples[position] = group.cut[index]
                 else:
                     runner = CountingRunner(self._site, job.rank, (group or job).holdings, job.holdings)
@@ -130,7 +131,7 @@ class RenderingEngine(Engine):
             return False
         job.skipped.append((job.indices[position], f"{type(error).__name__}: {error}"))
         original, draw = job.plan.indices[position], job.plan.draw_of(position)
-        job.indices[position] = substitute(draw, original, job.tries[position], len(self._stage))
+        job.indices[position] = self._groups.stand_in(draw, original, job.tries[position])
         return True
 
     def _grant_next(self) -> None:

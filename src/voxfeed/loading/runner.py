@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import functools
-import math
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -14,11 +13,10 @@ from voxfeed.datasets.opening import kinds_of
 from voxfeed.datasets.runner import Runner, render_into, whole_reads
 from voxfeed.datasets.stage import Draw
 from voxfeed.datasets.user_code import Calls
-from voxfeed.errors import MemoryBudgetError
-from voxfeed.formats.array import ArrayReader, is_tensor
-from voxfeed.formats.chunks import Chunk, ChunkCache
-from voxfeed.formats.reader import Header, Reader
-from voxfeed.formats.windows import Shape, Window, whole
+from voxfeed.errors import Cancelled, MemoryBudgetError
+from voxfeed.formats.chunks import Chunk
+from voxfeed.formats.windows import Shape, whole
+from voxfeed.loading.holdings import HeldReader, Holdings, Parked, loose_bytes, plain_array, voxel_arrays
 from voxfeed.loading.hosting import USE, Host
 from voxfeed.loading.scheduler import Scheduler
 from voxfeed.loading.tally import Tally
@@ -31,6 +29,7 @@ from voxfeed.volume.volume import Volume
 from voxfeed.volume.workspace import LARGEST_TILE, Workspace
 
 T = TypeVar("T")
+_WORTH_SPILLING = 16 * KIB
 SCRATCH = "reads under way"
 READING = "reading and built-in steps"
 
@@ -68,40 +67,6 @@ def over_budget(what: str, need: int, limit: int) -> MemoryBudgetError:
     )
 
 
-class HeldReader(Reader):
-    """A volume that exists only in the chunk cache, in memory or spilled."""
-
-    def __init__(self, name: str, chunks: ChunkCache, chunk: Chunk, dtype: np.dtype) -> None:
-        self.name, self.header = name, Header(chunk.shape, dtype)
-        self._chunks, self._chunk = chunks, chunk
-
-    def fill(self, window: Window, out: np.ndarray) -> None:
-        self._chunks.read(self._chunk, window, out)
-
-
-class Holdings:
-    """What one group, or one lone sample, holds until its last batch is rendered."""
-
-    def __init__(self) -> None:
-        self.shared: dict[Hashable, list[tuple[Any, Exception | None]]] = {}
-        self.chunks: list[Chunk] = []
-        self.loose_bytes = 0  # of arrays that are not volumes, and so cannot be spilled
-
-    @property
-    def nbytes(self) -> int:
-        return sum(chunk.nbytes for chunk in set(self.chunks)) + self.loose_bytes
-
-    def release(self, scheduler: Scheduler) -> None:
-        self.shared.clear()
-        while self.chunks:
-            scheduler.chunks.let_go(self.chunks.pop())
-        if self.loose_bytes:
-            with scheduler.lock:
-                scheduler.budget.give_back(self.loose_bytes, USE)
-                self.loose_bytes = 0
-                scheduler.announce()
-
-
 class CountingRunner(Runner):
     """Works at one rank for one sample. What is shared goes to `group`, and the rest to the sample's `own`."""
 
@@ -125,13 +90,15 @@ class CountingRunner(Runner):
             raise
 
     def _once(self, outcomes: dict[Hashable, Any], key: Hashable, make: Callable[[], T]) -> T:
-        mine: list[tuple[Any, Exception | None]] = []
+        mine: list[tuple[Any, BaseException | None]] = []
         outcome = outcomes.setdefault(key, mine)
         if outcome is mine:
             own, self._own = self._own, self._group
             try:
                 outcome.append((make(), None))
-            except Exception as error:
+            except (Cancelled, KeyboardInterrupt):
+                raise
+            except BaseException as error:
                 outcome.append((error.__traceback__, error))
             finally:
                 self._own = own
@@ -216,7 +183,7 @@ class CountingRunner(Runner):
             del arrays
             site.tally.add_laps(step, laps)
             # Code that ran in this process may still have, and later overwrite, the arrays that it returned.
-            arrays_of = _arrays_of(sample, copy=growth is None)
+            arrays_of = voxel_arrays(sample, copy=growth is None)
             with self._scheduler.lock:
                 self._scheduler.budget.give_back(grant.nbytes, USE)
                 grant.nbytes = 0
@@ -226,9 +193,36 @@ class CountingRunner(Runner):
         return sample
 
     def own(self, sample: T) -> T:
-        arrays_of = _arrays_of(sample, copy=False)
+        arrays_of = voxel_arrays(sample, copy=False)
         with self._scheduler.lock:
             return self._adopt(sample, arrays_of)
+
+    def set_aside(self, samples: T) -> T:
+        scheduler, own = self._scheduler, self._own
+
+        def park(value: Any) -> Any:
+            array = plain_array(value)
+            if array is None or not _WORTH_SPILLING <= array.nbytes <= own.loose_bytes:
+                return value
+            stored = np.ascontiguousarray(array).reshape(1, 1, 1, -1)
+            with scheduler.lock:
+                scheduler.budget.give_back(array.nbytes, USE)
+                own.loose_bytes -= array.nbytes
+                own.chunks.append(chunk := scheduler.chunks.adopt(stored))
+            return Parked(chunk, array.shape, array.dtype, array is not value)
+
+        return replaced(samples, park)
+
+    def taken_up(self, sample: T) -> T:
+        scheduler = self._scheduler
+        nbytes = sum(value.chunk.nbytes for value in leaves(sample) if isinstance(value, Parked))
+        if not nbytes:
+            return sample
+        with scheduler.lock:
+            scheduler.await_room(self._rank, lambda: min(nbytes, scheduler.budget.limit))
+            scheduler.budget.take(nbytes, USE)
+            self._own.loose_bytes += nbytes
+        return replaced(sample, lambda value: value.read(scheduler.chunks) if isinstance(value, Parked) else value)
 
     def materialised(self, sample: T) -> T:
         """The sample with its volumes rendered and held, so that what they were cut from can go."""
@@ -250,7 +244,7 @@ class CountingRunner(Runner):
         return replaced(sample, cut)
 
     def _adopt(self, sample: Any, arrays_of: dict[int, np.ndarray]) -> Any:
-        loose = sum(_loose_bytes(value) for value in leaves(sample) if id(value) not in arrays_of)
+        loose = sum(loose_bytes(value) for value in leaves(sample) if id(value) not in arrays_of)
         self._scheduler.budget.take(loose, USE)
         self._own.loose_bytes += loose
         if not arrays_of:
@@ -267,20 +261,3 @@ class CountingRunner(Runner):
 def run_calls(code: list[Calls], request: tuple[Any, ...]) -> Any:
     number, index, draw, arrays, kinds, seeded = request
     return code[number].run(index, draw, arrays, kinds, seeded=seeded)
-
-
-def _arrays_of(sample: Any, copy: bool) -> dict[int, np.ndarray]:
-    """The (C, Z, Y, X) voxels of each volume that is just an array, by the volume's id."""
-    arrays = {}
-    for volume in volumes_in(sample):
-        if isinstance(volume._node, Source) and isinstance(volume._node.reader, ArrayReader):
-            stored = None if copy else volume._node.reader.as_stored()
-            arrays[id(volume)] = volume._with_z(volume.read()) if stored is None else stored
-    return arrays
-
-
-def _loose_bytes(value: Any) -> int:
-    if isinstance(value, Volume):
-        arrays = [source for source in value._node.sources() if isinstance(source.reader, ArrayReader)]
-        return sum(math.prod(source.shape) * source.dtype.itemsize for source in arrays)
-    return value.nbytes if isinstance(value, np.ndarray) or (is_tensor(value) and not value.is_sparse) else 0

@@ -99,6 +99,7 @@ class Scheduler:
             return
         ticket = (rank, next(self._serial))
         bisect.insort(self._wanting_bytes, ticket)
+        self.budget.changed.notify_all()  # an earlier task may have been counting on this one to get somewhere
         try:
             while not ((is_first := self._wanting_bytes[0] is ticket and gate()) and fits()):
                 stalled = is_first and self._is_stalled()

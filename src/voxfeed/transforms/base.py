@@ -14,6 +14,7 @@ from voxfeed.errors import UsageError
 from voxfeed.volume.boxes import Boxes
 from voxfeed.volume.intensity import IDENTITY, Mapped
 from voxfeed.volume.node import FLOAT32
+from voxfeed.volume.samples import refuse_nested
 from voxfeed.volume.volume import Volume
 
 Fields = dict[Any, Any]
@@ -70,6 +71,7 @@ class Transform(abc.ABC):
             if unknown := [key for key in self.keys if key not in chosen]:
                 self._refuse(f"{unknown} are not among the sample's volumes and boxes, which are {list(chosen)}")
             return {key: chosen[key] for key in self.keys}
+        refuse_nested(sample, self)
         if not any(isinstance(value, Volume) for value in chosen.values()):
             self._refuse(
                 f"none of the fields {list(sample)} is a Volume. Name the arrays or paths that are, as in "

@@ -53,7 +53,7 @@ def open(
             source.shape[0],
         ):
             raise UsageError(f"{source._name} is open already. Give these options where it is first opened.")
-        volume = dataclasses.replace(source, _label_map=True) if label_map else source
+        volume = _as_label_map(source) if label_map else source
     else:
         options = Options(series, key, level, axes, channels, allow_uneven)
         reader = open_reader(source, options)
@@ -67,7 +67,13 @@ def from_reader(reader: Reader, key: Hashable, label_map: bool) -> Volume:
         common_cache.forget_with(reader, key)
     spacing = tuple(float(step) for step in header.spacing)
     node = (RemoteSource if any_remote(reader.files) else Source)(reader, key)
-    return Volume(node, reader.name, header.planar, spacing, header.affine, header.meta, label_map, key)
+    volume = Volume(node, reader.name, header.planar, spacing, header.affine, header.meta, False, key)
+    return _as_label_map(volume) if label_map else volume
+
+
+def _as_label_map(volume: Volume) -> Volume:
+    """Steps treat it differently from now on, so it gets a key of its own."""
+    return dataclasses.replace(volume, _label_map=True, _key=volume._key and (volume._key, "label map"))
 
 
 def open_remembered(source: Any, **options: Any) -> Volume:

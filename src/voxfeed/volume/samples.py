@@ -1,10 +1,13 @@
 """Samples in their two forms: lazy, with Volumes and Boxes, and rendered, with arrays."""
 
+import copy
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 
+from voxfeed.errors import UsageError
+from voxfeed.formats.array import is_tensor
 from voxfeed.volume.boxes import Boxes
 from voxfeed.volume.volume import Volume
 
@@ -22,10 +25,25 @@ def volumes_in(sample: Any) -> list[Volume]:
     return [value for value in leaves(sample) if isinstance(value, Volume)]
 
 
+def refuse_nested(fields: Any, step: object) -> None:
+    """Steps act on fields. A Volume deeper down would silently stay where it is while the others move."""
+    for key, value in fields.items():
+        if isinstance(value, dict | list | tuple) and any(isinstance(leaf, Volume | Boxes) for leaf in leaves(value)):
+            raise UsageError(
+                f"{step}: the field {key!r} holds volumes or boxes inside a {type(value).__name__}. Give each a field "
+                "of its own, or join them with vf.concat."
+            )
+
+
 def replaced(sample: Any, change: Callable[[Any], Any]) -> Any:
     """A copy of the sample's dicts, lists and tuples, with `change` applied to each value in them."""
     if type(sample) is dict:
         return {key: replaced(value, change) for key, value in sample.items()}
+    if isinstance(sample, dict):
+        twin = copy.copy(sample)
+        for key, value in sample.items():
+            twin[key] = replaced(value, change)
+        return twin
     if type(sample) in (list, tuple):
         return type(sample)([replaced(value, change) for value in sample])
     if isinstance(sample, tuple) and hasattr(sample, "_fields"):
@@ -44,6 +62,8 @@ def rendered(sample: Any, read: Callable[[Volume], np.ndarray] = Volume.read) ->
     def render(value: Any) -> Any:
         if isinstance(value, Volume):
             return read(value)
-        return value.xyxy if isinstance(value, Boxes) else value.copy() if isinstance(value, np.ndarray) else value
+        if isinstance(value, Boxes):
+            return value.xyxy
+        return value.copy() if isinstance(value, np.ndarray) else value.clone() if is_tensor(value) else value
 
     return replaced(sample, render)
