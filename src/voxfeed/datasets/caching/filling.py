@@ -50,7 +50,7 @@ class _FillingRunner(Runner):
     def call(self, calls: Calls, index: int, draw: Draw, given: Any) -> Any:
         arrays = rendered(given)
         with self._turn, globals_restored(calls.generators()):
-            sample = calls.run(index, draw, arrays, kinds_of(given))
+            sample = calls.run(index, draw, arrays, kinds_of(given))[0]
             return replaced(sample, _own_copy)
 
     def in_caller(self, step: str, function: Callable[[], T]) -> T:
