@@ -17,6 +17,7 @@ lint: .venv/.has-dev
 
 bench: .venv/.has-bench
 	$(BIN)/python -m benchmarks $(ARGS)
+	$(if $(ARGS),,$(BIN)/python -m benchmarks.order)
 
 # One stamp for each extra, so a target installs only what it needs.
 .venv/.has-%: pyproject.toml constraints.txt

@@ -1,12 +1,14 @@
 """Runs voxfeed and its peers on generated data, and prints a table for each workload."""
 
 import argparse
+import compileall
 import json
 import sys
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+import voxfeed
 from benchmarks.report import describe_machine, report
 from benchmarks.results import Failure, median_of
 from benchmarks.runner import run_workload
@@ -36,6 +38,8 @@ def main() -> int:
         sides = sorted({side for name in chosen for side in WORKLOADS[name].named_sides})
         parser.error(f"--only matches no side; choose from {', '.join(sides)}")
 
+    # pip compiles the peers as it installs them, but not an editable install.
+    compileall.compile_dir(Path(voxfeed.__file__).parent, quiet=2)
     record: dict[str, Any] = {"machine": describe_machine(), "workloads": {}}
     print(record["machine"], end="\n\n", flush=True)
     failed = False

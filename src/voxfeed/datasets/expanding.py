@@ -50,7 +50,8 @@ class ExpandingStage(Stage):
 
     def group_starts(self) -> np.ndarray:
         outer = self.parents[0].group_starts()
-        return np.unique(self._starts if outer is None else self._starts[outer])
+        starts = self._starts if outer is None else self._starts[outer]
+        return starts[np.diff(starts, prepend=-1) > 0]  # items without samples make no group
 
     def open_group(self, index: int, draw: Draw, runner: Runner) -> None:
         self._opened(self.locate(index)[0], draw, runner)

@@ -3,13 +3,18 @@
 Numba's cache misses edits to a callee in another file. After editing this one, delete `kernels/__pycache__`.
 """
 
+import contextlib
 from collections.abc import Callable
 from typing import Any
 
 import numba
 import numpy as np
 from numba import types
+from numba.core.compiler_lock import global_compiler_lock
+from numba.core.runtime import rtsys
 from numba.extending import intrinsic
+
+_KNOWN_INSIDES = {(0, 68)}  # the releases of Numba whose private parts `Kernel._load` has been tested with
 
 helper: Any = numba.njit(nogil=True, error_model="numpy", forceinline=True)
 
@@ -28,14 +33,26 @@ class Kernel:
         except RuntimeError:  # no folder is writable, so compile in each process
             self._dispatcher = numba.njit(**options)(function)
         self._compiled: dict[tuple[Any, ...], Callable[..., Any]] = {}
+        self._loaded: list[Any] = []  # what keeps loaded code alive
 
     def __call__(self, *arguments: Any) -> Any:
         key = tuple([(a.dtype, a.ndim) if isinstance(a, np.ndarray) else type(a) for a in arguments])
         compiled = self._compiled.get(key)
         if compiled is None:
             signature = tuple(_numba_type(argument) for argument in arguments)
-            compiled = self._compiled[key] = self._dispatcher.compile(signature)
+            compiled = self._compiled[key] = self._load(signature) or self._dispatcher.compile(signature)
         return compiled(*arguments)
+
+    def _load(self, signature: tuple[types.Type, ...]) -> Callable[..., Any] | None:
+        """From the disk cache, without the half second that Numba would first spend on setting up its compiler."""
+        if numba.version_info[:2] not in _KNOWN_INSIDES:
+            return None
+        context = self._dispatcher.targetctx
+        with global_compiler_lock, contextlib.suppress(Exception):
+            rtsys.initialize(context)
+            self._loaded.append(result := self._dispatcher._cache._load_overload(signature, context))
+            return result.entry_point
+        return None
 
 
 def summing_kernel(function: Callable[..., Any]) -> Kernel:

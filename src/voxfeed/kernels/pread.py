@@ -31,6 +31,7 @@ _MAP_BYTES = 2 * _HUGE_PAGE
 WIDEST_MAPPED_ROW = _HUGE_PAGE
 _MOST_PIECES = 1024
 _OPEN_FLAGS = os.O_RDONLY | getattr(os, "O_CLOEXEC", 0)
+_NO_ACCESS_TIME = getattr(os, "O_NOATIME", 0)  # saves a tenth of each small read; only the owner may ask for it
 # Unlike stat, statx has one layout on every architecture. Fields are counted here in 64-bit words.
 _AT_EMPTY_PATH = 0x1000
 _WANT_MTIME_AND_SIZE = 0x40 | 0x200
@@ -145,7 +146,10 @@ def read_rows(
     plane = 0
     while plane < len(offsets):
         file = plane_files[plane]
-        descriptor = _open(paths[files[file, 0] :].ctypes.data, _OPEN_FLAGS)
+        path = paths[files[file, 0] :].ctypes.data
+        descriptor = _open(path, _OPEN_FLAGS | _NO_ACCESS_TIME)
+        if descriptor < 0:
+            descriptor = _open(path, _OPEN_FLAGS)
         if descriptor < 0:
             return False
         first = plane

@@ -73,7 +73,7 @@ class Node(abc.ABC):
 
 def staging_bytes(tile_bytes: int) -> int:
     """The size of a buffer that is written and at once read again, which should stay in the processor's cache."""
-    return min(tile_bytes, MIB)
+    return min(tile_bytes, 2 * MIB)
 
 
 class Source(Node):
