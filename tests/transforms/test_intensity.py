@@ -47,6 +47,7 @@ def test_statistics_agree_with_numpy(shape, scope, axes, dtype):
         result = vf.Rescale(ends, **scope)(vf.open(array)).read()
         np.testing.assert_allclose(result, np.clip((exact - low) / (high - low), 0, 1), atol=1e-6)
         assert (np.nanmin(result), np.nanmax(result)) == (0, 1)
+        assert np.array_equal(vf.Rescale(ends, **scope)(vf.open(array))[:, 1], result[:, 1])  # measured while streaming
 
 
 def test_nonzero_leaves_zeros_out_of_the_statistic():

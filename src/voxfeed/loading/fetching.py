@@ -21,8 +21,12 @@ from voxfeed.loading.plans import Plan
 from voxfeed.loading.runner import over_budget
 from voxfeed.loading.scheduler import Grant, Scheduler
 from voxfeed.loading.tally import Tally
-from voxfeed.memory.buffers import capacity
+from voxfeed.memory.buffers import capacity, fresh_bytes
+from voxfeed.memory.sizes import MIB
 from voxfeed.volume.samples import leaves
+
+# A larger spare would lie idle while the next batch is made in a worker, to save a few percent of its time.
+_LARGEST_REUSED = 32 * MIB
 
 Fetched = tuple[Any, Any, list[tuple[Any, str]]]  # the batch, its shapes, and the samples skipped with why
 
@@ -158,7 +162,10 @@ class FetchingEngine(Engine):
         def allocate(sizes: list[int]) -> list[np.ndarray]:
             with scheduler.lock:
                 trade(sum(map(capacity, sizes)))
-                return scheduler.buffers.lend(sizes, BATCHES)
+                if job.nbytes < _LARGEST_REUSED:
+                    return scheduler.buffers.lend(sizes, BATCHES)
+                budget.take(job.nbytes, BATCHES)
+            return [fresh_bytes(size) for size in sizes]
 
         def run(function: Callable[..., Any], **where: Any) -> tuple[Any, int | None]:
             def request(place: str) -> tuple[Plan, bool]:

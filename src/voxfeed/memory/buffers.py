@@ -41,6 +41,10 @@ class BufferPool:
     def lend(self, sizes: Sequence[int], use: str) -> list[np.ndarray]:
         """Dirty uint8 arrays, whose `capacity` is counted under `use`. Call with the budget's lock held."""
         spares = [self._take_spare(capacity(size)) for size in sizes]
+        # Spares that did not fit make way, or batches of many sizes would pile them up.
+        fresh = sum(size for size, spare in zip(sizes, spares, strict=True) if spare is None and size >= _WORTH_REUSING)
+        while fresh > 0 and self._spares:
+            fresh -= len(self._remove(0))
         self._budget.take(sum(map(capacity, sizes)), use)
         return [self._lease(spare, size) for spare, size in zip(spares, sizes, strict=True)]
 

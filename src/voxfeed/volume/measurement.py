@@ -13,7 +13,7 @@ from voxfeed.formats.windows import Window, size_of, tiles, whole
 from voxfeed.memory.memo import Memo
 from voxfeed.memory.sizes import MIB
 from voxfeed.volume.node import FLOAT32, Node, fill_as
-from voxfeed.volume.statistics import Statistic
+from voxfeed.volume.statistics import Percentiles, Statistic
 from voxfeed.volume.workspace import Workspace
 
 # Fixed, so that sums are rounded alike under any budget.
@@ -66,6 +66,8 @@ class Measurement:
 
     def _compute(self, work: Workspace, rendered: np.ndarray | None) -> np.ndarray:
         node, scope = self.node, self.scope
+        if self.statistic == Percentiles(0, 100) and node.dtype.kind in "iu" and not scope.nonzero and rendered is None:
+            return self._integer_extremes(work)
         buffer = np.empty(min(math.prod(node.shape), _BLOCK_VOXELS), self.dtype)
 
         def block(tile: Window) -> np.ndarray:
@@ -89,3 +91,14 @@ class Measurement:
         channels = [slice(c, c + 1) for c in range(node.shape[0])] if scope.per_channel else [every[0]]
         slices = [slice(z, z + 1) for z in range(node.shape[1])] if scope.per_slice else [every[1]]
         return np.array([[self.statistic(passes((c, z, *every[2:]))) for z in slices] for c in channels], np.float64)
+
+    def _integer_extremes(self, work: Workspace) -> np.ndarray:
+        """Needs no cast and no order, so it takes several slices at a time, in no more bytes than a block."""
+        node, scope = self.node, self.scope
+        low, high = np.full(node.shape[:2], np.inf), np.full(node.shape[:2], -np.inf)
+        for tile in tiles(whole(node.shape), _BLOCK_VOXELS * self.dtype.itemsize // node.dtype.itemsize, node.grain):
+            values, planes = node.fetch(tile, work), tile[:2]
+            low[planes] = np.minimum(low[planes], values.min(axis=(2, 3)))
+            high[planes] = np.maximum(high[planes], values.max(axis=(2, 3)))
+        merged = tuple(axis for axis, apart in enumerate((scope.per_channel, scope.per_slice)) if not apart)
+        return np.stack([low.min(axis=merged, keepdims=True), high.max(axis=merged, keepdims=True)], axis=-1)
