@@ -218,7 +218,12 @@ def test_a_dataset_prints_its_steps(tmp_path):
     write_images(tmp_path, "1.tif", "2.tif", "3.tif")
     dataset = vf.from_files({"image": "{id}.tif"}, root=tmp_path).join({"id": [1, 2, 3], "v": [4, 5, 6]}, on="id")
     printed = repr(dataset.encode_classes("v").consecutive(2).split(0.5)[0])
-    assert printed == "from_files(['image']).join(['v']).encode_classes('v').consecutive(2).subset(1 of 2)"
+    steps = "from_files(['image']).join(['v']).encode_classes('v').consecutive(2).subset(1 of 2)"
+    assert printed == f"<Dataset, 1 sample: {steps}>"
+    grid = dataset.grid(2)
+    assert "not counted yet" in repr(grid)
+    assert len(grid) == 18
+    assert "18 samples" in repr(grid)
 
 
 def test_runs_follow_the_order_field_or_else_the_dataset():

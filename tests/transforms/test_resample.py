@@ -61,7 +61,7 @@ def test_like_maps_each_field_through_its_own_affine(seed):
         "label": vf.open(noise((15, 9, 11), np.uint8), affine=oblique(seed + 2, 1.1), label_map=True),
     }
     result = vf.Resample(like="ct")(sample)
-    assert result["ct"] is sample["ct"]
+    assert np.array_equal(result["ct"].read(), sample["ct"].read())
     assert result["label"].dtype == np.uint8
     for key in ("pet", "label"):
         assert (result[key].shape, result[key].spacing) == (sample["ct"].shape, sample["ct"].spacing)

@@ -1,7 +1,7 @@
 """Turns a field's values into class numbers."""
 
 import itertools
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from voxfeed.datasets.columns import Column, identity, plain
@@ -102,7 +102,16 @@ def _sorted(present: set[Any], field: str) -> list[Any]:
 
 
 def _checked(classes: Iterable[Any]) -> list[Any]:
-    values = sorted(classes) if isinstance(classes, set | frozenset) else list(map(plain, classes))
-    if isinstance(classes, str) or len(set(values)) < len(values):
+    if isinstance(classes, Mapping):
+        numbered = {plain(number): name for name, number in classes.items()}
+        if numbered.keys() != set(range(len(classes))):
+            raise UsageError(
+                f"classes= as a dict must give the classes the numbers 0, 1, 2 and so on, not {classes!r}."
+            )
+        classes = [numbered[number] for number in range(len(numbered))]
+    if isinstance(classes, set | frozenset):
+        classes = sorted(classes)
+    values = list(map(plain, classes)) if isinstance(classes, Iterable) and not isinstance(classes, str) else None
+    if values is None or len(set(values)) < len(values):
         raise UsageError(f"classes= must be a list that names each class once, not {classes!r}.")
     return values

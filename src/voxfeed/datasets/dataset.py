@@ -1,5 +1,6 @@
 """Dataset: what sample `i` is, as a pure function of the seed, the epoch and `i`."""
 
+import contextlib
 import importlib
 import inspect
 import operator
@@ -12,6 +13,7 @@ from voxfeed.datasets.caching.filling import fill
 from voxfeed.datasets.caching.stage import CacheStage
 from voxfeed.datasets.classes import ClassesStage
 from voxfeed.datasets.consecutive import ConsecutiveStage
+from voxfeed.datasets.context import name_origin
 from voxfeed.datasets.expanding import UnbatchStage
 from voxfeed.datasets.files import FilesStage, TableStage
 from voxfeed.datasets.join import JoinStage
@@ -23,7 +25,7 @@ from voxfeed.datasets.selection import concatenated, filtered, split
 from voxfeed.datasets.slices import SliceStage
 from voxfeed.datasets.stage import Draw, Record, Stage
 from voxfeed.datasets.user_code import Call, UserStage
-from voxfeed.errors import OutOfRangeError, UsageError
+from voxfeed.errors import OutOfRangeError, UsageError, VoxfeedError
 from voxfeed.transforms.base import Transform
 from voxfeed.volume.opening import forget_opened, open
 from voxfeed.volume.samples import rendered
@@ -69,19 +71,31 @@ class Dataset:
         chain = [self._stage]
         while len(chain[-1].parents) == 1:
             chain.append(chain[-1].parents[0])
-        return ".".join(map(repr, reversed(chain)))
+        # Counting grids and slices reads files and may run the user's code, which printing must not.
+        uncounted = any(isinstance(s, GridStage | SliceStage) and "_starts" not in vars(s) for s in self._stage.walk())
+        length = "not counted yet" if uncounted else f"{len(self)} sample{'s' * (len(self) != 1)}"
+        return f"<Dataset, {length}: {'.'.join(map(repr, reversed(chain)))}>"
 
     def lazy(self, index: int, seed: int = 0, epoch: int = 0) -> Any:
         """Sample `index`, with its Volumes unread."""
-        position = operator.index(index)
+        try:
+            position, draw = operator.index(index), Draw(operator.index(seed), operator.index(epoch))
+        except TypeError:
+            raise UsageError(
+                f"A sample's index, seed and epoch are ints, not {index!r}, {seed!r} and {epoch!r}. For part of a "
+                "dataset, use .filter or .split."
+            ) from None
         if not -len(self) <= position < len(self):
             raise OutOfRangeError(f"There is no sample {index} in a dataset of {len(self)}.")
-        sample = self._stage.make(position % len(self), Draw(operator.index(seed), operator.index(epoch)), Runner())
+        with _naming_sample(position):
+            sample = self._stage.make(position % len(self), draw, Runner())
         return dict(sample) if type(sample) is dict else sample
 
     def sample(self, index: int, seed: int = 0, epoch: int = 0) -> Any:
         """Sample `index` with NumPy arrays: what a loader with this seed gives in this epoch."""
-        return rendered(self.lazy(index, seed, epoch))
+        sample = self.lazy(index, seed, epoch)
+        with _naming_sample(operator.index(index)):
+            return rendered(sample)
 
     def __getitem__(self, index: int) -> Any:
         """A sample whose seed is drawn from torch's generator, so that it is fresh under torch's own DataLoader."""
@@ -205,6 +219,15 @@ def from_files(patterns: Any, *, root: Any = ".", label_maps: Any = (), **option
 def from_table(table: Any, patterns: Any, *, root: Any = ".", label_maps: Any = (), **options: Any) -> Dataset:
     """One sample a row. Columns become fields, and fill in the patterns. `options` are those of `vf.open`."""
     return Dataset._of(TableStage(table, patterns, root, label_maps, _begin_source(options)))
+
+
+@contextlib.contextmanager
+def _naming_sample(index: int) -> Iterator[None]:
+    try:
+        yield
+    except VoxfeedError as error:
+        name_origin(error, f"in sample {index}")
+        raise
 
 
 def _begin_source(options: dict[str, Any]) -> dict[str, Any]:

@@ -37,6 +37,8 @@ class _PatternStage(RecordStage):
     def __init__(self, patterns: Patterns, root: PathLike, label_maps: Iterable[str], options: dict[str, Any]) -> None:
         if not isinstance(patterns, Mapping) or not patterns:
             raise UsageError(f"Give the patterns as a dict, such as {{'image': 'scans/{{id}}.nii'}}, not {patterns!r}.")
+        if not isinstance(root, str | os.PathLike):
+            raise UsageError(f"root= must be the path of a folder, not {root!r}.")
         root = os.fspath(root) if "://" in str(root) else os.path.abspath(os.path.expanduser(root))
         self.patterns = {
             key: [Pattern(text, os.path.join(root, "")) for text in _one_or_more(texts)]

@@ -82,6 +82,8 @@ class JoinStage(RecordStage):
         self.parents = (parent,)
         self.columns: dict[str, Sequence[Any]] = {}
         self.box_field = boxes
+        if not isinstance(boxes, str | None):
+            raise UsageError(f"join: boxes= is the name of the new field, such as boxes='boxes', not {boxes!r}.")
         names = names_in(on)
         if not names:
             raise UsageError("join needs on=, the field that samples and rows share, such as on='id'.")

@@ -35,6 +35,10 @@ def accumulate(loss_fn: Callable[[Any], torch.Tensor], batch: Any, size: int | s
 
     BatchNorm sees only a part, which changes the gradient. GroupNorm, InstanceNorm and LayerNorm do not.
     """
+    if not callable(loss_fn):
+        raise UsageError(f"accumulate takes the loss function first, then the batch, not a {type(loss_fn).__name__}.")
+    if scaler is not None and not hasattr(scaler, "scale"):
+        raise UsageError(f"scaler={scaler!r} must be a torch.amp.GradScaler, or None.")
     auto = isinstance(size, str) and size == "auto"
     if not auto and (not isinstance(size, numbers.Integral) or isinstance(size, bool) or int(size) < 1):
         raise UsageError(f'size={size!r} must be the number of samples in a part, 1 or more, or "auto".')

@@ -34,7 +34,7 @@ class Sweep:
     def over(cls, volume: Volume, patch_size: Any, overlap: Any, axis: str | None, context: int) -> "Sweep":
         if axis not in (None, "z", "y", "x"):
             raise UsageError(f'predict: axis={axis!r} must be "z", "y" or "x", or None for a 3D model.')
-        if not isinstance(context, int) or context < 0:
+        if not isinstance(context, int | np.integer) or context < 0:
             raise UsageError(f"predict: context={context!r} must be an int from 0 up.")
         if volume._planar and (context or axis in ("y", "x")):
             raise UsageError(f"predict: {volume._name} is one 2D image, so it has no slices for axis= or context=.")
@@ -52,7 +52,7 @@ class Sweep:
         space = tuple(volume._node.shape[1 + a] for a in axes)
         overlaps = per_axis(overlap, grid, "predict", "overlap")
         corners = tuple(grid_corners(max(n - m, 0), m, o) for n, m, o in zip(space, size, overlaps, strict=True))
-        return cls(axes, space, size, corners, is_sliced, context)
+        return cls(axes, space, size, corners, is_sliced, int(context))
 
     @property
     def counts(self) -> Shape:

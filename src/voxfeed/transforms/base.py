@@ -4,13 +4,14 @@ import abc
 import dataclasses
 import math
 import numbers
-from collections.abc import Hashable, Mapping
+import warnings
+from collections.abc import Hashable, Mapping, Set
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, NoReturn
 
 import numpy as np
 
-from voxfeed.errors import UsageError
+from voxfeed.errors import UsageError, VoxfeedWarning
 from voxfeed.volume.boxes import Boxes
 from voxfeed.volume.intensity import IDENTITY, Mapped
 from voxfeed.volume.node import FLOAT32
@@ -26,8 +27,11 @@ class Transform(abc.ABC):
 
     keys: Any = field(default=None, kw_only=True)
     is_random: ClassVar[bool] = False
+    _images_only: ClassVar[bool] = False
 
     def __post_init__(self) -> None:
+        if isinstance(self.keys, Set):
+            object.__setattr__(self, "keys", sorted(self.keys, key=str))
         for parameter in dataclasses.fields(self):
             object.__setattr__(self, parameter.name, _hashable(getattr(self, parameter.name)))
         if self.keys is not None and not isinstance(self.keys, tuple):
@@ -37,7 +41,10 @@ class Transform(abc.ABC):
     def __call__(self, x: Any, rng: np.random.Generator | int | None = None) -> Any:
         """Returns a new Volume or sample. No voxel is read."""
         if self.is_random:
-            rng = np.random.default_rng(_seed_from_numpy() if rng is None else rng)
+            try:
+                rng = np.random.default_rng(_seed_from_numpy() if rng is None else rng)
+            except (TypeError, ValueError):
+                self._refuse(f"rng must be a NumPy generator or a seed from 0 up, not {rng!r}")
         if isinstance(x, Volume):
             return self._changes({"volume": x}, {"volume": x}, rng).get("volume", x)
         if not isinstance(x, Mapping | tuple | list):
@@ -70,7 +77,10 @@ class Transform(abc.ABC):
         if self.keys is not None:
             if unknown := [key for key in self.keys if key not in chosen]:
                 self._refuse(f"{unknown} are not among the sample's volumes and boxes, which are {list(chosen)}")
-            return {key: chosen[key] for key in self.keys}
+            chosen = {key: chosen[key] for key in self.keys}
+            if self._images_only and not images_of(chosen):
+                self._warn("keys= names no image, so nothing changes. To change a label map's values, use vf.MapLabels")
+            return chosen
         refuse_nested(sample, self)
         if not any(isinstance(value, Volume) for value in chosen.values()):
             self._refuse(
@@ -87,6 +97,9 @@ class Transform(abc.ABC):
 
     def _refuse(self, reason: str) -> NoReturn:
         raise UsageError(f"{self!r}: {reason}.")
+
+    def _warn(self, reason: str) -> None:
+        warnings.warn(f"{self!r}: {reason}.", VoxfeedWarning, stacklevel=4)
 
 
 @dataclass(frozen=True, repr=False)
@@ -134,7 +147,7 @@ def images_of(fields: Fields) -> dict[Any, Volume]:
 
 
 def as_float32(fields: Fields) -> Fields:
-    """The images that a random step spares, so that a batch's dtype does not depend on the draw."""
+    """The images that a step spares, so that a batch's dtype does not depend on the sample or the draw."""
     return {
         key: image._changed(Mapped(image._node, IDENTITY), "float32")
         for key, image in images_of(fields).items()
@@ -186,7 +199,7 @@ def _hashable(value: Any) -> Any:
         value = value.tolist()
     if isinstance(value, Mapping):
         return tuple((_hashable(key), _hashable(entry)) for key, entry in value.items())
-    if isinstance(value, slice) and value.step in (None, 1):
+    if isinstance(value, slice | range) and value.step in (None, 1):
         return _hashable((value.start, value.stop))
     return tuple(map(_hashable, value)) if isinstance(value, list | tuple) else value
 

@@ -7,6 +7,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
+from voxfeed.formats.array import is_tensor
 from voxfeed.transforms.base import (
     Fields,
     RandomTransform,
@@ -53,10 +54,21 @@ class Geometry(Transform):
         flat = [key for key in chosen if key not in volumes or volumes[key]._planar]
         if flat and not grid._planar and self._tilts:
             self._refuse(f'it would tilt the plane that the 2D fields {flat} lie in. Use axes="yx"')
+        if self.keys is None:
+            self._warn_of_arrays(sample, grid)
         move = self._move(grid, rng)
         if move is None:
             return as_float32(chosen) if self._interpolates else {}
         return self._moved(chosen, grid, move)
+
+    def _warn_of_arrays(self, sample: Fields, grid: Volume) -> None:
+        """A mask left as a plain array would no longer line up. A 4 x 4 array is more likely an affine."""
+        for key, value in sample.items():
+            if (isinstance(value, np.ndarray) or is_tensor(value)) and value.shape[-2:] == grid.shape[-2:] != (4, 4):
+                self._warn(
+                    f"the field {key!r} has the size of the image but is a plain array, so it does not move. Name it "
+                    "in volumes= or label_maps=, or leave it out with keys="
+                )
 
     def _fills(self, chosen: Fields) -> tuple[float, float]:
         """For images and for label maps."""
@@ -253,6 +265,8 @@ class RandomAffine(Geometry, RandomTransform):
     def _check(self) -> None:
         ranges = self._range("degrees"), self._factors("scale"), self._range("translate")
         object.__setattr__(self, "_parsed", (*ranges, self._axis_numbers(self.axes)))
+        if any(ranges[0]) and len(self._axis_numbers(self.axes)) == 1:
+            self._warn('one axis has no plane to rotate in, so degrees does nothing. To turn about Z, use axes="yx"')
 
     @property
     def _tilts(self) -> bool:

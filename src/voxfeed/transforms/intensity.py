@@ -4,7 +4,7 @@ import abc
 import functools
 import math
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -18,6 +18,8 @@ from voxfeed.volume.volume import Volume
 
 @dataclass(frozen=True, repr=False)
 class Intensity(Transform):
+    _images_only: ClassVar[bool] = True
+
     @abc.abstractmethod
     def _node(self, image: Volume) -> Node:
         """The image's plan with this step added."""
@@ -27,8 +29,8 @@ class Intensity(Transform):
 
     def _check_numbers(self, *names: str) -> None:
         for name in names:
-            value = getattr(self, name)
-            if value is not None and not all(map(is_number, np.ravel(np.array(value, object)))):
+            values = np.ravel(np.array(getattr(self, name), object))
+            if not len(values) or not all(map(is_number, values)):
                 self._refuse(f"{name} must be a finite number, or one for each channel")
 
     def _by_channel(self, name: str, image: Volume) -> np.ndarray:
@@ -133,7 +135,7 @@ class Normalize(Measuring):
     std: Any = None
 
     def _check(self) -> None:
-        self._check_numbers("mean", "std")
+        self._check_numbers(*[name for name in ("mean", "std") if getattr(self, name) is not None])
         if self.std is not None and np.min(self.std) <= 0:
             self._refuse("std must be above 0")
 
@@ -164,8 +166,8 @@ class SigmaClip(Measuring):
 
     sigma: float = 3
     max_iters: int | None = 5
-    lower: Any = field(default="sigma", kw_only=True)
-    upper: Any = field(default="sigma", kw_only=True)
+    lower: Any = "sigma"
+    upper: Any = "sigma"
 
     def _check(self) -> None:
         for name in ("lower", "upper"):  # True equals 1, which must not make two different steps equal

@@ -2,7 +2,7 @@
 
 import abc
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -20,6 +20,8 @@ _LARGEST_SIGMA, _LARGEST_ORDER = 256, 8
 
 @dataclass(frozen=True, repr=False)
 class RandomIntensity(RandomTransform):
+    _images_only: ClassVar[bool] = True
+
     @abc.abstractmethod
     def _limits(self) -> tuple[float, float]:
         """The range of the step's strength. Refuses bad parameters."""

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from voxfeed.errors import VoxfeedWarning
-from voxfeed.transforms.base import Fields, is_number, per_axis
+from voxfeed.transforms.base import Fields, as_float32, is_number, per_axis
 from voxfeed.transforms.geometry import Geometry, scaling
 from voxfeed.volume.bounds import centres, moved
 from voxfeed.volume.grids import TOLERANCE, Grid, common_grid
@@ -47,6 +47,7 @@ class Resample(Geometry):
             if not all(step is None or (is_number(step) and step > 0) for step in entries):
                 self._refuse("spacing must be numbers above 0, as in (3, 0.8, 0.8). None keeps an axis")
         elif not isinstance(self.like, Grid | str | int):
+            object.__setattr__(self, "like", ...)  # an array would fill the message
             self._refuse("like must be a Volume, such as vf.open(path), or the name of a field")
         elif self.antialias:
             self._refuse("antialias goes with a spacing, not with like=")
@@ -87,7 +88,7 @@ class Resample(Geometry):
             grid = common_grid(volumes, f"{self}, to move {boxes} (keys= can name them with just their image),")
             if move := self._move_onto(grid, target, is_flat=True):
                 changes.update({key: move.boxes(chosen[key], grid) for key in boxes})
-        return changes
+        return changes | as_float32(changes)
 
     def _onto(self, volume: Volume, guides: list[Volume], target: Grid, fill: float) -> Volume:
         guide = volume

@@ -18,11 +18,12 @@ class Boxes:
     Corners are sorted. Geometry clips boxes to the image, and drops the emptied ones with their columns.
     """
 
-    def __init__(self, xyxy: Any, **columns: Any) -> None:
+    def __init__(self, /, xyxy: Any, **columns: Any) -> None:
         try:
             corners = np.array(as_numpy(xyxy), np.float64)
+            self._columns = {name: np.array(as_numpy(values)) for name, values in columns.items()}
         except (TypeError, ValueError) as error:
-            raise UsageError(f"Boxes takes rows of four numbers, x1, y1, x2, y2: {error}") from error
+            raise UsageError(f"Boxes takes rows of x1, y1, x2, y2, and columns of like values: {error}") from error
         if corners.size == 0:
             corners = corners.reshape(0, 4)
         if corners.ndim != 2 or corners.shape[1] != 4:
@@ -31,7 +32,6 @@ class Boxes:
             row = int(np.argmin(np.isfinite(corners).all(axis=1)))
             raise UsageError(f"Box {row} is {corners[row].tolist()}. Give four finite numbers, or leave the box out.")
         self._corners = np.sort(corners.reshape(-1, 2, 2), axis=1).reshape(-1, 4)
-        self._columns = {name: np.array(as_numpy(values)) for name, values in columns.items()}
         # Set for the boxes of a patch: those around it are kept, since a later rotation can bring them into view.
         self._frame: tuple[int, int] | None = None
         for name, values in self._columns.items():

@@ -83,7 +83,8 @@ class Move:
         view = self.edge == "view" or (self.edge == "kept" and node.is_view)
         frame = whole(self.size)
         pads = not view and overlap(shift.from_input(whole(node.shape[1:])), frame) != frame
-        dtype = _dtype_holding(volume, fill) if pads else None
+        # Whether a wall pads can differ by sample, and the dtype must not.
+        dtype = _dtype_holding(volume, fill) if pads or (fill and self.edge == "wall") else None
         return Remap(node, shift, self.size, view=view, fill=fill if pads else 0, dtype=dtype)
 
     def boxes(self, boxes: Boxes, grid: Volume) -> Boxes:

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from voxfeed.errors import ReadError, UsageError
+from voxfeed.formats.array import as_numpy
 from voxfeed.formats.files import any_remote
 from voxfeed.formats.opening import open_reader
 from voxfeed.formats.paths import absolute
@@ -99,7 +100,7 @@ def forget_opened() -> None:
 
 def concat(volumes: Iterable[Volume]) -> Volume:
     """Joins volumes that lie on one grid along C, without reading them."""
-    parts = list(volumes)
+    parts = list(volumes) if isinstance(volumes, Iterable) else []
     if not parts or not all(isinstance(part, Volume) for part in parts):
         raise UsageError("concat takes a list of Volumes, as in vf.concat([vf.open(a), vf.open(b)]).")
     for differs, kinds in (("_planar", "a 2D image to a 3D one"), ("_label_map", "a label map to an image")):
@@ -140,15 +141,23 @@ def _is_unchanged(volume: Volume) -> bool:
     return True
 
 
+def _numbers(value: Any) -> np.ndarray:
+    """NaN for what is not numbers, which the caller then refuses."""
+    try:
+        return np.array(as_numpy(value), np.float64)
+    except (TypeError, ValueError):
+        return np.array(np.nan)
+
+
 def _with_geometry(volume: Volume, spacing: Any, affine: Any) -> Volume:
     steps, matrix = np.array(volume._spacing), volume._affine
     if affine is not None:
-        matrix = np.array(affine, np.float64)
+        matrix = _numbers(affine)
         if matrix.shape != (4, 4) or not np.isfinite(matrix).all() or not np.linalg.det(matrix[:3, :3]):
             raise UsageError(f"{volume._name}: affine= must be an invertible 4 x 4 matrix, not {affine!r}.")
         steps = np.linalg.norm(matrix[:3, :3], axis=0)[::-1]
     if spacing is not None:
-        given = np.array(spacing, np.float64)
+        given = _numbers(spacing)
         if given.shape not in ((), (volume.ndim - 1,)) or not (np.isfinite(given) & (given > 0)).all():
             raise UsageError(
                 f"{volume._name}: spacing={spacing!r} must be {volume.ndim - 1} positive numbers, in the order of "

@@ -148,7 +148,10 @@ class Volume:
         window, picks = [], list[Any]()
         for entry, length in zip(key, shape, strict=True):
             if isinstance(entry, slice):
-                chosen = range(length)[entry]
+                try:
+                    chosen = range(length)[entry]
+                except (TypeError, ValueError) as error:
+                    raise UsageError(f"{self._name}: cannot take {entry}: {error}.") from None
                 ends = sorted((chosen[0], chosen[-1])) if chosen else [0, -1]
                 window.append(slice(ends[0], ends[1] + 1))
                 picks.append(slice(None, None, chosen.step))
@@ -164,4 +167,7 @@ class Volume:
 
 
 def _numpy_dtype(dtype: Any) -> np.dtype:
-    return np.dtype(str(dtype).removeprefix("torch.") if type(dtype).__module__ == "torch" else dtype)
+    try:
+        return np.dtype(str(dtype).removeprefix("torch.") if type(dtype).__module__ == "torch" else dtype)
+    except TypeError:
+        raise UsageError(f'dtype={dtype!r} is not one that NumPy has, such as "float32".') from None
