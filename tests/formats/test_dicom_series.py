@@ -226,3 +226,23 @@ def test_corpus_cases_hold_warm_as_well_as_cold(corpus):
 def test_corpus_affines_are_simpleitks(corpus, name):
     path = corpus / "dicom" / name
     np.testing.assert_allclose(opened(path).header.affine, itk_affine(path), atol=1e-3)
+
+
+def test_slices_that_each_have_their_own_series_uid(tmp_path):
+    paths = write_series(tmp_path, VOLUME, each=lambda z: {"SeriesInstanceUID": f"{SERIES}.{z}"})
+    with pytest.raises(ReadError, match=r"5 DICOM series.*series='\*' joins them"):
+        opened(tmp_path)
+    assert_reads(tmp_path, VOLUME[None], series="*")
+    assert_reads(tmp_path, VOLUME[None], series="*#axial")
+    paths[2].unlink()
+    with pytest.raises(ReadError, match="a slice is missing"):
+        opened(tmp_path, series="*")
+
+
+def test_series_without_uids_are_told_apart_by_number(tmp_path):
+    write_series(tmp_path, VOLUME, SeriesInstanceUID=None)
+    heights = np.arange(5, 10) * 2.5
+    write_series(tmp_path, VOLUME[::-1], heights, "b{}.dcm", SeriesInstanceUID=None, SeriesNumber=4)
+    with pytest.raises(ReadError, match=r"(?s)2 DICOM series.*series='4'"):
+        opened(tmp_path)
+    assert_reads(tmp_path, VOLUME[None, ::-1], series=4)

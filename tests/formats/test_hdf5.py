@@ -151,3 +151,13 @@ def test_reading_goes_on_after_a_fork(tmp_path):
     with multiprocessing.get_context("fork").Pool(2) as pool:
         for values in pool.map(read_all, [reader] * 4):
             np.testing.assert_array_equal(values[0], VOLUME)
+
+
+def test_minc_is_not_taken_for_its_unscaled_numbers():
+    from nibabel.testing import data_path
+
+    path = data_path / "small.mnc"
+    refusal(path, "is a MINC file")
+    with h5py.File(path) as handle:
+        stored = handle["minc-2.0/image/0/image"][:]
+    np.testing.assert_array_equal(read_all(opened(path, key="minc-2.0/image/0/image"))[0], stored)

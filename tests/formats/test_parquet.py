@@ -102,3 +102,11 @@ def test_reading_starts_no_threads_and_imports_no_pandas(tmp_path):
     paths = [save(tmp_path / "a", {"a": [1], "b": [2]}), save(tmp_path / "b", {"rows": list(FRAME)})]
     result = subprocess.run([sys.executable, "-c", COUNTING_THREADS, *paths], capture_output=True, check=True)
     assert result.stdout.split() == [b"0", b"False"]
+
+
+@pytest.mark.parametrize("as_rows", [False, True])
+def test_nan_saved_by_pandas_reads_as_nan(tmp_path, as_rows):
+    frame = noise((40, 50), "f4")
+    frame[3, 4] = frame[:, 9] = np.nan
+    pd.DataFrame({"rows": list(frame)} if as_rows else frame).to_parquet(tmp_path / "a.parquet")
+    np.testing.assert_array_equal(read_all(opened(tmp_path / "a.parquet"))[0, 0], frame, strict=True)

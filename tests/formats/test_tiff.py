@@ -294,3 +294,23 @@ def test_complex_values_are_refused(path):
     tifffile.imwrite(path, noise(8, 9, dtype="complex64"))
     with pytest.raises(ReadError, match="complex64"):
         vf.open(path)
+
+
+def test_tifffile_logs_for_its_own_users_only(tmp_path, caplog):
+    path = tmp_path / "a.tif"
+    tifffile.imwrite(path, noise(5, 20, 30))
+    os.truncate(path, 3000)
+    with pytest.raises(ReadError, match="truncated"):
+        vf.open(path)
+    assert not caplog.records
+    with tifffile.TiffFile(path) as tiff:
+        assert len(tiff.pages) == 1
+    assert caplog.records
+
+
+@pytest.mark.parametrize("mode", ["YCbCr", "LAB"])
+def test_other_colour_spaces_do_not_pass_for_rgb(tmp_path, mode):
+    Image.new(mode, (9, 8), (10, 20, 30)).save(tmp_path / "a.tif")
+    assert vf.open(tmp_path / "a.tif").shape == (3, 8, 9)
+    with pytest.raises(ReadError, match=r"a\.tif: channels= cannot convert"):
+        vf.open(tmp_path / "a.tif", channels=3)

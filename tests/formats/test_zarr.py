@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import zarr
 
-from tests.formats.conformance import check_reader, fill
+from tests.formats.conformance import check_reader, fill, read_all
 from tests.formats.samples import noise, opened, refusal
 from voxfeed.errors import ReadError
 
@@ -164,3 +164,19 @@ def test_a_fork_works_after_opening_and_is_refused_after_reading(tmp_path):
     result = subprocess.run([sys.executable, "-c", FORKING, path], capture_output=True, text=True, check=True)
     before, after = result.stdout.splitlines()
     assert before == "20" and 'multiprocessing_context="spawn"' in after
+
+
+@pytest.mark.parametrize("checksum", [False, True])
+def test_v2_zstd_that_names_its_checksum_option(tmp_path, checksum):
+    array, path = noise((5, 20, 21)), tmp_path / "a.zarr"
+    zarr.create_array(path, data=array, zarr_format=2, compressors=numcodecs.Zstd(3, checksum))
+    metadata = json.loads((path / ".zarray").read_text())
+    metadata["compressor"]["checksum"] = checksum  # zarr 2 writes it also when it is off
+    (path / ".zarray").write_text(json.dumps(metadata))
+    np.testing.assert_array_equal(read_all(opened(path))[0], array, strict=True)
+
+
+def test_v3_attributes_may_hold_nan(tmp_path):
+    array = noise((5, 20, 21))
+    zarr.create_array(tmp_path / "a.zarr", data=array, attributes={"missing_value": float("nan")})
+    np.testing.assert_array_equal(read_all(opened(tmp_path / "a.zarr"))[0], array, strict=True)

@@ -32,6 +32,7 @@ from voxfeed.formats.windows import Window
 from voxfeed.memory.sizes import MIB
 
 _SIGNATURE = b"\x89HDF\r\n\x1a\n"
+_MINC_IMAGE = "minc-2.0/image/0/image"
 _LARGEST_MATRIX = 4
 _INDIRECT_UNIT = 4 * MIB
 
@@ -129,6 +130,11 @@ def _opened(file: File) -> Iterator[Any]:
 def _select(name: str, handle: Any, key: str | int | None) -> Any:
     import h5py
 
+    if key is None and _MINC_IMAGE in handle:
+        raise ReadError(
+            f"{name}: is a MINC file, whose scaling and geometry are not read. Convert it with mnc2nii, or pass "
+            f"key={_MINC_IMAGE!r} for the stored numbers."
+        )
     node = handle if key is None else handle.get(str(key))
     if node is None:
         raise no_such_key(name, key, _images(handle))

@@ -1,8 +1,9 @@
 """Parquet frames: a table with one column for each column of pixels, or one list column that holds the rows.
 
 Columns keep the order of the file. A pandas index is left out. Columns of different number types are widened to one
-that holds them all. `key=` picks a list column from among others. Nulls, rows of unequal length and columns that are
-not numbers are refused. A frame is decoded whole, and may have 2**31 pixels.
+that holds them all. `key=` picks a list column from among others. pandas saves NaN as null, so its floats get their
+NaN back. Other nulls, rows of unequal length and columns that are not numbers are refused. A frame is decoded whole,
+and may have 2**31 pixels.
 """
 
 import re
@@ -61,6 +62,7 @@ class ParquetReader(Reader):
         if any(dtype is None for dtype in dtypes.values()):
             raise _not_numbers(name, schema, [field for field in fields if dtypes[types[field]] is None])
         dtype = np.result_type(*dtypes.values())
+        self._from_pandas = b"pandas" in (schema.metadata or {})
         self._uniform = len(kinds) == 1 and str(next(iter(kinds))) not in ("bool", "halffloat")
 
         scratch = file.size + _PARSED_FOOTER_RATIO * len(footer) + max(c.total_uncompressed_size for c in chunks)
@@ -112,7 +114,9 @@ class ParquetReader(Reader):
 
     def _values(self, array: Any, label: str) -> np.ndarray:
         if array.null_count:
-            raise self._nulls(label)
+            if not (self._from_pandas and np.dtype(_dtype(array.type)).kind == "f"):
+                raise self._nulls(label)
+            return array.to_numpy(zero_copy_only=False)
         # `to_numpy` would import pandas.
         data = np.frombuffer(array.buffers()[1] or b"", np.uint8)
         data = np.unpackbits(data, bitorder="little") if array.type.bit_width == 1 else data
@@ -121,7 +125,7 @@ class ParquetReader(Reader):
     def _nulls(self, label: str) -> ReadError:
         return ReadError(
             f"{self.name}: column {label!r} has nulls, and every pixel needs a value. Fill them before saving "
-            "(fill_null in polars; fillna in pandas, which saves NaN as null)."
+            "(fill_null in polars; fillna in pandas)."
         )
 
     def _ragged(self) -> ReadError:

@@ -27,13 +27,27 @@ _NOTES = {
     *(".json", ".xml", ".yaml", ".yml", ".toml", ".ini", ".cfg", ".csv", ".tsv", ".xls", ".xlsx", ".ods"),
     *(".py", ".ipynb", ".sh", ".md5", ".sha256", ".tfw", ".pgw", ".jgw", ".prj", ".ovr", ".ome", ".zip", ".tgz"),
 }
-_IMAGES = {".tif", ".tiff", ".png", ".jpg", ".jpeg", ".bmp", ".gif", ".webp", ".npy", ".npz", ".nii", ".dcm", ".fits"}
+IMAGE_SUFFIXES = {
+    ".tif",
+    ".tiff",
+    ".png",
+    ".jpg",
+    ".jpeg",
+    ".bmp",
+    ".gif",
+    ".webp",
+    ".npy",
+    ".npz",
+    ".nii",
+    ".dcm",
+    ".fits",
+}
 _LEAVE_OUT = "Remove it, or pick the slices with a glob or a list."
 
 
 def open_stack(source: Source, options: Options, recognise: Recognise) -> Reader | None:
     """Returns None if none of the files is an image."""
-    paths = [path for path in source.paths if source.listed or not _is_note(path)]
+    paths = [path for path in source.paths if source.listed or not is_note(path)]
     if not source.folder and (described := _one_image(paths, options, recognise)):
         return described
     found = _images(source, paths, options, recognise)
@@ -56,7 +70,7 @@ def open_stack(source: Source, options: Options, recognise: Recognise) -> Reader
     return _stacked(source.name, slices)
 
 
-def _is_note(path: str) -> bool:
+def is_note(path: str) -> bool:
     return _suffix(path) in _NOTES or path.lower().endswith(".tar.gz")
 
 
@@ -97,7 +111,7 @@ def _images(source: Source, paths: list[str], options: Options, recognise: Recog
         else:
             found.append((path, reader))
             partners.update(file.path for file in reader.files if file.path != path)
-    suffixes = _IMAGES | {_suffix(path) for path, _ in found} - {""}
+    suffixes = IMAGE_SUFFIXES | {_suffix(path) for path, _ in found} - {""}
     patterns = {(name_pattern(path), _suffix(path)) for path, _ in found}
     for path in unknown:
         like_a_slice = _suffix(path) in suffixes or (name_pattern(path), _suffix(path)) in patterns

@@ -5,6 +5,7 @@ array starts none, so a process that has only opened stores can still fork.
 """
 
 import functools
+import json
 import os
 from types import ModuleType
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -26,21 +27,21 @@ class ArrayAt(NamedTuple):
     """A Zarr array, as it was when its metadata was first seen."""
 
     location: str
-    version: int
-    metadata: File
+    metadata: str  # as JSON
 
 
 def describe(name: str, metadata: dict[str, Any]) -> Any:
     """A `tensorstore.Spec` with the shape, dtype and chunk layout."""
-    return require("tensorstore", name).Spec(_spec(os.sep, metadata.get("zarr_format", 2)) | {"metadata": metadata})
+    return require("tensorstore", name).Spec(_spec(os.sep, _for_decoding(metadata)))
 
 
 def array_at(name: str, location: str, metadata: dict[str, Any], file: File) -> "ArrayAt | RemoteArray":
+    metadata = _for_decoding(metadata)
     if file.is_remote:
         from voxfeed.formats.remote.stores import RemoteArray
 
         return RemoteArray(name, location, metadata, file)
-    return ArrayAt(location, metadata.get("zarr_format", 2), file)
+    return ArrayAt(location, json.dumps(metadata))
 
 
 def read_into(name: str, array: "ArrayAt | RemoteArray", window: tuple[slice, ...], out: np.ndarray) -> None:
@@ -59,12 +60,21 @@ def create(name: str, location: str, metadata: dict[str, Any]) -> Any:
     tensorstore = _started(name)
     # Nothing sees the store until it is renamed, so each chunk need not be flushed to disk on its own.
     context = tensorstore.Context({"file_io_sync": False})
-    return tensorstore.open(_spec(location, 2) | {"metadata": metadata}, create=True, context=context).result()
+    return tensorstore.open(_spec(location, metadata), create=True, context=context).result()
 
 
-def _spec(location: str, version: int) -> dict[str, Any]:
+def _for_decoding(metadata: dict[str, Any]) -> dict[str, Any]:
+    """Without what zarr writes, tensorstore refuses and decoding does not need: attributes may hold NaN."""
+    kept = {field: value for field, value in metadata.items() if field != "attributes"}
+    if isinstance(compressor := kept.get("compressor"), dict) and compressor.get("id") == "zstd":
+        kept["compressor"] = {option: value for option, value in compressor.items() if option != "checksum"}
+    return kept
+
+
+def _spec(location: str, metadata: dict[str, Any]) -> dict[str, Any]:
     return {
-        "driver": "zarr3" if version == 3 else "zarr",
+        "driver": "zarr3" if metadata.get("zarr_format") == 3 else "zarr",
+        "metadata": metadata,
         "kvstore": {"driver": "file", "path": os.path.join(location, "")},
     }
 
@@ -82,8 +92,8 @@ def _started(name: str) -> ModuleType:
 
 @functools.lru_cache(_OPEN_ARRAYS)
 def _open(tensorstore: ModuleType, array: ArrayAt) -> Any:
-    spec = _spec(array.location, array.version)
-    return tensorstore.open(spec, open=True, read=True, write=False, context=_context(tensorstore)).result()
+    spec, context = _spec(array.location, json.loads(array.metadata)), _context(tensorstore)
+    return tensorstore.open(spec, open=True, assume_metadata=True, read=True, write=False, context=context).result()
 
 
 @functools.cache

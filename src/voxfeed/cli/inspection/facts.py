@@ -10,7 +10,7 @@ from voxfeed.datasets.progress import for_each, with_progress
 from voxfeed.errors import MemoryBudgetError, ReadError, VoxfeedError
 from voxfeed.formats.chunks import ChunkCache
 from voxfeed.formats.paths import is_url
-from voxfeed.formats.stack import _IMAGES
+from voxfeed.formats.stack import IMAGE_SUFFIXES
 from voxfeed.formats.windows import tiles, whole
 from voxfeed.memory.budget import Budget
 from voxfeed.memory.limits import require_memory
@@ -19,7 +19,7 @@ from voxfeed.volume.grids import common_grid
 from voxfeed.volume.workspace import Workspace
 
 CHECKED_BYTES = GIB
-_IMAGE_SUFFIXES = {*_IMAGES, ".nrrd", ".nhdr", ".mha", ".mhd", ".mrc", ".h5", ".hdf5", ".hdr", ".parquet", ".fit"}
+_SUFFIXES = {*IMAGE_SUFFIXES, ".nrrd", ".nhdr", ".mha", ".mhd", ".mrc", ".h5", ".hdf5", ".hdr", ".parquet", ".fit"}
 
 
 def survey(found: Found, options: dict[str, Any]) -> None:
@@ -30,7 +30,7 @@ def survey(found: Found, options: dict[str, Any]) -> None:
         item.name = os.path.relpath(item.path, root)
     for_each(lambda at: _open(items[at], options), len(items), "Reading headers")
     opened = [item for item in items if item.volume is not None]
-    suffixes = _IMAGE_SUFFIXES | {_kind(item.path) for item in opened} - {""}
+    suffixes = _SUFFIXES | {_kind(item.path) for item in opened} - {""}
     taken: set[str] = set()
     kept = set()
     for item in [*opened, *(item for item in items if item.volume is None)]:

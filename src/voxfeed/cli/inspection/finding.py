@@ -13,12 +13,12 @@ from voxfeed.cli.inspection.pairing import labels_near, pair, suffix_of
 from voxfeed.datasets.locating import discover, locate
 from voxfeed.datasets.patterns import Pattern, list_folder
 from voxfeed.errors import MissingFileError, ReadError, UsageError, VoxfeedError
-from voxfeed.formats.dicom.finding import _holds_dicom
+from voxfeed.formats.dicom.finding import holds_dicom
 from voxfeed.formats.listing import is_clutter, natural_key, visible_files, visible_folders
 from voxfeed.formats.numbering import name_pattern
 from voxfeed.formats.paths import absolute, is_url
 from voxfeed.formats.sources import source_at
-from voxfeed.formats.stack import _is_note
+from voxfeed.formats.stack import is_note
 from voxfeed.formats.zarr_tree import is_store
 
 _FIELD = re.compile(r"\{[^{}]+\}")
@@ -103,7 +103,7 @@ class _Search:
     @staticmethod
     def _narrowed(folder: str, files: list[str], targets: list[str]) -> Source:
         """The folder, if these files are all of its images. Otherwise the glob, or the files themselves."""
-        if {path for path in visible_files(folder) if not _is_note(path)} <= set(files):
+        if {path for path in visible_files(folder) if not is_note(path)} <= set(files):
             return folder
         is_one_glob = len(targets) == 1 and os.path.dirname(os.path.abspath(targets[0])) == folder
         return targets[0] if is_one_glob else tuple(files)
@@ -130,8 +130,8 @@ class _Search:
         """Decides for each group of files whether it is one volume."""
         numbered = []
         for source, paths in groups:
-            files = [path for path in paths if not _is_note(path) and os.path.basename(path).upper() != "DICOMDIR"]
-            if files and not self.each and _holds_dicom(files):
+            files = [path for path in paths if not is_note(path) and os.path.basename(path).upper() != "DICOMDIR"]
+            if files and not self.each and holds_dicom(files):
                 self._add_dicom(source, files)
             elif not self.each and self._looks_like_slices(files, alone=len(groups) == 1):
                 numbered.append((source, files))

@@ -5,7 +5,7 @@ import re
 
 from voxfeed.cli.inspection.items import Item
 from voxfeed.formats.listing import is_clutter
-from voxfeed.formats.stack import _is_note
+from voxfeed.formats.stack import is_note
 
 _SUFFIX = re.compile(r"(\.ome)?\.[a-z][a-z0-9]{0,6}(\.gz)?$")
 _LABEL = re.compile(
@@ -43,9 +43,7 @@ def labels_near(items: list[Item]) -> list[str]:
 
 def _entries(folder: str) -> list[str]:
     try:
-        return [
-            os.path.join(folder, name) for name in os.listdir(folder) if not is_clutter(name) and not _is_note(name)
-        ]
+        return [os.path.join(folder, name) for name in os.listdir(folder) if not is_clutter(name) and not is_note(name)]
     except OSError:
         return []
 

@@ -22,6 +22,7 @@ LEFT_OUT = {
 }
 _PLANES = ("sagittal", "coronal", "axial")
 _MOST_LISTED = 20
+_ANY_SERIES = "*"
 
 
 class Slice(NamedTuple):
@@ -34,6 +35,8 @@ class Choice:
     """The slices of one series, all of one size and orientation."""
 
     def __init__(self, source: Source, options: Options, files: Sequence[File], images: Sequence[Image]) -> None:
+        if str(options.series).partition("#")[0] == _ANY_SERIES:
+            images = [image._replace(series=_ANY_SERIES) if image.series else image for image in images]
         self.source, self.options, self.files, self._images = source, options, files, images
         self.left_out: dict[str, list[int]] = {}
         self._refuse_damaged()
@@ -109,11 +112,13 @@ class Choice:
             label, first = self._label(numbers[0]), self.files[numbers[0]].path
             where = os.path.relpath(first, self.source.folder) if self.source.folder else os.path.basename(first)
             lines.append(
-                f"\n  series={label.uid!r}: number {label.number!r}, {label.description!r}, modality "
+                f"\n  series={label.uid or label.number!r}: number {label.number!r}, {label.description!r}, modality "
                 f"{label.modality!r}, {len(numbers)} files from {where!r}"
             )
         more = f"\n  and {len(series) - _MOST_LISTED:,} more" if len(series) > _MOST_LISTED else ""
         advice = "Pick one with series=, by UID, number or description:"
+        if len(series) > 1 and all(len(numbers) == 1 for numbers in series.values()):
+            cause += f". If its files are the slices of one volume, series={_ANY_SERIES!r} joins them"
         return ReadError(f"{self.source.name}: {cause}. {advice}{''.join(lines)}{more}")
 
     def _label(self, number: int) -> "_Label":
@@ -210,7 +215,7 @@ class _Label(NamedTuple):
 
     def answers_to(self, wanted: str) -> bool:
         same_number = wanted.isdecimal() and self.number.isdecimal() and int(wanted) == int(self.number)
-        return same_number or wanted == self.uid or wanted.casefold() == self.description.casefold()
+        return same_number or wanted in (self.uid, _ANY_SERIES) or wanted.casefold() == self.description.casefold()
 
 
 class _Grid(NamedTuple):

@@ -23,13 +23,13 @@ def find_files(source: Source) -> tuple[File, ...]:
     """Every file of the source, nested ones included; none if it holds no DICOM."""
     if source.file:
         return (source.file,) if looks_like_dicom(source.head) else ()
-    found = _holds_dicom(source.paths)
+    found = holds_dicom(source.paths)
     paths = list(source.paths)
     if source.folder and (found or sum([path.lower().endswith(_PICTURE_SUFFIXES) for path in paths[:64]]) < 2):
         nested = _nested_files(source.folder, {os.path.realpath(source.folder)})
         for inner in itertools.islice(nested, 0 if found else _MOST_PROBED_FOLDERS):
             paths += inner
-            if found := _holds_dicom(inner):
+            if found := holds_dicom(inner):
                 break
         if found:
             paths += itertools.chain.from_iterable(nested)
@@ -41,7 +41,7 @@ def name_pattern(path: str) -> str:
     return _NUMBERING.sub("0", os.path.basename(path))
 
 
-def _holds_dicom(paths: Sequence[str]) -> bool:
+def holds_dicom(paths: Sequence[str]) -> bool:
     if paths and is_url(paths[0]):
         return any(overlapped(lambda url: looks_like_dicom(File.at(url).read(0, 1024)), set(_examples(paths))))
     return any(_is_dicom(path) for path in _examples(paths))

@@ -66,12 +66,12 @@ def read_image(file: File) -> Image:
         try:
             return _image(stream, file.size, elements)
         except Unreadable as problem:
-            return Image("image", _digest(elements.values.get(tags.SERIES_UID)), problem=str(problem))
+            return Image("image", _series(elements.values), problem=str(problem))
 
 
 def _image(stream: BinaryIO, size: int, elements: Elements) -> Image:
     values, order, pixels = elements.values, elements.order, elements.pixels
-    series = _digest(values.get(tags.SERIES_UID))
+    series = _series(values)
     if pixels is None or not pixels.length:
         if not _is_image_class(text(values, tags.SOP_CLASS) or text(values, tags.MEDIA_CLASS)):
             return Image("pixel-less")
@@ -97,6 +97,11 @@ def _image(stream: BinaryIO, size: int, elements: Elements) -> Image:
     kind = "localizer" if b"LOCALIZER" in image_type else "image"
     identity, modality = _digest(values.get(tags.SOP_INSTANCE)), text(values, tags.MODALITY)[:16]
     return Image(kind, series, identity, modality, rank, encoding, tuple(frames))
+
+
+def _series(values: Values) -> str:
+    """Where an anonymiser has removed the UID, the number still keeps two series apart."""
+    return _digest(values.get(tags.SERIES_UID) or values.get(tags.SERIES_NUMBER))
 
 
 def _is_image_class(uid: str) -> bool:

@@ -5,11 +5,13 @@ from typing import Any
 
 import numpy as np
 
+from voxfeed.errors import ReadError
 from voxfeed.formats.channels import Colours
 from voxfeed.formats.tiff import ome
 from voxfeed.formats.tiff.series import Image, Level
 
 _WHITE_IS_ZERO, _BLACK_IS_ZERO, _RGB, _PALETTE, _CMYK, _YCBCR = 0, 1, 2, 3, 5, 6
+_LAB = (8, 9, 10)
 _JPEG = (6, 7)
 
 
@@ -45,10 +47,12 @@ def _imagej_spacing(image: Image) -> tuple[dict[str, float], str | None]:
     return steps, described.get("unit")
 
 
-def colours(page: Any) -> Colours | None:
+def colours(name: str, page: Any) -> Colours | None:
     photometric, bits = page.photometric, page.bitspersample
     if photometric == _RGB or (photometric == _YCBCR and page.compression in _JPEG):
         return Colours("rgb")
+    if photometric in (_YCBCR, *_LAB) and page.samplesperpixel >= 3:
+        raise ReadError(f"{name}: channels= cannot convert {photometric.name} colours. Leave it out, or save as RGB.")
     if photometric == _CMYK and page.samplesperpixel >= 4 and page.dtype in (np.uint8, np.uint16):
         return Colours("cmyk")
     if photometric == _PALETTE and page.colormap is not None:

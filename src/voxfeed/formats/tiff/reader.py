@@ -48,7 +48,8 @@ class TiffReader(Reader):
                 header = saved_geometry.restore(source.name, header, page.tags.valueof(saved_geometry.TIFF_TAG))
             reader = _reader_of(choice, level, axes, header)
             is_picture = options.channels and axes.shape[0] == page.samplesperpixel and not options.axes
-            return with_channels(reader, options.channels, describe.colours(page) if is_picture else None)
+            colours = describe.colours(source.name, page) if is_picture else None
+            return with_channels(reader, options.channels, colours)
 
     def __init__(self, choice: Choice, level: Level, axes: Axes, header: Header, files: list[File]) -> None:
         self.name, self.files = choice.file.path, tuple(dict.fromkeys(files))

@@ -4,7 +4,9 @@ tifffile reads past damage: it logs it, drops pages or fills them with zeros. He
 """
 
 import contextlib
+import contextvars
 import json
+import logging
 import math
 import os
 import struct
@@ -23,6 +25,9 @@ SIGNATURES = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 _SIDE_PICTURES = ("thumbnail", "label", "macro", "overview")
 # Sample size and format, the description, and where strips, tiles, JPEG tables and the palette are.
 _VITAL_TAGS = {258, 270, 273, 279, 320, 324, 325, 339, 347}
+_parsing = contextvars.ContextVar("parsing", default=False)
+# While it parses for voxfeed, tifffile's log would only repeat our errors, or quote tags that are not used.
+logging.getLogger("tifffile").addFilter(lambda record: not _parsing.get())
 
 
 class Choice(NamedTuple):
@@ -56,6 +61,7 @@ class Image(NamedTuple):
 @contextlib.contextmanager
 def chosen_image(choice: Choice) -> Iterator[Image]:
     with naming_errors(choice.file.path), contextlib.ExitStack() as stack:
+        stack.callback(_parsing.reset, _parsing.set(True))
         follows_set = not choice.alone and not choice.file.is_remote  # tifffile looks for the others on disk
         tiff = _parse(stack, choice.file, _multifile=follows_set)
         if follows_set and (described_in := ome.metadata_file(tiff)):
