@@ -1,17 +1,16 @@
 """Runs voxfeed and its peers on generated data, and prints a table for each workload."""
 
 import argparse
-import compileall
 import json
 import sys
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-import voxfeed
 from benchmarks.report import describe_machine, report
 from benchmarks.results import Failure, median_of
-from benchmarks.runner import run_workload
+from benchmarks.runner import compile_voxfeed, run_workload
+from benchmarks.workload import LIMIT
 from benchmarks.workloads import WORKLOADS
 
 
@@ -21,6 +20,7 @@ def main() -> int:
     parser.add_argument("--only", action="append", metavar="SIDE", help="sides whose names start so; repeatable")
     parser.add_argument("--seconds", type=float, default=4, help="the least time to measure after the first epoch")
     parser.add_argument("--repeat", type=int, default=1, metavar="N", help="give medians of N interleaved rounds")
+    parser.add_argument("--cold", action="store_true", help="time first epochs, with the files not in the page cache")
     parser.add_argument("--json", type=Path, metavar="FILE", help="write every run's figures here")
     parser.add_argument("--markdown", action="store_true", help="print the tables as Markdown")
     options = parser.parse_args()
@@ -31,31 +31,33 @@ def main() -> int:
     if not any(Path("/proc/self/task").glob("*/children")):
         parser.error("the memory meter needs Linux's /proc, with its lists of child processes")
     chosen = {
-        name: [side for side in WORKLOADS[name].named_sides if side.startswith(tuple(options.only or [""]))]
+        name: [
+            side
+            for side in WORKLOADS[name].named_sides
+            if side.startswith(tuple(options.only or [""])) and not (options.cold and side == LIMIT)
+        ]
         for name in options.workloads or WORKLOADS
     }
     if not any(chosen.values()):
         sides = sorted({side for name in chosen for side in WORKLOADS[name].named_sides})
         parser.error(f"--only matches no side; choose from {', '.join(sides)}")
 
-    # pip compiles the peers as it installs them, but not an editable install.
-    compileall.compile_dir(Path(voxfeed.__file__).parent, quiet=2)
-    record: dict[str, Any] = {"machine": describe_machine(), "workloads": {}}
+    compile_voxfeed()
+    section = "cold" if options.cold else "workloads"
+    record: dict[str, Any] = {"machine": describe_machine(), section: {}}
     print(record["machine"], end="\n\n", flush=True)
     failed = False
     for name, sides in chosen.items():
         if not sides:
             continue
-        runs = run_workload(WORKLOADS[name], sides, options.seconds, options.repeat)
+        runs = run_workload(WORKLOADS[name], sides, options.seconds, options.repeat, options.cold)
         results = {side: median_of(runs[side]) for side in sides}
         failed |= any(isinstance(result, Failure) for result in results.values())
-        print(report(WORKLOADS[name], results, options.markdown), flush=True)
-        record["workloads"][name] = {
+        outcomes = [target.outcome(results) for target in WORKLOADS[name].all_targets(options.cold)]
+        print(report(WORKLOADS[name], results, outcomes, options.markdown, options.cold), flush=True)
+        record[section][name] = {
             "sides": {side: [asdict(run) for run in runs[side]] for side in sides},
-            "targets": [
-                {"name": target.name, "goal": target.goal, "value": target.value(results)}
-                for target in WORKLOADS[name].all_targets
-            ],
+            "targets": [asdict(outcome) for outcome in outcomes],
         }
         if options.json:
             options.json.write_text(json.dumps(record, indent=2))

@@ -3,8 +3,9 @@
 import os
 import shutil
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from io import FileIO
 from pathlib import Path
 
 import numpy as np
@@ -31,16 +32,25 @@ class Data:
             partial.rename(folder)
         return folder
 
+    def drop_page_cache(self) -> None:
+        """Of these files only."""
+        for file in self._open_files():
+            os.fsync(file.fileno())  # dirty pages would stay
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
     def fill_page_cache(self) -> None:
         """So that no side pays for the disk. Files are read afresh, since what is left by others varies in speed."""
+        self.drop_page_cache()
         buffer = bytearray(1 << 22)
+        for file in self._open_files():
+            while file.readinto(buffer):
+                pass
+
+    def _open_files(self) -> Iterator[FileIO]:
         for path in self.folder().rglob("*"):
             if path.is_file():
-                with path.open("rb", buffering=0) as file:
-                    os.fsync(file.fileno())
-                    os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
-                    while file.readinto(buffer):
-                        pass
+                with FileIO(path) as file:
+                    yield file
 
 
 def smooth(rng: np.random.Generator, shape: tuple[int, ...], feature: int) -> np.ndarray:

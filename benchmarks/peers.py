@@ -13,11 +13,13 @@ from benchmarks.workload import Batch
 CORES = len(os.sched_getaffinity(0))
 
 
-def torch_loader(dataset: Any, batch_size: int | None, collate_fn: Callable[..., Any] | None = None) -> DataLoader:
+def torch_loader(
+    dataset: Any, batch_size: int | None, collate_fn: Callable[..., Any] | None = None, num_workers: int = CORES
+) -> DataLoader:
     """A lasting worker for each core. torch itself limits each to one thread."""
     torch.set_num_threads(1)
     return DataLoader(
-        dataset, batch_size, shuffle=True, num_workers=CORES, persistent_workers=True, collate_fn=collate_fn
+        dataset, batch_size, shuffle=True, num_workers=num_workers, persistent_workers=True, collate_fn=collate_fn
     )
 
 

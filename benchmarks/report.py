@@ -2,14 +2,15 @@
 
 import os
 import platform
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from importlib import metadata
 from pathlib import Path
 
 import psutil
 
 from benchmarks.results import MIB, Failure, Result
-from benchmarks.workload import Workload, is_ours
+from benchmarks.targets import Outcome
+from benchmarks.workload import LIMIT, Workload, is_ours
 
 Results = Mapping[str, Result | Failure]
 LIBRARIES = ("voxfeed", "torch", "numpy", "numba", "spdl", "monai", "torchio", "batchgeneratorsv2", "simpleitk")
@@ -24,51 +25,62 @@ def describe_machine() -> str:
     return f"{cores} cores of {cpu}, {memory:.0f} GiB; Python {platform.python_version()}, {versions}"
 
 
-def report(workload: Workload, results: Results, markdown: bool) -> str:
+def report(workload: Workload, results: Results, outcomes: Sequence[Outcome], markdown: bool, cold: bool) -> str:
     budget = f" Budget: {workload.budget / MIB:.0f} MiB." if workload.budget else ""
-    parts = [f"### {workload.name}" if markdown else f"== {workload.name} ==", workload.summary + budget]
-    tables = (_side_rows(workload, results), _target_rows(workload, results))
-    parts += [_table(rows, markdown) for rows in tables if len(rows) > 1]
+    title = workload.name + (", cold page cache" if cold else "")
+    parts = [f"### {title}" if markdown else f"== {title} ==", workload.summary + budget]
+    tables = (_side_rows(workload, results, cold), outcome_rows(outcomes))
+    parts += [table(rows, markdown) for rows in tables if len(rows) > 1]
     parts += [f"{side} failed: {result.reason}" for side, result in results.items() if isinstance(result, Failure)]
     return "\n\n".join(parts) + "\n"
 
 
-def _side_rows(workload: Workload, results: Results) -> list[list[str]]:
+def show_rate(rate: float) -> str:
+    return f"{rate:,.{0 if rate >= 100 else 2}f}"
+
+
+def _side_rows(workload: Workload, results: Results, cold: bool) -> list[list[str]]:
     columns: dict[str, Callable[[Result], str]] = {
-        f"{workload.unit}/s": lambda result: f"{result.rate:,.{0 if result.rate >= 100 else 2}f}",
         "First epoch": lambda result: f"{result.first_epoch:.2f} s",
         "First batch": lambda result: f"{result.first_batch:.2f} s",
         "Peak": lambda result: f"{result.peak / MIB:,.0f} MiB",
         "Peak RSS": lambda result: f"{result.peak_rss / MIB:,.0f} MiB",
     }
-    if workload.step_seconds:
-        columns["Trainer waits"] = lambda result: f"{result.waiting_share:.1%}"
-    if workload.distinct:
-        columns[f"Distinct {workload.distinct}s a batch"] = lambda result: f"{result.distinct:.2f}"
+    ratios: dict[str, Callable[[Result, Result], float]] = {
+        "Its first epoch over voxfeed's": lambda ours, theirs: theirs.first_epoch / ours.first_epoch,
+        "Its first batch over voxfeed's": lambda ours, theirs: theirs.first_batch / ours.first_batch,
+    }
+    if not cold:
+        columns = {f"{workload.unit}/s": lambda result: show_rate(result.rate), **columns}
+        ratios = {"voxfeed's rate over it": lambda ours, theirs: ours.rate / theirs.rate}
+        if workload.step_seconds:
+            columns["Trainer waits"] = lambda result: f"{result.waiting_share:.1%}"
+        if workload.distinct:
+            columns[f"Distinct {workload.distinct}s a batch"] = lambda result: f"{result.distinct:.2f}"
     ours = results.get("voxfeed")
-    rows = [["Side", *columns, "voxfeed's rate over it"]]
+    if not isinstance(ours, Result) or all(map(is_ours, results)):
+        ratios = {}
+    rows = [["Side", *columns, *ratios]]
     for side, result in results.items():
         if isinstance(result, Failure):
-            rows.append([side, "failed", *[""] * len(columns)])
+            cells = ["failed"]
+        elif side == LIMIT:  # its start and its memory are those of setting up, and mean nothing
+            shares = [f"{ratio(ours, result):.0%}" for ratio in ratios.values()]
+            cells = [show_rate(result.rate), *[""] * (len(columns) - 1), *shares]
         else:
-            ratio = f"{ours.rate / result.rate:.2f}x" if isinstance(ours, Result) and not is_ours(side) else ""
-            rows.append([side, *(show(result) for show in columns.values()), ratio])
-    return rows if any(row[-1] for row in rows[1:]) else [row[:-1] for row in rows]
-
-
-def _target_rows(workload: Workload, results: Results) -> list[list[str]]:
-    rows = [["Target", "Goal", "Measured", "Met"]]
-    for target in workload.all_targets:
-        value = target.value(results)
-        if value is None:
-            rows.append([target.name, target.goal, "not measured", ""])
-        else:
-            met = "yes" if target.is_met_by(value) else "NO"
-            rows.append([target.name, target.goal, target.template.format(value), met])
+            cells = [show(result) for show in columns.values()]
+            cells += [f"{ratio(ours, result):.2f}x" for ratio in ratios.values() if not is_ours(side)]
+        rows.append([side, *cells, *[""] * (len(columns) + len(ratios) - len(cells))])
     return rows
 
 
-def _table(rows: list[list[str]], markdown: bool) -> str:
+def outcome_rows(outcomes: Sequence[Outcome]) -> list[list[str]]:
+    verdicts = {True: "yes", False: "NO", None: ""}
+    rows = [[outcome.name, outcome.goal, outcome.shown, verdicts[outcome.met]] for outcome in outcomes]
+    return [["Target", "Goal", "Measured", "Met"], *rows]
+
+
+def table(rows: list[list[str]], markdown: bool) -> str:
     if markdown:
         rule = ["---", *["---:"] * (len(rows[0]) - 1)]
         return "\n".join(f"| {' | '.join(row)} |" for row in (rows[0], rule, *rows[1:]))

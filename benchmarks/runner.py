@@ -1,5 +1,6 @@
 """Runs sides, each in a fresh process under the memory meter."""
 
+import compileall
 import json
 import os
 import signal
@@ -12,6 +13,7 @@ from functools import cache
 from pathlib import Path
 from statistics import median
 
+import voxfeed
 from benchmarks.meter import Usage, watch
 from benchmarks.results import Failure, Result
 from benchmarks.workload import Workload, is_ours
@@ -19,11 +21,18 @@ from benchmarks.workload import Workload, is_ours
 TIMEOUT = 600
 
 
+def compile_voxfeed() -> None:
+    """pip compiles the peers as it installs them, but not an editable install."""
+    compileall.compile_dir(Path(voxfeed.__file__).parent, quiet=2)
+
+
 def run_workload(
-    workload: Workload, sides: Sequence[str], seconds: float, repeat: int
+    workload: Workload, sides: Sequence[str], seconds: float, repeat: int, cold: bool
 ) -> dict[str, list[Result | Failure]]:
     """Rounds are interleaved, so that a machine's drift falls on every side alike."""
-    workload.data.fill_page_cache()
+    if not cold:
+        workload.data.fill_page_cache()
+    timing = ["--cold", "--one-epoch"] if cold else ["--seconds", str(seconds)]
     runs: dict[str, list[Result | Failure]] = {side: [] for side in sides}
     # Beside the data rather than in /tmp, which may be memory.
     with tempfile.TemporaryDirectory(dir=workload.data.folder().parent, prefix="run-") as scratch:
@@ -37,7 +46,7 @@ def run_workload(
                 if not any(isinstance(run, Failure) for run in runs[side]):
                     print(f"{workload.name}: {side}", file=sys.stderr)
                     home = Path(scratch, side if side in workload.warm_cache else f"{side}-{number}")
-                    runs[side].append(_run_side([workload.name, side, "--seconds", str(seconds)], home))
+                    runs[side].append(_run_side([workload.name, side, *timing], home))
     return runs
 
 

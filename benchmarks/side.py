@@ -15,6 +15,7 @@ def main() -> None:
     parser.add_argument("side")
     parser.add_argument("--seconds", type=float, default=4, help="the least time to measure after the first epoch")
     parser.add_argument("--one-epoch", action="store_true", help="stop after the first epoch")
+    parser.add_argument("--cold", action="store_true", help="first drop the workload's files from the page cache")
     parser.add_argument("--json", type=Path, metavar="FILE", help="write the figures here as well")
     options = parser.parse_args()
     workload = WORKLOADS[options.workload]
@@ -22,6 +23,8 @@ def main() -> None:
         parser.error(f"the sides of {workload.name} are {', '.join(workload.named_sides)}")
 
     side, folder = workload.named_sides[options.side], workload.data.folder()
+    if options.cold:
+        workload.data.drop_page_cache()
     result = time_epochs(workload, lambda: side(folder), None if options.one_epoch else options.seconds)
     print(f"first batch {result.first_batch:.2f} s, first epoch {result.first_epoch:.2f} s")
     if result.epochs:

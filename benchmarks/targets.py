@@ -2,9 +2,20 @@
 
 import math
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from benchmarks.results import MIB, Failure, Result
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """A line of a table of targets. `met` is None where there is no goal or no value."""
+
+    name: str
+    goal: str
+    value: float | None
+    shown: str
+    met: bool | None
 
 
 @dataclass(frozen=True)
@@ -18,13 +29,13 @@ class Target:
     at_least: float = -math.inf
     at_most: float = math.inf
 
-    def value(self, results: Mapping[str, Result | Failure]) -> float | None:
-        """None unless every side ran: the best of the peers that happened to run would flatter."""
+    def outcome(self, results: Mapping[str, Result | Failure]) -> Outcome:
+        """Not measured unless every side ran: the best of the peers that happened to run would flatter."""
         needed = [results.get(side) for side in self.sides]
-        return self.measure(*needed) if all(isinstance(result, Result) for result in needed) else None
-
-    def is_met_by(self, value: float) -> bool:
-        return self.at_least <= value <= self.at_most
+        if not all(isinstance(result, Result) for result in needed):
+            return Outcome(self.name, self.goal, None, "not measured", None)
+        value = self.measure(*needed)
+        return Outcome(self.name, self.goal, value, self.template.format(value), self.at_least <= value <= self.at_most)
 
     @property
     def goal(self) -> str:
@@ -38,6 +49,11 @@ def faster(times: float, *peers: str, side: str = "voxfeed") -> Target:
         return ours.rate / max(peer.rate for peer in theirs)
 
     return Target(f"{side}: rate over {_best(peers)}", (side, *peers), ratio, at_least=times)
+
+
+def aim(target: Target) -> Target:
+    """A target beyond the floor that the same figure already has."""
+    return replace(target, name=f"{target.name} (aim)")
 
 
 def first_epoch_within(times: float, *peers: str, side: str = "voxfeed") -> Target:

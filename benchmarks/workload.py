@@ -17,6 +17,9 @@ Side = Callable[[Path], Iterable[Batch]]
 # Room beside the budget for libraries and the batch in hand.
 ALLOWANCE = 256 * MIB
 
+# The side that does only the bare copy, decode or kernel. It is no peer.
+LIMIT = "limit"
+
 
 @dataclass(frozen=True)
 class Workload:
@@ -42,12 +45,13 @@ class Workload:
     def named_sides(self) -> dict[str, Side]:
         return {side.__name__.replace("_", "-"): side for side in self.sides}
 
-    @property
-    def all_targets(self) -> list[Target]:
+    def all_targets(self, cold: bool = False) -> list[Target]:
+        """The workload's own are set for a warm page cache. The budget holds either way."""
+        targets = [] if cold else list(self.targets)
         if self.budget is None:
-            return list(self.targets)
+            return targets
         limit, reason = self.budget + ALLOWANCE, f"budget + {ALLOWANCE // MIB} MiB"
-        return [*self.targets, *(peak_within(limit, reason, name) for name in self.named_sides if is_ours(name))]
+        return targets + [peak_within(limit, reason, name) for name in self.named_sides if is_ours(name)]
 
 
 def is_ours(side_name: str) -> bool:

@@ -1,21 +1,24 @@
+import json
+import os
 import subprocess
 import sys
 import textwrap
-from dataclasses import replace
+from dataclasses import asdict, replace
 
 import numpy as np
 import psutil
 import pytest
 
-from benchmarks import timing
+from benchmarks import data, probes, publish, timing
 from benchmarks.data import Data
+from benchmarks.limit import BareLoop
 from benchmarks.meter import Usage, tree_of, usage_of
 from benchmarks.report import report
 from benchmarks.results import MIB, Failure, Result, median_of
 from benchmarks.runner import memory_figures, run_metered
-from benchmarks.targets import faster
-from benchmarks.workload import Epochs, Workload
-from benchmarks.workloads import WORKLOADS, frames
+from benchmarks.targets import aim, faster
+from benchmarks.workload import LIMIT, Epochs, Workload
+from benchmarks.workloads import WORKLOADS, dicom, frames, knees, scroll, volumes
 
 linux = pytest.mark.skipif(sys.platform != "linux", reason="the meter reads /proc")
 
@@ -99,7 +102,8 @@ class Clock:
 @pytest.fixture
 def clock(monkeypatch):
     clock = Clock()
-    monkeypatch.setattr(timing, "time", type("Time", (), {"perf_counter": lambda: clock.now, "sleep": clock.sleep}))
+    for module in timing, probes:
+        monkeypatch.setattr(module, "time", type("Time", (), {"perf_counter": lambda: clock.now, "sleep": clock.sleep}))
     return clock
 
 
@@ -153,25 +157,44 @@ def test_median_is_taken_for_each_figure_and_a_failure_wins():
     assert median_of([result(1), Failure("no"), result(2)]) == Failure("no")
 
 
+def markdown_of(workload, results, cold=False):
+    return report(workload, results, [target.outcome(results) for target in workload.all_targets(cold)], True, cold)
+
+
 def test_report_holds_voxfeed_to_the_best_peer_and_the_budget():
     def voxfeed(folder): ...
 
     workload = replace(TOY, sides=[voxfeed], targets=[faster(2, "slow", "fast")], budget=128 * MIB)
     results = {"voxfeed": result(30, peak=384), "slow": result(5), "fast": result(20)}
-    text = report(workload, results, markdown=True)
+    text = markdown_of(workload, results)
     assert "| voxfeed: rate over the best peer | at least 2.00x | 1.50x | NO |" in text
     assert "| at most 384 MiB | 384 MiB | yes |" in text
 
-    text = report(workload, results | {"voxfeed": result(30, peak=385), "fast": Failure("gone")}, markdown=True)
+    text = markdown_of(workload, results | {"voxfeed": result(30, peak=385), "fast": Failure("gone")})
     assert "| at least 2.00x | not measured |" in text
     assert "| 385 MiB | NO |" in text
     assert "fast failed: gone" in text
 
 
+def test_report_gives_the_share_of_the_limit_and_keeps_aims_apart():
+    workload = replace(TOY, targets=[faster(2, "peer"), aim(faster(4, "peer"))])
+    text = markdown_of(workload, {"voxfeed": result(30), "peer": result(10), "limit": result(120)})
+    assert "| limit | 120 |  |  |  |  | 25% |" in text
+    assert "| voxfeed: rate over peer | at least 2.00x | 3.00x | yes |" in text
+    assert "| voxfeed: rate over peer (aim) | at least 4.00x | 3.00x | NO |" in text
+
+
+def test_a_cold_report_compares_starts_and_not_rates():
+    results = {"voxfeed": result(0), "peer": replace(result(0), first_batch=5, first_epoch=6)}
+    text = markdown_of(replace(TOY, targets=[faster(2, "peer")]), results, cold=True)
+    assert "| peer | 6.00 s | 5.00 s | 0 MiB | 0 MiB | 3.00x | 5.00x |" in text
+    assert "rate" not in text
+
+
 @pytest.mark.parametrize("workload", WORKLOADS.values(), ids=WORKLOADS)
 def test_targets_name_real_sides(workload):
-    named = {side for target in workload.all_targets for side in target.sides} | set(workload.warm_cache)
-    assert named and named <= set(workload.named_sides)
+    named = {side for target in workload.all_targets() for side in target.sides} | set(workload.warm_cache)
+    assert named and named <= set(workload.named_sides) - {LIMIT}
 
 
 @pytest.mark.parametrize("bounds", [frames.bounds_by_masking, frames.bounds_by_sorting])
@@ -180,3 +203,120 @@ def test_peers_clip_to_astropys_bounds(bounds):
 
     values = np.round(30 * np.random.default_rng(0).standard_t(2, 10_000)).astype(np.float32)
     assert bounds(values) == pytest.approx(sigma_clip(values, return_bounds=True)[1:], rel=1e-4)
+
+
+def bytes_from_disk(path):
+    before = psutil.Process().io_counters().read_bytes
+    path.read_bytes()
+    return psutil.Process().io_counters().read_bytes - before
+
+
+@linux
+def test_only_the_workloads_own_files_leave_the_page_cache(tmp_path, monkeypatch):
+    monkeypatch.setattr(data, "ROOT", tmp_path)
+    other = tmp_path / "other"
+    with other.open("wb", buffering=0) as file:
+        file.write(bytes(MIB))
+        os.fsync(file.fileno())
+        os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+    if not bytes_from_disk(other):
+        pytest.skip("this file system counts no reads from a disk")
+    toy = Data("toy", lambda folder, rng: (folder / "own").write_bytes(rng.bytes(MIB)))
+    toy.drop_page_cache()
+    assert bytes_from_disk(toy.folder() / "own") >= MIB > bytes_from_disk(other)
+    toy.fill_page_cache()
+    assert bytes_from_disk(toy.folder() / "own") < MIB
+
+
+def test_a_limit_counts_no_sample_that_it_has_not_made():
+    made = []
+    loop = BareLoop(lambda index, image: made.append(index), 12, image=np.zeros((3, 2)))
+    for epoch in 1, 2:
+        assert sum(len(batch["image"]) for batch in loop) == 12
+        assert len(made) >= 12 * epoch
+    loop.close()
+    counts = np.bincount(made)
+    assert len(counts) == 12 and np.ptp(counts) <= 1
+
+
+def test_a_limit_that_fails_says_so():
+    loop = BareLoop(lambda index, image: {}["ink"], 12, image=np.zeros((3, 2)))
+    with pytest.raises(KeyError, match="ink"):
+        list(loop)
+    loop.close()
+
+
+def test_scrolls_limit_copies_the_whole_window():
+    stack = np.random.default_rng(0).integers(65536, size=(5, 20, 30), dtype=np.uint16)
+    mask = stack[0].astype(np.uint8)
+    image, ink = np.zeros((3, 8, 9), np.float32), np.zeros((8, 9), np.uint8)
+    scroll.window_copier(list(stack), mask)(2, 5, 7, image, ink)
+    np.testing.assert_allclose(image, stack[2:5, 5:13, 7:16] / 65535, rtol=1e-6)
+    np.testing.assert_array_equal(ink, mask[5:13, 7:16])
+
+
+def test_volumes_limit_resamples_as_scipy_does():
+    from scipy.ndimage import affine_transform
+
+    rng = np.random.default_rng(0)
+    image, matrix = rng.integers(-999, 999, (9, 12, 14), np.int16), np.eye(4)
+    matrix[:3] += rng.uniform(-0.2, 0.5, (3, 4))
+    patch, labels = np.zeros((8, 9, 10), np.float32), np.zeros((8, 9, 10), np.uint8)
+    volumes.bare_sampler(image, image.astype(np.uint8))(matrix, patch, labels)
+    options = {"matrix": matrix, "output_shape": patch.shape, "mode": "nearest"}
+    np.testing.assert_allclose(patch, affine_transform(image.astype(float), order=1, **options), atol=0.01)
+    np.testing.assert_array_equal(labels, affine_transform(image.astype(np.uint8), order=0, **options))
+
+
+@linux
+def test_knees_limit_resizes_every_slice_as_torch_does(tmp_path):
+    import torch
+
+    stack = np.random.default_rng(0).integers(4096, size=(knees.SLICES_AT_ONCE + 1, *dicom.PLANE), dtype=np.uint16)
+    paths = [tmp_path / str(number) for number in range(len(stack))]
+    for number, path in enumerate(paths):
+        path.write_bytes(b"header" * number + stack[number].tobytes())
+    out = np.zeros((len(stack) + 5, *knees.SIZE), np.float32)
+    knees.bare_resizer(paths)(out)
+    expected = torch.nn.functional.interpolate(torch.tensor(stack[None].astype(float)), knees.SIZE, mode="bilinear")
+    np.testing.assert_allclose(out[: len(stack)], expected[0], atol=0.01)
+
+
+def test_a_steps_slowdown_includes_the_wait_for_its_batch(clock):
+    hindrance = []
+
+    def batches():
+        while True:
+            clock.sleep(0.25)
+            hindrance.append(0.75)
+            yield {}
+
+    figures = probes.slowdown(lambda: clock.sleep(1 + (hindrance.pop() if hindrance else 0)), batches())
+    assert figures == {"slower": 1, "waiting": 0.125}
+
+
+def record(machine, section, **rates):
+    def entry(rate):
+        sides = {"voxfeed": [result(rate - 1), result(rate), result(rate + 9)], "peer": [result(100)]}
+        target = faster(2, "peer").outcome({side: median_of(runs) for side, runs in sides.items()})
+        runs = {side: [asdict(run) for run in runs] for side, runs in (sides | {"lost": [Failure("gone")]}).items()}
+        return {"sides": runs, "targets": [asdict(target)]}
+
+    return json.loads(json.dumps({"machine": machine, section: {name: entry(rate) for name, rate in rates.items()}}))
+
+
+def test_published_figures_are_the_latest_of_each_workload():
+    records = [record("A", "workloads", scroll=700, knees=300), record("B", "workloads", scroll=150)]
+    text = publish.figures(publish.merge([*records, record("A", "cold", knees=400)]))
+    assert "Measured on B (scroll).\n\nMeasured on A (knees; knees, cold)." in text
+    assert "| scroll: rate over peer | at least 2.00x | 1.50x | NO |" in text
+    assert "| knees: rate over peer | at least 2.00x | 3.00x | yes |" in text
+    assert "| voxfeed | 150 |" in text and "700" not in text
+    assert "### knees, cold page cache" in text and "lost failed: gone" in text
+
+
+def test_publishing_rewrites_only_what_lies_between_the_markers():
+    page = f"Above\n{publish.START}\nold\n{publish.END}\nBelow\n"
+    assert publish.between_markers(page, "new") == page.replace("old", "\nnew\n")
+    with pytest.raises(ValueError, match="needs the lines"):
+        publish.between_markers(f"{publish.END}\n{publish.START}", "new")

@@ -5,14 +5,16 @@ import itertools
 import os
 from collections.abc import Callable, Iterable
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
 
 from benchmarks.data import Data, noisy, smooth
+from benchmarks.limit import BareLoop
 from benchmarks.peers import torch_loader
 from benchmarks.results import MIB
-from benchmarks.targets import faster
+from benchmarks.targets import aim, faster
 from benchmarks.workload import Batch, Workload
 
 GROUPS = list(itertools.product(["2024-03-01", "2024-03-02"], ["north", "south"]))
@@ -20,6 +22,7 @@ FRAMES, SIDE = 48, 1024
 BATCH, BUDGET = 4, 128 * MIB
 SIGMA, MAX_ITERS = 3, 5
 CORNERS = ("x1", "y1", "x2", "y2")
+PEERS = ("polars-numpy", "polars-numpy-sorted")
 
 
 def write(folder: Path, rng: np.random.Generator) -> None:
@@ -39,7 +42,7 @@ def write(folder: Path, rng: np.random.Generator) -> None:
             (folder / "labels" / day / sensor / f"{frame}_match.csv").write_text("\n".join(rows) + "\n")
 
 
-def voxfeed(folder: Path) -> Iterable[Batch]:
+def voxfeed(folder: Path, **options: Any) -> Iterable[Batch]:
     import voxfeed as vf
 
     patterns = {"image": "data/{day}/{sensor}/{frame}.parquet", "boxes": "labels/{day}/{sensor}/{frame}_match.csv"}
@@ -48,7 +51,7 @@ def voxfeed(folder: Path) -> Iterable[Batch]:
         .consecutive(2, by=["day", "sensor"], order="frame")
         .map(vf.Difference(), vf.SigmaClip())
     )
-    return vf.DataLoader(changes, batch_size=BATCH, shuffle=True, memory=BUDGET)
+    return vf.DataLoader(changes, batch_size=BATCH, shuffle=True, memory=BUDGET, **options)
 
 
 def bounds_by_masking(values: np.ndarray) -> tuple[float, float]:
@@ -114,13 +117,29 @@ def polars_numpy_sorted(folder: Path) -> Iterable[Batch]:
     return _polars_loader(Changes(folder, bounds_by_sorting))
 
 
+def limit(folder: Path) -> Iterable[Batch]:
+    """Each frame is decoded once an epoch and thrown away, so the batches stay blank."""
+    import pyarrow.parquet
+
+    def decode(index: int, image: np.ndarray) -> None:
+        group, first = divmod(index, FRAMES - 1)
+        for frame in (first + 1,) if first else (0, 1):
+            data = Path(folder, "data", *GROUPS[group], f"{frame}.parquet").read_bytes()
+            table = pyarrow.parquet.ParquetReader()  # under ParquetFile, which adds Python work for each column
+            table.open(pyarrow.BufferReader(data), pre_buffer=False)
+            for left in range(0, SIDE, 128):  # quicker than all columns at once
+                table.read_all(range(left, left + 128), use_threads=False)
+
+    return BareLoop(decode, len(GROUPS) * (FRAMES - 1), image=np.zeros((BATCH, 1, SIDE, SIDE), np.float32))
+
+
 WORKLOAD = Workload(
     name="frames",
     summary="192 Parquet frames of 1024x1024 uint16 with CSV boxes; sigma-clipped difference of neighbours; batch 4.",
     data=Data("frames", write),
     unit="pairs",
     batch={"image": ("float32", (BATCH, 1, SIDE, SIDE))},
-    sides=[voxfeed, polars_numpy, polars_numpy_sorted],
-    targets=[faster(2, "polars-numpy", "polars-numpy-sorted")],
+    sides=[voxfeed, polars_numpy, polars_numpy_sorted, limit],
+    targets=[faster(2, *PEERS), aim(faster(4, *PEERS))],
     budget=BUDGET,
 )

@@ -1,24 +1,27 @@
 """DICOM series of unequal length with grades from a table, rescaled, resized and padded into batches."""
 
 import csv
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
 
+from benchmarks.limit import BareLoop
 from benchmarks.peers import torch_loader
 from benchmarks.results import MIB
-from benchmarks.targets import faster, first_epoch_within
+from benchmarks.targets import aim, faster, first_epoch_within
 from benchmarks.workload import Batch, Workload
 from benchmarks.workloads import dicom
 
 SIZE = (256, 256)
 BATCH, BUDGET = 2, 256 * MIB
 PEERS = ("pydicom-opencv", "pydicom-raw-opencv", "monai")
+SLICES_AT_ONCE = 4  # for the limit: few enough to stay in the CPU's cache
 
 
-def voxfeed(folder: Path) -> Iterable[Batch]:
+def voxfeed(folder: Path, **options: Any) -> Iterable[Batch]:
     import voxfeed as vf
 
     knees = (
@@ -26,7 +29,7 @@ def voxfeed(folder: Path) -> Iterable[Batch]:
         .join(folder / "KL_grade.csv", on="id")
         .map(vf.Rescale(per_slice=True), vf.Resize((None, *SIZE)))
     )
-    return vf.DataLoader(knees, batch_size=BATCH, shuffle=True, ragged="pad", memory=BUDGET)
+    return vf.DataLoader(knees, batch_size=BATCH, shuffle=True, ragged="pad", memory=BUDGET, **options)
 
 
 def records(folder: Path) -> list[dict]:
@@ -90,13 +93,51 @@ def monai(folder: Path) -> Iterable[Batch]:
     return torch_loader(Dataset(records(folder), transforms.Compose(steps)), BATCH, pad_collate)
 
 
+def bare_resizer(paths: list[Path]) -> Callable[[np.ndarray], None]:
+    """`resize(out)`: voxfeed's kernels read the pixels that end each file, a few slices at a time, and resize them."""
+    from voxfeed.kernels.pread import read_rows
+    from voxfeed.kernels.resample import separable
+    from voxfeed.volume.taps import linear_taps
+
+    names, stats = [bytes(path) + b"\0" for path in paths], [path.stat() for path in paths]
+    starts = np.cumsum([0, *map(len, names[:-1])])
+    files = np.array([(start, stat.st_size, stat.st_mtime_ns) for start, stat in zip(starts, stats, strict=True)])
+    joined, numbers = np.frombuffer(b"".join(names), np.uint8), np.arange(len(paths))
+    (height, width), terms = dicom.PLANE, np.array([[1, 0, -np.inf, np.inf]])
+    offsets = files[:, 1] - 2 * height * width
+    positions = [(np.arange(new) + 0.5) * old / new - 0.5 for old, new in zip(dicom.PLANE, SIZE, strict=True)]
+    taps = [linear_taps(along).part(slice(None)) for along in (np.arange(SLICES_AT_ONCE), *positions)]
+    tables = [table for axis in taps for table in (axis.indices, axis.weights)]
+
+    def resize(out: np.ndarray) -> None:
+        pixels = np.empty((SLICES_AT_ONCE, height, width), np.uint16)
+        for first in range(0, len(paths), SLICES_AT_ONCE):
+            part = slice(first, min(first + SLICES_AT_ONCE, len(paths)))
+            if not read_rows(joined, files, numbers[part], offsets[part], 2 * width, 0, False, pixels.view(np.uint8)):
+                raise OSError(f"a file in {paths[0].parent} has changed")
+            separable(pixels, terms, *tables, out[part])
+
+    return resize
+
+
+def limit(folder: Path) -> Iterable[Batch]:
+    series = [sorted(path.iterdir()) for path in dicom.series_folders(folder)]
+    resizers = [bare_resizer(paths) for paths in series]
+    return BareLoop(
+        lambda index, image, grade: resizers[index](image[0]),
+        len(series),
+        image=np.zeros((BATCH, 1, max(map(len, series)), *SIZE), np.float32),
+        grade=np.zeros(BATCH, np.int64),
+    )
+
+
 WORKLOAD = Workload(
     name="knees",
     summary="12 DICOM series of 160 or 163 x 384x384; min-max for each slice, resized to 256x256; padded batch of 2.",
     data=dicom.WORKLOAD.data,
     unit="series",
     batch={"image": ("float32", (BATCH, 1, None, *SIZE)), "grade": ("int64", (BATCH,))},
-    sides=[voxfeed, pydicom_opencv, pydicom_raw_opencv, monai],
-    targets=[faster(5, *PEERS), first_epoch_within(1, *PEERS)],
+    sides=[voxfeed, pydicom_opencv, pydicom_raw_opencv, monai, limit],
+    targets=[faster(5, *PEERS), aim(faster(8, *PEERS)), first_epoch_within(1, *PEERS)],
     budget=BUDGET,
 )

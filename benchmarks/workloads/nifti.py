@@ -1,5 +1,8 @@
 """The volumes workload, from .nii.gz files."""
 
+import math
+import threading
+from collections import defaultdict
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 from pathlib import Path
@@ -90,11 +93,29 @@ def torchio_queue(folder: Path) -> Iterable[Batch]:
     return queue_loader(dataset, PATCH[::-1], MIX, rotate)
 
 
+def limit(folder: Path) -> Iterable[Batch]:
+    """The limit of the volumes workload, and inflating once an epoch the files that the budget cannot keep decoded."""
+    from isal import igzip
+
+    records, voxels = volumes.files(folder, ".nii.gz"), math.prod(volumes.SHAPE)
+    kept = BUDGET // (3 * voxels)  # an int16 image and a uint8 label
+    buffers = defaultdict(lambda: bytearray(2 * voxels + MIB))  # with room for the header
+
+    def inflate(index: int) -> None:
+        number, patch = divmod(index, PER_VOLUME)
+        if number >= kept and patch == 0:
+            for path in records[number].values():
+                with igzip.open(path) as file:
+                    file.readinto(buffers[threading.get_ident()])
+
+    return volumes.limit(folder, before=inflate)
+
+
 WORKLOAD = replace(
     volumes.WORKLOAD,
     name="nifti",
     summary="The volumes workload from .nii.gz, with five volumes mixed at a time.",
-    sides=[voxfeed, monai, torchio_queue],
+    sides=[voxfeed, monai, torchio_queue, limit],
     targets=[faster(4, "monai")],
     budget=BUDGET,
 )

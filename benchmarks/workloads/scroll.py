@@ -1,20 +1,24 @@
 """Patches from a stack of raw TIFF slices, half of them centred on a 2D mask."""
 
-from collections.abc import Iterable
+import functools
+from collections.abc import Callable, Iterable
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
 
 from benchmarks.data import Data, noisy, smooth
+from benchmarks.limit import BareLoop
 from benchmarks.peers import SpdlLoader, torch_loader
 from benchmarks.results import MIB
-from benchmarks.targets import faster
+from benchmarks.targets import aim, faster
 from benchmarks.workload import Batch, Workload
 
 SHAPE = (65, 2727, 6330)
 PATCH = (16, 256, 256)
 PATCHES, BATCH, BUDGET = 800, 8, 128 * MIB
+PEERS = ("spdl", "spdl-in-place", "dataloader")
 
 
 def write(folder: Path, rng: np.random.Generator) -> None:
@@ -32,7 +36,7 @@ def slice_files(folder: Path) -> list[Path]:
     return sorted((folder / "surface_volume").glob("*.tif"))
 
 
-def patch_loader(slices: Path | list[Path], mask: Path) -> Iterable[Batch]:
+def patch_loader(slices: Path | list[Path], mask: Path, **options: Any) -> Iterable[Batch]:
     import voxfeed as vf
 
     train = (
@@ -40,11 +44,11 @@ def patch_loader(slices: Path | list[Path], mask: Path) -> Iterable[Batch]:
         .patches(PATCH, per_volume=PATCHES, foreground="ink", foreground_share=0.5)
         .map(vf.Scale(1 / 65535), vf.RandomFlip(axes="yx"))
     )
-    return vf.DataLoader(train, batch_size=BATCH, shuffle=True, memory=BUDGET)
+    return vf.DataLoader(train, batch_size=BATCH, shuffle=True, memory=BUDGET, **options)
 
 
-def voxfeed(folder: Path) -> Iterable[Batch]:
-    return patch_loader(folder / "surface_volume", folder / "inklabels.png")
+def voxfeed(folder: Path, **options: Any) -> Iterable[Batch]:
+    return patch_loader(folder / "surface_volume", folder / "inklabels.png", **options)
 
 
 class MappedPatches:
@@ -70,12 +74,16 @@ class MappedPatches:
             self._cut(rng, image[slot], ink[slot])
         return {"image": torch.from_numpy(image), "ink": torch.from_numpy(ink)}
 
-    def _cut(self, rng: np.random.Generator, image: np.ndarray, ink: np.ndarray) -> None:
+    def corner(self, rng: np.random.Generator) -> tuple[int, int, int]:
         last = np.subtract(SHAPE, PATCH)
         z, y, x = rng.integers(last + 1)
         if rng.random() < 0.5:
             centre = divmod(self.foreground[rng.integers(len(self.foreground))], SHAPE[2])
             y, x = np.clip(np.subtract(centre, np.floor_divide(PATCH[1:], 2)), 0, last[1:])
+        return z, y, x
+
+    def _cut(self, rng: np.random.Generator, image: np.ndarray, ink: np.ndarray) -> None:
+        z, y, x = self.corner(rng)
         window = np.s_[y : y + PATCH[1], x : x + PATCH[2]]
         flip = tuple(slice(None, None, step) for step in rng.choice([1, -1], 2))
         for plane, source in zip(image, self.slices[z:], strict=False):
@@ -96,13 +104,45 @@ def dataloader(folder: Path) -> Iterable[Batch]:
     return torch_loader(MappedPatches(folder), BATCH)
 
 
+def window_copier(slices: list[np.ndarray], mask: np.ndarray) -> Callable[..., None]:
+    """A compiled `copy(z, y, x, image, ink)`, which fills a (Z, Y, X) and a (Y, X) array from that corner."""
+    import numba
+
+    @numba.njit(nogil=True)
+    def copy(planes: Any, mask: np.ndarray, z: int, y: int, x: int, image: np.ndarray, ink: np.ndarray) -> None:
+        depth, height, width = image.shape
+        for plane in range(depth):
+            source = planes[z + plane]
+            for row in range(height):
+                given, target = source[y + row, x : x + width], image[plane, row]
+                for column in range(width):
+                    target[column] = np.float32(given[column]) * np.float32(1 / 65535)
+        for row in range(height):
+            labels, written = mask[y + row, x : x + width], ink[row]
+            for column in range(width):
+                written[column] = labels[column]
+
+    return functools.partial(copy, numba.typed.List(slices), mask)
+
+
+def limit(folder: Path) -> Iterable[Batch]:
+    mapped, rng = MappedPatches(folder), np.random.default_rng(0)
+    corners, copy = [mapped.corner(rng) for _ in range(PATCHES)], window_copier(mapped.slices, mapped.ink)
+    return BareLoop(
+        lambda index, image, ink: copy(*corners[index], image[0], ink[0]),
+        PATCHES,
+        image=np.zeros((BATCH, 1, *PATCH), np.float32),
+        ink=np.zeros((BATCH, 1, *PATCH[1:]), np.uint8),
+    )
+
+
 WORKLOAD = Workload(
     name="scroll",
     summary="65 raw TIFFs of 2727x6330 uint16 and a PNG mask; 800 patches of 16x256x256, scaled, flipped; batch 8.",
     data=Data("scroll", write),
     unit="patches",
     batch={"image": ("float32", (BATCH, 1, *PATCH)), "ink": ("uint8", (BATCH, 1, *PATCH[1:]))},
-    sides=[voxfeed, spdl, spdl_in_place, dataloader],
-    targets=[faster(1.7, "spdl", "spdl-in-place", "dataloader")],
+    sides=[voxfeed, spdl, spdl_in_place, dataloader, limit],
+    targets=[faster(1.7, *PEERS), aim(faster(2.5, *PEERS))],
     budget=BUDGET,
 )

@@ -10,9 +10,10 @@ import numpy as np
 import torch
 
 from benchmarks.data import Data, noisy, smooth
+from benchmarks.limit import BareLoop
 from benchmarks.peers import SpdlLoader, torch_loader
 from benchmarks.results import MIB
-from benchmarks.targets import faster
+from benchmarks.targets import aim, faster
 from benchmarks.workload import Batch, Workload
 
 COUNT, SHAPE = 10, (72, 580, 640)
@@ -20,6 +21,7 @@ PATCH = (32, 128, 128)
 PER_VOLUME, BATCH, BUDGET = 20, 4, 128 * MIB
 DEGREES, SCALE = 15, 0.1
 RADIANS = math.radians(DEGREES)
+PEERS = ("simpleitk", "batchgenerators")
 
 
 def write(folder: Path, rng: np.random.Generator) -> None:
@@ -56,10 +58,10 @@ def rotated_patches(folder: Path, suffix: str) -> Any:
     )
 
 
-def voxfeed(folder: Path) -> Iterable[Batch]:
+def voxfeed(folder: Path, **options: Any) -> Iterable[Batch]:
     import voxfeed as vf
 
-    return vf.DataLoader(rotated_patches(folder, ".npy"), batch_size=BATCH, shuffle=True, memory=BUDGET)
+    return vf.DataLoader(rotated_patches(folder, ".npy"), batch_size=BATCH, shuffle=True, memory=BUDGET, **options)
 
 
 class MappedVolumes:
@@ -81,7 +83,7 @@ class MappedVolumes:
         return self.cut(*self.volumes[index % COUNT])
 
 
-def simpleitk(folder: Path) -> Iterable[Batch]:
+def simpleitk_patches(folder: Path) -> MappedVolumes:
     import SimpleITK as sitk
 
     sitk.ProcessObject.SetGlobalDefaultNumberOfThreads(1)
@@ -112,7 +114,11 @@ def simpleitk(folder: Path) -> Iterable[Batch]:
         labels = sitk.GetArrayFromImage(resample(label, sitk.sitkNearestNeighbor, 0, sitk.sitkUInt8))
         return {"image": torch.from_numpy(patch)[None], "label": torch.from_numpy(labels)[None]}
 
-    return SpdlLoader(MappedVolumes(folder, cut), BATCH)
+    return MappedVolumes(folder, cut)
+
+
+def simpleitk(folder: Path) -> Iterable[Batch]:
+    return SpdlLoader(simpleitk_patches(folder), BATCH)
 
 
 def batchgenerators_loader(folder: Path, then: Callable[..., Batch] = dict, **elastic: Any) -> Iterable[Batch]:
@@ -150,13 +156,48 @@ def batchgenerators(folder: Path) -> Iterable[Batch]:
     return batchgenerators_loader(folder)
 
 
+def bare_sampler(image: np.ndarray, label: np.ndarray) -> Callable[[np.ndarray, np.ndarray, np.ndarray], None]:
+    """`sample(matrix, patch, labels)`: voxfeed's two kernels on whole volumes in memory. Edges are held."""
+    from voxfeed.kernels.resample import nearest, trilinear
+
+    voxels = np.concatenate([image.ravel(), np.zeros(image[:2].size, image.dtype)])  # the kernel reads past the end
+    pairs = np.ndarray(len(voxels) - 1, np.uint32, voxels, strides=voxels.strides)
+    classes, window = label.flatten(), np.array([(0, length) for length in image.shape])
+    terms, bounds, origin = np.array([[1, 0, -np.inf, np.inf]]), window - (0.0, 1.0), np.zeros(3, np.int64)
+
+    def sample(matrix: np.ndarray, patch: np.ndarray, labels: np.ndarray) -> None:
+        trilinear(voxels, pairs, terms, window, matrix, None, None, bounds, origin, patch)
+        nearest(classes, window, matrix, None, None, bounds, origin, labels)
+
+    return sample
+
+
+def limit(folder: Path, before: Callable[[int], None] = lambda index: None) -> Iterable[Batch]:
+    from scipy.spatial.transform import Rotation
+
+    samplers = [bare_sampler(*map(np.load, paths.values())) for paths in files(folder, ".npy")]
+    rng, half = np.random.default_rng(0), np.subtract(PATCH, 1) / 2
+    matrices = np.tile(np.eye(4), (COUNT * PER_VOLUME, 1, 1))
+    for matrix in matrices:
+        rotation = Rotation.from_euler("xyz", rng.uniform(-RADIANS, RADIANS, 3)).as_matrix()
+        matrix[:3, :3] = rotation * rng.uniform(1 - SCALE, 1 + SCALE)
+        matrix[:3, 3] = rng.integers(np.subtract(SHAPE, PATCH) + 1) + half - matrix[:3, :3] @ half
+
+    def fill(index: int, image: np.ndarray, label: np.ndarray) -> None:
+        before(index)
+        samplers[index // PER_VOLUME](matrices[index], image[0], label[0])
+
+    shape = (BATCH, 1, *PATCH)
+    return BareLoop(fill, len(matrices), image=np.zeros(shape, np.float32), label=np.zeros(shape, np.uint8))
+
+
 WORKLOAD = Workload(
     name="volumes",
     summary="10 labelled int16 .npy of 72x580x640; z-score, 20 patches of 32x128x128 each, ±15°, ±10%; batch 4.",
     data=Data("volumes", write),
     unit="patches",
     batch={"image": ("float32", (BATCH, 1, *PATCH)), "label": ("uint8", (BATCH, 1, *PATCH))},
-    sides=[voxfeed, simpleitk, batchgenerators],
-    targets=[faster(3, "simpleitk", "batchgenerators")],
+    sides=[voxfeed, simpleitk, batchgenerators, limit],
+    targets=[faster(3, *PEERS), aim(faster(5, *PEERS))],
     budget=BUDGET,
 )
