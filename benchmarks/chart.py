@@ -8,6 +8,7 @@ from matplotlib.patches import Patch
 
 from benchmarks.report import Results, show_rate
 from benchmarks.results import MIB, Result
+from benchmarks.targets import faster
 from benchmarks.workload import LIMIT, is_ours
 from benchmarks.workloads import WORKLOADS
 
@@ -29,7 +30,8 @@ def draw(workloads: Mapping[str, Results], machine: str, path: Path) -> None:
     for name, results in workloads.items():
         sides = {side: result for side, result in results.items() if isinstance(result, Result) and side != LIMIT}
         fastest = max((result.rate for result in sides.values()), default=1)
-        best_peer = max((result.rate for side, result in sides.items() if not is_ours(side)), default=None)
+        peers = [side for side in WORKLOADS[name].named_sides if not is_ours(side) and side != LIMIT]
+        ratio = faster(1, *peers).outcome(results).value  # None unless every peer ran
         speed.text(0, row, f"{TITLES[name]} ({name})", va="center", weight="bold", color=INK, size=9.5)
         for side, result in sorted(sides.items(), key=lambda item: (not is_ours(item[0]), -item[1].rate)):
             row += 1
@@ -37,7 +39,7 @@ def draw(workloads: Mapping[str, Results], machine: str, path: Path) -> None:
             style = {"va": "center", "size": 9, "color": OURS if is_ours(side) else INK}
             rate = f"  {show_rate(result.rate)}"
             if is_ours(side):
-                rate += f" {WORKLOADS[name].unit}/s" + (f", {result.rate / best_peer:.1f}x" if best_peer else "")
+                rate += f" {WORKLOADS[name].unit}/s" + (f", {ratio:.1f}x" if ratio else "")
             speed.barh(row, result.rate / fastest, 0.75, color=colour)
             speed.text(result.rate / fastest, row, rate, **style)
             peak, rss = result.peak / MIB, result.peak_rss / MIB
@@ -48,7 +50,7 @@ def draw(workloads: Mapping[str, Results], machine: str, path: Path) -> None:
     speed.set(xlim=(0, 1.5), ylim=(row - 0.8, -0.7))
     speed.set_yticks(list(labels), list(labels.values()), size=9, color=INK)
     memory.set_xlim(0, memory.get_xlim()[1] * 1.25)
-    titles = "Speed, and its ratio to the best peer's", "Peak memory (and peak RSS), MiB above a bare torch"
+    titles = "Speed, and its ratio to the best peer's", "Peak memory (peak RSS), in MiB above bare torch"
     for axes, title in zip((speed, memory), titles, strict=True):
         axes.set_title(title, loc="left", size=11, color=INK)
         axes.set(xticks=[], frame_on=False)
@@ -59,4 +61,4 @@ def draw(workloads: Mapping[str, Results], machine: str, path: Path) -> None:
     ]
     memory.legend(handles=keys, loc="upper left", bbox_to_anchor=(0, 0), frameon=False, fontsize=8.5, borderpad=0)
     speed.text(0, -0.015, f"{machine};\nfiles in the page cache", transform=speed.transAxes, va="top", size=8.5)
-    figure.savefig(path, dpi=130)
+    figure.savefig(path, dpi=130, bbox_inches="tight", pad_inches=0.15)

@@ -47,8 +47,8 @@ def first_batch(name: str) -> float:
 def _pure_python(count: int) -> None:
     """Gives up the GIL only when it is made to."""
     total = 0
-    for number in range(count):
-        total += number * number % 7
+    for _ in range(count):
+        total = (total * 31 + 7) % 1009
 
 
 def _small_torch_ops(count: int) -> None:

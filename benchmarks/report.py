@@ -36,7 +36,7 @@ def report(workload: Workload, results: Results, outcomes: Sequence[Outcome], ma
 
 
 def show_rate(rate: float) -> str:
-    return f"{rate:,.{0 if rate >= 100 else 2}f}"
+    return f"{rate:,.{0 if rate >= 100 else 1 if rate >= 10 else 2}f}"
 
 
 def _side_rows(workload: Workload, results: Results, cold: bool) -> list[list[str]]:
