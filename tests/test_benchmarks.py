@@ -246,7 +246,9 @@ def test_a_limit_that_fails_says_so():
     loop.close()
 
 
-def test_scrolls_limit_copies_the_whole_window():
+def test_scrolls_limit_copies_the_whole_window(monkeypatch):
+    monkeypatch.setattr("numba.typed.List", list)
+    monkeypatch.setattr("numba.njit", lambda **options: lambda loop: loop)  # compiling would take seconds
     stack = np.random.default_rng(0).integers(65536, size=(5, 20, 30), dtype=np.uint16)
     mask = stack[0].astype(np.uint8)
     image, ink = np.zeros((3, 8, 9), np.float32), np.zeros((8, 9), np.uint8)
