@@ -62,7 +62,14 @@ class ChunkCache:
 
     def copy(self, key: Hashable, reader: Reader, unit: Window, part: Window, out: np.ndarray) -> bool:
         """Copies part of a unit, decoding it once however many threads ask. False if there is no room to keep it."""
-        with self.budget.changed:
+        try:
+            return self._copy_unit(key, reader, unit, part, out)
+        except KeyboardInterrupt:
+            self._start_over()
+            raise
+
+    def _copy_unit(self, key: Hashable, reader: Reader, unit: Window, part: Window, out: np.ndarray) -> bool:
+        with self.budget.lock:
             chunk, new = self._find_or_begin(key, reader, unit, force=False)
             if chunk is None:
                 return False
@@ -77,7 +84,7 @@ class ChunkCache:
 
     def read(self, chunk: Chunk, part: Window, out: np.ndarray) -> None:
         """Copies part of a held chunk."""
-        with self.budget.changed:
+        with self.budget.lock:
             self._change(chunk, readers=1)
         try:
             self._copy(chunk, part, out)
@@ -93,7 +100,7 @@ class ChunkCache:
         return chunk is not None and chunk.holders > 0
 
     def hold_if_present(self, key: Hashable) -> Chunk | None:
-        with self.budget.changed:
+        with self.budget.lock:
             chunk = self._find(key)
             if chunk is not None:
                 self._change(chunk, holders=1)
@@ -101,7 +108,7 @@ class ChunkCache:
 
     def hold(self, key: Hashable, reader: Reader, unit: Window, granted: int, use: str) -> Chunk:
         """Decodes a unit and holds it, in exchange for `granted` bytes that the caller has taken for `use`."""
-        with self.budget.changed:
+        with self.budget.lock:
             try:
                 chunk, new = self._find_or_begin(key, reader, unit, force=True, exchange=(granted, use))
             finally:
@@ -125,7 +132,7 @@ class ChunkCache:
         return chunk
 
     def let_go(self, chunk: Chunk) -> None:
-        with self.budget.changed:
+        with self.budget.lock:
             self._change(chunk, holders=-1)
             self.budget.changed.notify_all()
 
@@ -134,13 +141,12 @@ class ChunkCache:
         chunk = next((c for c in reversed(self._held) if c.array is not None and not c.readers), None)
         if chunk is None or chunk.array is None:
             return False
-        changed = self.budget.changed
         self._change(chunk, readers=1)
-        changed.release()
         try:
+            self.budget.lock.release()
             chunk.offset = self._spill.write(chunk.array)
         finally:
-            changed.acquire()
+            self.budget.lock.acquire()
             self._change(chunk, readers=-1)
         self.counts["spills"] += 1
         self.counts["spilled bytes"] += chunk.nbytes
@@ -148,12 +154,10 @@ class ChunkCache:
 
     def forget(self, source_key: Hashable) -> None:
         """Drops a source's idle chunks. Safe to call from a finalizer, where it must not wait for the lock."""
-        if self.budget.changed.acquire(blocking=False):
-            try:
+        if self.budget.is_lock_available():
+            with self.budget.lock:
                 for chunk in [c for c in self._idle if isinstance(c.key, tuple) and c.key[0] == source_key]:
                     self._drop_idle(chunk)
-            finally:
-                self.budget.changed.release()
 
     def close(self) -> None:
         """Drops what is idle, and unhooks from the budget so that the rest goes with the last reference.
@@ -165,6 +169,18 @@ class ChunkCache:
             pass
         if self._evict in self.budget.evictors:
             self.budget.evictors.remove(self._evict)
+
+    def _start_over(self) -> None:
+        """Ctrl-C can stop the counting half way. A loader then drops its cache, but the process's own lives on."""
+        if not self._keeps_oversize:
+            return
+        with self.budget.lock:
+            for chunk in self._chunks.values():  # other threads may yet finish with them, which must count for nothing
+                chunk.key, chunk.nbytes = None, 0
+            self._chunks.clear()
+            self._idle.clear()
+            self.budget.used = self.budget.evictable = self.budget.by_use[_USE] = 0
+            self.budget.changed.notify_all()
 
     def _find(self, key: Hashable) -> Chunk | None:
         while (chunk := self._chunks.get(key)) is not None:
@@ -198,10 +214,10 @@ class ChunkCache:
         try:
             array = decode(reader, unit)
         finally:
-            with self.budget.changed:
+            with self.budget.lock:
                 chunk.array = array
                 if array is None:
-                    del self._chunks[chunk.key]
+                    self._chunks.pop(chunk.key, None)
                     self.budget.give_back(chunk.nbytes, _USE)
                 self.budget.changed.notify_all()
 
@@ -213,7 +229,7 @@ class ChunkCache:
             self._spill.read(chunk.offset, chunk.shape, part, out)
 
     def _done_reading(self, chunk: Chunk) -> None:
-        with self.budget.changed:
+        with self.budget.lock:
             self._change(chunk, readers=-1)
 
     def _change(self, chunk: Chunk, holders: int = 0, readers: int = 0) -> None:
@@ -243,12 +259,12 @@ class ChunkCache:
             self.budget.give_back(chunk.nbytes, _USE)
 
     def _discard(self, chunk: Chunk) -> None:
+        if self._chunks.get(chunk.key) is chunk:  # first, since a listed chunk without voxels is waited for
+            del self._chunks[chunk.key]
         self._free_memory(chunk)
         if chunk.offset is not None:
             self._spill.free(chunk.offset)
             chunk.offset = None
-        if self._chunks.get(chunk.key) is chunk:
-            del self._chunks[chunk.key]
 
     def _drop_idle(self, chunk: Chunk) -> None:
         del self._idle[chunk]

@@ -49,7 +49,7 @@ class Host:
 
     def start(self, seed: int) -> None:
         """Takes the code as it is now. Call in the caller's thread."""
-        self._seed, self._needs_init, self.is_started = seed, True, True
+        self._seed, self._needs_init = seed, True
         self.of_sending = {}
         self._generators = own_generators(self._code)
         if self.count and self._workers != "threads":
@@ -63,6 +63,7 @@ class Host:
         if self.place == "threads":
             with self._as_worker():
                 pass
+        self.is_started = True
 
     def stop(self) -> None:
         pool, package = self._pool, self._package
@@ -104,7 +105,8 @@ class Host:
         scheduler.check_open()
         if self.place == "processes" and pool is not None and package is not None:
             try:
-                reply = pool.call(package, function, argument("processes"), allocate=allocate, step=step, **where)
+                with scheduler.away():
+                    reply = pool.call(package, function, argument("processes"), allocate=allocate, step=step, **where)
             except NotPortable as error:
                 self._fall_back(error)
             else:
@@ -123,7 +125,10 @@ class Host:
             with globals_restored(self._generators), self._as_worker():
                 return here()
 
-        return here() if self.place == "threads" else scheduler.in_caller(rank, undisturbing), None
+        if self.place != "threads":
+            return scheduler.in_caller(rank, undisturbing), None
+        with scheduler.away():
+            return here(), None
 
     def _fall_back(self, error: NotPortable) -> None:
         if self._workers == "processes":

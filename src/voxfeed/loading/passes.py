@@ -12,7 +12,7 @@ from voxfeed.errors import Cancelled, UsageError, VoxfeedWarning
 from voxfeed.loading.engine import Job
 from voxfeed.loading.fetching import END
 from voxfeed.loading.planner import turns
-from voxfeed.loading.plans import Stream
+from voxfeed.loading.plans import Plan, Stream
 
 if TYPE_CHECKING:
     from voxfeed.loading.loader import DataLoader
@@ -29,6 +29,8 @@ class Pass:
         self._stream: Stream | None = None
         self._is_over = False
         self._to_replay = 0
+        self._given = 0  # batches of the epoch, counting those before a restored position
+        self._asked: tuple[Plan, int] | None = None  # the plan that is on its way out, and the batches before it
         self._ended_workers: set[int] = set()
         self._left_at: float | None = None
 
@@ -39,6 +41,25 @@ class Pass:
         return len(self._loader)
 
     def __next__(self) -> Any:
+        self._asked = None
+        try:
+            return self._timed_batch()
+        except Exception:
+            raise
+        except BaseException:
+            self._take_back()
+            raise
+
+    def _take_back(self) -> None:
+        """Ctrl-C can leave any count half made. So the work is dropped, and a batch not handed over is owed again."""
+        self._plant.pause()
+        if self._asked is not None and self._stream is not None:
+            plan, self._given = self._asked
+            self._stream.put_back(plan)
+            self._plant.planner.position.move(self._token, self._given)
+            self._is_over = False
+
+    def _timed_batch(self) -> Any:
         tally, asked_at = self._plant.tally, time.perf_counter()
         if self._left_at is not None:
             tally.away += asked_at - self._left_at
@@ -59,14 +80,16 @@ class Pass:
         plant, planner = self._plant, self._plant.planner
         planner.agree_on_seed()
         self._draw, first = planner.position.begin(self._token)
+        self._given = first
         ahead = plant.stream_ahead(self._draw, first)
         if planner.is_iterable:
             self._to_replay = first
             return Stream(turns(self._draw, max(1, plant.num_workers), self._ended_workers))
-        return ahead or Stream(planner.plans(self._draw, first, plant.runs_on))
+        return ahead or planner.stream(self._draw, first, plant.runs_on)
 
     def _next_job(self) -> Job:
         plant = self._plant
+        plant.start_over_if_forked()
         if self._stream is None:
             self._stream = self._begin()
         elif (
@@ -74,25 +97,28 @@ class Pass:
             and plant.planner.is_iterable
             and getattr(plant.engine, "stream", None) is not self._stream
         ):
-            raise UsageError("This pass over an IterableDataset was ended by a newer one, or by close().")
+            raise UsageError("This pass over an IterableDataset was ended by a newer one, an interrupt, or close().")
         while not self._is_over and (plan := self._stream.at(0)) and plan.draw == self._draw:
+            self._asked = plan, self._given
             try:
                 job = plant.serve(self._stream, self._draw).take()
             except Cancelled:
                 raise UsageError("The loader was closed while a batch was awaited.") from None
-            except BaseException:
-                plant.pause()
+            except Exception:
+                self._take_back()
                 raise
             if job.batch is END:
                 self._ended_workers.add(job.plan.indices[0])
             elif self._to_replay:
                 self._to_replay -= 1
             else:
-                plant.planner.position.advance(self._token)
+                self._given += 1
+                plant.planner.position.move(self._token, self._given)
                 # The next pass may take the stream over before this one is asked again.
                 following = self._stream.undelivered
                 self._is_over = bool(following) and following[0].draw != self._draw
                 return job
+        self._asked = None
         if not self._is_over and getattr(plant.engine, "stream", None) is self._stream:
             plant.rest()
         self._is_over = True

@@ -19,7 +19,7 @@ from voxfeed.datasets.seeding import globals_restored, seed_globals
 from voxfeed.datasets.stage import Draw
 from voxfeed.errors import OutOfRangeError
 from voxfeed.loading.order import BATCHES_A_POOL, Order, batched, bucketed
-from voxfeed.loading.plans import Plan, plans_of
+from voxfeed.loading.plans import Plan, Stream, plans_of
 from voxfeed.loading.position import Position
 from voxfeed.loading.ranks import rank_and_world_size, rank_zeros_seed
 
@@ -102,8 +102,15 @@ class Planner:
         size = self.batch_size or 1
         return samples // size if self.drop_last else -(-samples // size)
 
-    def plans(self, draw: Draw, first: int, runs_on: bool) -> Iterator[Plan]:
+    def stream(self, draw: Draw, first: int, runs_on: bool) -> Stream:
         """The epoch's plans from batch `first`, and with `runs_on` those of the epochs after it."""
+
+        def after(last: Plan | None) -> Iterator[Plan]:
+            return self.plans(last.draw, last.number + 1, runs_on) if last else self.plans(draw, first, runs_on)
+
+        return Stream(after(None), after if self.has_own_order else None)
+
+    def plans(self, draw: Draw, first: int, runs_on: bool) -> Iterator[Plan]:
         yield from self._epoch(draw, first)
         while runs_on and len(self):
             draw = draw._replace(epoch=draw.epoch + 1)

@@ -1,12 +1,13 @@
 """Plans: which samples make each batch, and which volumes it opens and is the last to use."""
 
 from collections import Counter, deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from voxfeed.datasets.stage import Draw
+from voxfeed.errors import UsageError
 
 
 class Plan(NamedTuple):
@@ -51,16 +52,37 @@ def plans_of(
 
 
 class Stream:
-    """Plans in delivery order. Those taken stay in `undelivered`, so that work on them can be dropped and redone."""
+    """Plans in delivery order. Those taken stay in `undelivered`, so that work on them can be dropped and redone.
 
-    def __init__(self, plans: Iterator[Plan]) -> None:
+    Ctrl-C ends a generator that it passes through. `after` then gives the plans that follow a plan, or all for None.
+    """
+
+    def __init__(self, plans: Iterator[Plan], after: Callable[[Plan | None], Iterator[Plan]] | None = None) -> None:
         self.undelivered: deque[Plan] = deque()
-        self._plans = plans
+        self._plans, self._after = plans, after
+        self._last: Plan | None = None
+        self._was_interrupted = False
 
     def at(self, position: int) -> Plan | None:
         while len(self.undelivered) <= position:
-            plan = next(self._plans, None)
-            if plan is None:
-                return None
-            self.undelivered.append(plan)
+            if self._was_interrupted:
+                if self._after is None:
+                    raise UsageError(
+                        "This pass was interrupted in its sampler, and cannot go on. Start a new pass; to have it "
+                        "give the rest of this epoch, first call loader.load_state_dict(loader.state_dict())."
+                    )
+                self._plans, self._was_interrupted = self._after(self._last), False
+            try:
+                plan = next(self._plans, None)
+                if plan is None:
+                    return None
+                self._last = plan
+                self.undelivered.append(plan)
+            except BaseException as error:
+                self._was_interrupted = not isinstance(error, Exception)
+                raise
         return self.undelivered[position]
+
+    def put_back(self, plan: Plan) -> None:
+        if not (self.undelivered and self.undelivered[0] is plan):
+            self.undelivered.appendleft(plan)

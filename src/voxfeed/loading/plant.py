@@ -75,17 +75,22 @@ class Plant:
         """Whether the next epoch can be begun early: the user's code or sampler may change between passes."""
         return self.planner.has_own_order and bool(self.num_workers) and (self.persistent or not self.has_user_code)
 
-    def stream_ahead(self, draw: Draw, first: int) -> Stream | None:
-        """The stream being worked on, if it has run on to just this place."""
-        if self._pid != os.getpid():  # a fork copies neither threads nor workers
+    def start_over_if_forked(self) -> None:
+        """A fork copies neither threads nor workers."""
+        if self._pid != os.getpid():
             self.engine, self.tally = None, Tally()
             self.__post_init__()
+
+    def stream_ahead(self, draw: Draw, first: int) -> Stream | None:
+        """The stream being worked on, if it has run on to just this place."""
         self.of_pass.clear()
         plan = self.engine.stream.at(0) if self.engine and self.runs_on else None
         return self.engine.stream if self.engine and plan and (plan.draw, plan.number) == (draw, first) else None
 
     def serve(self, stream: Stream, draw: Draw) -> Engine:
         """The engine, working on this stream. Work on any other is dropped."""
+        if self.engine is not None and self.engine.scheduler.closed:  # by a pause that was interrupted
+            self.pause()
         if self.engine is not None and self.engine.stream is not stream:
             if self.engine.jobs or self.planner.is_iterable:
                 self.pause()
@@ -106,10 +111,11 @@ class Plant:
 
     def pause(self) -> None:
         """Drops all work under way, and ends the threads."""
-        engine, self.engine = self.engine, None
+        engine = self.engine
         if self._pid == os.getpid():
             if engine is not None:
                 engine.close()
+            self.engine = None
             self.rest()
             if engine is not None:
                 engine.scheduler.join()
@@ -123,7 +129,7 @@ class Plant:
             self.pause()
 
     def _new_engine(self) -> Engine:
-        self.of_pass.clear()  # or work that the last engine dropped would be awaited
+        self.of_pass = {}  # or work that the last engine's threads drop would be awaited
         planner, lanes = self.planner, lanes_for(self.planner.dataset, self.num_workers)
         # A lane that calls the user's code mostly waits for it, and must not keep batches from being rendered.
         scheduler = Scheduler(self.limit, 2 * lanes if self._calls else lanes)

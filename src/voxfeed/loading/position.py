@@ -23,13 +23,14 @@ class Position:
         return Draw(self.seed, self.epoch + 1), 0
 
     def begin(self, owner: object) -> tuple[Draw, int]:
-        draw, self.batch = self.next_pass()
-        self.epoch, self._owner = draw.epoch, owner
-        return draw, self.batch
+        if owner is not self._owner:
+            draw, self.batch = self.next_pass()
+            self.epoch, self._owner = draw.epoch, owner
+        return Draw(self.seed, self.epoch), self.batch
 
-    def advance(self, owner: object) -> None:
+    def move(self, owner: object, batch: int) -> None:
         if owner is self._owner:
-            self.batch += 1
+            self.batch = batch
 
     def finish(self, owner: object) -> None:
         if owner is self._owner:

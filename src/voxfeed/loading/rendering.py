@@ -56,6 +56,7 @@ class RenderingEngine(Engine):
     def close(self) -> None:
         self._without_slot.clear()
         for job in list(self.jobs):  # breaks the cycles, so that memory and scratch go without the collector
+            assert isinstance(job, _Job)
             for group in list(job.groups):
                 group.when_open.clear()
         super().close()

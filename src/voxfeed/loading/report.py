@@ -133,7 +133,7 @@ def report_of(plant: Plant) -> Report:
         samples=tally.samples,
         waited_seconds=tally.waited,
         waited_share=tally.waited / (tally.waited + tally.away or 1),
-        first_batch_seconds=sum(tally.first_waits[:1], 0.0),
+        first_batch_seconds=tally.first_wait,
         trainer_seconds=tally.away,
         step_seconds=steps,
         budget_bytes=plant.limit,

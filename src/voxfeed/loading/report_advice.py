@@ -14,7 +14,7 @@ def bottleneck_of(plant: Plant, steps: dict[str, float]) -> tuple[str | None, st
     if not tally.batches:
         return None, "No batch has been delivered yet, so there is nothing to advise."
     # The very first batch pays once for starting workers and compiling, so it counts only while it is the only one.
-    waited = tally.waited - (sum(tally.first_waits[:1]) if tally.batches > 1 else 0)
+    waited = tally.waited - (tally.first_wait if tally.batches > 1 else 0)
     share = waited / max(waited + tally.away, 1e-9)
     if share < _NEGLIGIBLE:
         return "trainer", (
@@ -27,7 +27,7 @@ def bottleneck_of(plant: Plant, steps: dict[str, float]) -> tuple[str | None, st
         step = max(delays, key=delays.__getitem__)
         return step, f"{opening}, and the bottleneck is {step}: {_remedy(step, plant)}."
     restarts = plant.host is not None and plant.host.place == "processes" and not plant.persistent
-    if restarts and sum(tally.first_waits[1:]) > waited / 2:
+    if restarts and tally.restart_waits > waited / 2:
         return "starting epochs", f"{opening}, mostly while workers started for an epoch: set persistent_workers=True."
     if _is_short_of_memory(plant):
         return "memory", f"{opening}, and the bottleneck is memory, which lets little be done ahead: raise memory=."

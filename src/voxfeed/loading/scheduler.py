@@ -6,12 +6,16 @@ Nothing deadlocks, because:
 - a task that waits for bytes holds none, and gives up its lane, so an earlier task can always start;
 - the bytes of batches are granted in order, so the head never waits for a later batch;
 - everything else that is held can be evicted or spilled.
+
+Ctrl-C can stop the caller's thread at any call. So that thread takes the lock only by `with`, never waits on a
+Condition, which could leave the lock in the wrong hands, and drops the whole scheduler after an interrupt.
 """
 
 import bisect
 import contextlib
 import heapq
 import itertools
+import queue
 import threading
 import time
 from collections import deque
@@ -21,6 +25,7 @@ from typing import Any, TypeVar
 
 from voxfeed.errors import Cancelled
 from voxfeed.formats.chunks import ChunkCache
+from voxfeed.loading import forking
 from voxfeed.memory.budget import Budget
 from voxfeed.memory.buffers import BufferPool
 
@@ -55,13 +60,18 @@ class Scheduler:
         self._started: deque[Task] = deque()
         self._running = 0
         self._calls = 0
+        self._away = 0  # of those running
+        self._is_still = False
+        self._crash: BaseException | None = None
         self._idle = 0
         self._wanting_bytes: list[tuple[int, int]] = []
         self._blocked: list[Callable[[], bool]] = []
         self._caller_awaits: Callable[[], bool] | None = None
         self._threads: set[threading.Thread] = set()
         self._has_task = threading.Condition(self.lock)
-        self._for_caller = threading.Condition(self.lock)
+        self._bell: queue.SimpleQueue[None] = queue.SimpleQueue()
+        if lanes:
+            forking.watch(self)
 
     def submit(self, rank: int, task: Task) -> None:
         """Call with the lock held. The task handles its own errors."""
@@ -72,7 +82,7 @@ class Scheduler:
         """Says that bytes came free, or that something waited for has happened. Call with the lock held."""
         self.budget.changed.notify_all()
         if self._caller_awaits is not None and self._caller_awaits():
-            self._for_caller.notify()
+            self._wake_caller()
 
     def check_open(self) -> None:
         if self.closed:
@@ -168,7 +178,7 @@ class Scheduler:
 
         with self.lock:
             heapq.heappush(self._errands, (rank, next(self._serial), errand))
-            self._for_caller.notify()
+            self._wake_caller()
             self.block_until(lambda: bool(outcome))
         result, error = outcome.pop()
         if error is not None:
@@ -179,36 +189,72 @@ class Scheduler:
         """Waits in the caller's thread, running errands meanwhile."""
         while True:
             with self.lock:
-                self._caller_awaits = ready
-                try:
-                    if self._wanting_bytes:
-                        self.budget.changed.notify_all()
-                    while not (ready() or self._errands):
-                        self.check_open()
-                        self._for_caller.wait(_IDLE_SECONDS)
-                finally:
-                    self._caller_awaits = None
+                self._caller_awaits = None
                 if ready():
                     return
-                errand = heapq.heappop(self._errands)[2]
-            errand()
-            del errand
+                self.check_open()
+                if self._crash is not None:
+                    raise self._crash
+                errand = heapq.heappop(self._errands)[2] if self._errands else None
+                if errand is None:
+                    self._caller_awaits = ready
+                    if self._wanting_bytes:
+                        self.budget.changed.notify_all()
+            if errand is None:
+                with contextlib.suppress(queue.Empty):
+                    self._bell.get(timeout=_IDLE_SECONDS)
+            else:
+                errand()
+                del errand
+                with self.lock:
+                    self.announce()
+
+    @contextlib.contextmanager
+    def away(self) -> Iterator[None]:
+        """Marks a task as being in the user's code, or waiting for it, which a fork does not wait for."""
+        with self.lock:
+            self._away += 1
+            if self._is_still:
+                self.budget.changed.notify_all()
+        try:
+            yield
+        finally:
             with self.lock:
-                self.announce()
+                self._away -= 1
+
+    def stand_still(self, deadline: float) -> bool:
+        """Waits until no task is at work, and keeps the lock so that none goes on. If True, `carry_on` must follow."""
+        if threading.current_thread() in self._threads or not self.lock.acquire(timeout=_CLOSING_SECONDS):
+            return False
+        self._is_still = True
+        try:
+            while self._threads and self._running > self._away and time.monotonic() < deadline:
+                self.budget.changed.wait(0.01)
+        except BaseException:
+            self.carry_on()
+            raise
+        return True
+
+    def carry_on(self) -> None:
+        self._is_still = False
+        try:
+            self._dispatch()
+        finally:
+            self.lock.release()
 
     def close(self) -> None:
         """Drops the tasks that have not begun. The collector may call this inside the lock, so it does not insist."""
         self.closed = True
-        if self.lock.acquire(timeout=0.2):
-            try:
+        self._wake_caller()
+        if self.budget.is_lock_available(within=0.2):
+            with self.lock:
+                self._crash = self._caller_awaits = None
                 self._queued.clear()
                 self._errands.clear()
                 self.buffers.close()
                 self.chunks.close()
-                for condition in (self.budget.changed, self._has_task, self._for_caller):
-                    condition.notify_all()
-            finally:
-                self.lock.release()
+                self.budget.changed.notify_all()
+                self._has_task.notify_all()
 
     def join(self) -> None:
         deadline = time.monotonic() + _CLOSING_SECONDS
@@ -216,6 +262,10 @@ class Scheduler:
         if threading.current_thread() not in threads:
             for thread in threads:
                 thread.join(max(0, deadline - time.monotonic()))
+
+    def _wake_caller(self) -> None:
+        if self._bell.empty():
+            self._bell.put(None)
 
     def _wait_quietly(self, happened: Callable[[], bool]) -> None:
         while not (happened() or self.closed):
@@ -242,7 +292,7 @@ class Scheduler:
         return bool(self._queued) and not (self._wanting_bytes and self._wanting_bytes[0][0] <= self._queued[0][0])
 
     def _dispatch(self) -> None:
-        while self._running < self.lanes and self._can_start() and not self.closed:
+        while self._running < self.lanes and self._can_start() and not (self.closed or self._is_still):
             self._started.append(heapq.heappop(self._queued)[2])
             self._running += 1
             if self._idle >= len(self._started):
@@ -264,6 +314,10 @@ class Scheduler:
                 try:
                     with contextlib.suppress(Cancelled):
                         task()
+                    forking.go_first()
+                except BaseException as error:  # no batch will report it, and the caller would wait for ever
+                    self._crash = error
+                    self._wake_caller()
                 finally:
                     del task
                     self.lock.acquire()

@@ -14,7 +14,8 @@ class Tally:
     batches: int = 0
     samples: int = 0
     waited: float = 0.0  # seconds that the caller spent inside next()
-    first_waits: list[float] = field(default_factory=list)  # of that, for the first batch of each pass
+    first_wait: float = 0.0  # of that, for the very first batch
+    restart_waits: float = 0.0  # and for the first batch of each later pass
     away: float = 0.0  # seconds that it spent between one batch and asking for the next
     seconds: dict[str, float] = field(default_factory=dict)  # by step, summed over threads
     laps: dict[str, dict[str, float]] = field(default_factory=dict)  # by step that joins several calls: each one's
@@ -33,8 +34,10 @@ class Tally:
 
     def add_wait(self, seconds: float, is_first: bool) -> None:
         self.waited += seconds
-        if is_first:
-            self.first_waits.append(seconds)
+        if is_first and self.first_wait:
+            self.restart_waits += seconds
+        elif is_first:
+            self.first_wait = seconds
 
     def add_laps(self, step: str, laps: dict[str, float]) -> None:
         with self._lock:

@@ -1,6 +1,7 @@
 """The count of bytes held, by use, against a limit."""
 
 import threading
+import time
 from collections import Counter
 from collections.abc import Callable
 
@@ -8,7 +9,7 @@ from collections.abc import Callable
 class Budget:
     """Its lock also guards everything that holds its bytes, so that counts and holdings change together.
 
-    Call every method with the lock held. `changed` is notified when bytes may have come free.
+    Count only with the lock held. `changed` is notified when bytes may have come free.
     """
 
     def __init__(self, limit: int) -> None:
@@ -22,6 +23,18 @@ class Budget:
         # Each frees one thing that is cheap to lose and returns True, or has nothing to free. Tried in order.
         self.evictors: list[Callable[[], bool]] = []
         self.evictable = 0
+
+    def is_lock_available(self, within: float = 0.0) -> bool:
+        """For finalizers, which the collector may call inside the lock. If True, this thread does not hold it.
+
+        They then take it by `with`. A bare `acquire` would keep it for good if Ctrl-C came as it returned.
+        """
+        deadline = time.monotonic() + within
+        while self.lock.locked():
+            if time.monotonic() >= deadline:
+                return False
+            time.sleep(0.0005)
+        return True
 
     @property
     def free(self) -> int:

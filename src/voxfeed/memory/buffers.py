@@ -81,10 +81,9 @@ class BufferPool:
 
     def _take_back(self, memory: mmap.mmap) -> None:
         budget = self._budget
-        # The collector can call this inside the lock, so it must not wait for it.
-        if not budget.changed.acquire(blocking=False):
+        if not self._most_spares or not budget.is_lock_available():
             return
-        try:
+        with budget.lock:
             if self._most_spares and budget.obtainable >= len(memory):
                 if len(self._spares) >= self._most_spares:
                     self._evict()
@@ -92,8 +91,6 @@ class BufferPool:
                 budget.evictable += len(memory)
                 self._spares.append(memory)
                 budget.changed.notify_all()
-        finally:
-            budget.changed.release()
 
 
 @functools.lru_cache(maxsize=256)

@@ -6,6 +6,7 @@ import mmap
 import os
 import tempfile
 import threading
+import weakref
 from typing import IO
 
 import numpy as np
@@ -14,6 +15,8 @@ from voxfeed.errors import MemoryBudgetError
 from voxfeed.memory.folders import cache_folder
 from voxfeed.memory.sizes import format_size
 
+_PAGE = mmap.ALLOCATIONGRANULARITY
+
 
 class SpillFile:
     """One nameless file, so it takes one descriptor and vanishes with the process however that ends."""
@@ -21,29 +24,31 @@ class SpillFile:
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._file: IO[bytes] | None = None
-        self._extents: list[tuple[int, int]] = []  # (start, stop) of what is in use, in order
+        self._stops: dict[int, int] = {}  # by start, of what is in use
+        self._gaps: list[tuple[int, int]] = []  # (start, stop) of what is free below `_end`, in order
+        self._end = 0
 
     def write(self, array: np.ndarray) -> int:
         """Stores a C-contiguous array and returns its offset."""
+        data = array.reshape(-1).view(np.uint8).data
         with self._lock:
-            start = 0
-            for taken, stop in self._extents:
-                if taken - start >= array.nbytes:
-                    break
-                start = stop + -stop % mmap.ALLOCATIONGRANULARITY
+            start = self._take(max(1, -(-len(data) // _PAGE)) * _PAGE)
             try:
                 if self._file is None:
-                    self._file = tempfile.TemporaryFile(prefix="voxfeed-", dir=scratch_folder())  # noqa: SIM115
+                    # Without a buffer, neither a failed write nor a forked child has anything to flush later.
+                    self._file = tempfile.TemporaryFile(buffering=0, prefix="voxfeed-", dir=scratch_folder())  # noqa: SIM115
+                    self._close = weakref.finalize(self, self._file.close)
+                    self._close.atexit = False
                 self._file.seek(start)
-                self._file.write(array.reshape(-1).view(np.uint8).data)
-                self._file.flush()
+                while len(data):
+                    data = data[self._file.write(data) :]
             except OSError as error:
+                self._give_back(start)
                 raise MemoryBudgetError(
                     f"An open volume of {format_size(array.nbytes)} fits neither in the memory budget nor in the "
                     f"scratch folder {scratch_folder()} ({error.strerror}). Raise memory=, lower mix=, or set "
                     "VOXFEED_SCRATCH to a folder with room."
                 ) from error
-            bisect.insort(self._extents, (start, start + array.nbytes))
             return start
 
     def read(self, offset: int, shape: tuple[int, ...], window: tuple[slice, ...], out: np.ndarray) -> None:
@@ -61,11 +66,34 @@ class SpillFile:
 
     def free(self, offset: int) -> None:
         with self._lock:
-            self._extents = [extent for extent in self._extents if extent[0] != offset]
-            if not self._extents and self._file is not None:
-                with contextlib.suppress(OSError):
-                    self._file.close()
-                self._file = None
+            self._give_back(offset)
+
+    def _take(self, nbytes: int) -> int:
+        place = next((n for n, (start, stop) in enumerate(self._gaps) if stop - start >= nbytes), None)
+        if place is None:
+            start, self._end = self._end, self._end + nbytes
+        else:
+            start, stop = self._gaps[place]
+            self._gaps[place : place + 1] = [(start + nbytes, stop)] if start + nbytes < stop else []
+        self._stops[start] = start + nbytes
+        return start
+
+    def _give_back(self, start: int) -> None:
+        stop, gaps = self._stops.pop(start), self._gaps
+        place = bisect.bisect(gaps, (start, stop))
+        if place < len(gaps) and gaps[place][0] == stop:
+            stop = gaps.pop(place)[1]
+        if place and gaps[place - 1][1] == start:
+            place -= 1
+            start = gaps.pop(place)[0]
+        if stop == self._end:
+            self._end = start
+        else:
+            gaps.insert(place, (start, stop))
+        if not self._stops and self._file is not None:
+            with contextlib.suppress(OSError):
+                self._close()
+            self._file = None
 
 
 def scratch_folder() -> str:

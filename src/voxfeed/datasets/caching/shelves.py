@@ -50,7 +50,16 @@ class Lock:
             if not os.path.exists(path):
                 raise error
             self.descriptor = os.open(path, os.O_RDONLY)
-        self.release = weakref.finalize(self, os.close, self.descriptor)
+        self._close = weakref.finalize(self, os.close, self.descriptor)
+
+    def release(self) -> None:
+        """Closing alone would leave the lock with a child that was forked meanwhile, for as long as that lives."""
+        if sys.platform != "win32":
+            import fcntl
+
+            with contextlib.suppress(OSError):
+                fcntl.flock(self.descriptor, fcntl.LOCK_UN)
+        self._close()
 
     def take(self, *, alone: bool, wait: bool = True) -> bool:
         """False if others hold it, or the file system has no locks."""

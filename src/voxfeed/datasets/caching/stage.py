@@ -57,7 +57,7 @@ class CacheStage(Stage):
         self.counts: Counter[str] = Counter()
         self._unserved: set[int] = set()  # computed along with their block, so not hits when they are asked for
         self._computing: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
-        self._lock = threading.Lock()
+        self._lock, self._pid = threading.Lock(), os.getpid()
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: vars(self)[name] for name in ("parents", "version", "_store", "_coded", "_settings")}
@@ -88,6 +88,8 @@ class CacheStage(Stage):
             self._upstream.open_group(index, FIXED_DRAW, runner)
 
     def make(self, index: int, draw: Draw, runner: Runner) -> Any:
+        if self._pid != os.getpid():  # the threads whose turn it was have not been forked
+            self._start_afresh()
         view = self._view(runner)
         name = view.tracer.trace(self.parents[0], index).digest
         sample = view.shelf.load(name)

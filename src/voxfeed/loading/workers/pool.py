@@ -47,7 +47,7 @@ class ProcessPool:
 
     def start(self) -> None:
         """Have the workers start, without waiting for them."""
-        with self._changed:
+        with self._lock:
             if not self._closed:
                 for number in self._idle:
                     self._process(number)
@@ -81,7 +81,7 @@ class ProcessPool:
         number = self._acquire(worker, label)
         try:
             while True:
-                with self._changed:
+                with self._lock:
                     self._refuse_if_closed(label)
                     process = self._process(number)
                 if process.package_serial != package.serial:
@@ -98,14 +98,14 @@ class ProcessPool:
 
     def forget(self, package: Package) -> None:
         """Have idle workers let go of a closed package. Busy ones do when their call ends."""
-        with self._changed:
+        with self._lock:
             for number in self._idle:
                 if (process := self._processes[number]) and process.package_serial == package.serial:
                     process.drop_package()
 
     def close(self) -> None:
         """End the workers now. Calls under way raise WorkerError."""
-        with self._changed:
+        with self._lock:
             self._closed = True
             processes = [process for process in self._processes if process]
             idle = [process for process in processes if process.number in self._idle]
@@ -120,7 +120,8 @@ class ProcessPool:
             self._changed.notify_all()
 
     def _reset(self) -> None:
-        self._changed = threading.Condition()
+        self._lock = threading.RLock()  # taken directly, since Ctrl-C can come half way through entering a Condition
+        self._changed = threading.Condition(self._lock)
         self._processes = [None] * self.size
         self._idle = list(reversed(range(self.size)))  # the last is taken first: its caches are the warmest
         self._started = False
@@ -135,14 +136,14 @@ class ProcessPool:
             raise WorkerError(f"The workers were closed before {label} could run.")
 
     def _acquire(self, worker: int | None, label: str) -> int:
-        with self._changed:
+        with self._lock:
             while not (self._closed or (self._idle if worker is None else worker in self._idle)):
                 self._changed.wait()
             self._refuse_if_closed(label)
             return self._idle.pop(-1 if worker is None else self._idle.index(worker))
 
     def _release(self, number: int, package: Package) -> None:
-        with self._changed:
+        with self._lock:
             if process := self._processes[number]:
                 if process.broken or self._closed:
                     self._discard(process)
@@ -157,7 +158,7 @@ class ProcessPool:
         process.close()
 
     def _retire(self, process: WorkerProcess, step: str, bytes_per_sample: float, total: int) -> None:
-        with self._changed:
+        with self._lock:
             self._discard(process)
             self.replaced += 1
             is_news = step not in self._warned_steps
