@@ -19,7 +19,7 @@ from voxfeed.formats.overlap import overlapped
 
 _WILDCARD = re.compile(r"(\*+|\?)")
 _SEPARATOR = re.compile(r"[/\\]" if os.sep == "\\" else "/")
-_WILDCARD_REGEX = {"*": ".*?", "?": "."}
+_WIDE = re.compile("[1-9][0-9]{3}")  # No name is 1,000 characters long.
 
 
 class Field(NamedTuple):
@@ -28,14 +28,15 @@ class Field(NamedTuple):
 
     def text(self, value: Any) -> str:
         if value is None:
-            raise ValueError(f"{self.name!r} is empty")
+            raise UsageError(f"{self.name!r} is empty")
         if self.spec.endswith("d") and type(value) is not int:
             if not re.fullmatch("-?[0-9]+", identity(value)):
-                raise ValueError(f"{self.name}={value!r} is not a whole number, which ':{self.spec}' needs")
+                raise UsageError(f"{self.name}={value!r} is not a whole number, which ':{self.spec}' needs")
             value = int(identity(value))
-        elif self.spec.endswith(("f", "e", "g")):
-            value = float(value)
-        return format(value, self.spec)
+        try:
+            return format(float(value) if self.spec.endswith(("f", "e", "g")) else value, self.spec)
+        except (ValueError, TypeError, OverflowError) as error:
+            raise UsageError(f"{self.name}={value!r} does not fit the format ':{self.spec}'") from error
 
 
 class Wildcard(NamedTuple):
@@ -165,6 +166,8 @@ def _parse(pattern: str, text: str, wild: bool) -> list[Segment]:
         if name is not None:
             if not name or conversion:
                 raise UsageError(f"The pattern {text!r} needs a name in each pair of braces: {{id}} or {{id:05d}}.")
+            if _WIDE.search(spec or ""):
+                raise UsageError(f"The pattern {text!r} makes {name!r} longer than any file's name. Use fewer digits.")
             segments[-1].append(Field(name, spec or ""))
     while len(segments) > 1 and not segments[-1]:
         segments.pop()
@@ -190,16 +193,23 @@ def _matcher(segment: Segment) -> tuple[Callable[[str], re.Match[str] | None], l
     """Fields take as much as they can and wildcards as little, so "{id}_*" keeps all of "case_01"."""
     parts: list[str] = []
     names: list[str] = []
+    star = None  # where the last * is, unless a new field has come since
     for token in segment:
         if isinstance(token, str):
             parts.append(re.escape(token))
+        elif isinstance(token, Wildcard) and token.text == "?":
+            parts.append(".")
         elif isinstance(token, Wildcard):
-            parts.append(_WILDCARD_REGEX[token.text[0]])
+            if star is not None:  # Between two stars the first fit will do. Trying all takes exponential time.
+                parts[star:] = ["(?>", *parts[star:], ")"]
+            star = len(parts)
+            parts.append(".*?")
         elif token.name in names:
             parts.append(f"(?:\\{names.index(token.name) + 1})")
         else:
             parts.append("(-?[0-9]+)" if token.spec.endswith("d") else "(.+)")
             names.append(token.name)
+            star = None
     return re.compile("".join(parts), re.DOTALL).fullmatch, names
 
 

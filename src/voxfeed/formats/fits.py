@@ -34,7 +34,8 @@ _LONGEST_HEADER = 16 * MIB
 _TYPES = {8: "u1", 16: ">i2", 32: ">i4", 64: ">i8", -32: ">f4", -64: ">f8"}
 _KEPT_CARDS = ("EXTNAME", "OBJECT", "BUNIT", "BLANK", "DATE-OBS", "EXPTIME", "FILTER")
 _LAYOUT_CARDS = r"XTENSION|Z?BITPIX|Z?NAXIS\d*|[PG]COUNT|GROUPS|EXTEND|BSCALE|BZERO|ZIMAGE|ZCMPTYPE|ZTILE\d+|THEAP"
-_USED_CARD = re.compile(f"({'|'.join((_LAYOUT_CARDS, *_KEPT_CARDS))}) *=".encode(), re.IGNORECASE)
+_COUNTS, _LARGEST_COUNT = ("NAXIS", "ZNAXIS", "TFIELDS"), 999
+_USED_CARD = re.compile(f"({'|'.join((_LAYOUT_CARDS, *_COUNTS, *_KEPT_CARDS))}) *=".encode(), re.IGNORECASE)
 _SCALED_AT_ONCE = 16 * KIB
 
 
@@ -156,6 +157,9 @@ def _hdus(name: str, read: Take, skip: Skip) -> Iterator[_Hdu]:
                 raise ReadError(f"{name}: a header has no END within 16 MiB. If the file is truncated, copy it again.")
         offset += len(blocks) * _BLOCK
         hdu = _Hdu(number, parse(_used_cards(b"".join(blocks))), offset)
+        for card in _COUNTS:  # astropy loops up to them
+            if not 0 <= hdu.cards.get(card, 0) <= _LARGEST_COUNT:
+                raise ReadError(f"{name}: a header is damaged: {card} is {hdu.cards[card]}. Copy the file again.")
         yield hdu
         padded = max(0, -(-_data_bytes(hdu.cards) // _BLOCK) * _BLOCK)
         skip(padded)

@@ -24,6 +24,7 @@ _TAIL_BYTES = 8  # the footer's length, and the magic again
 _MOST_PIXELS = 2**31
 _BLOCK_PIXELS = 128 * KIB  # decoded at once: few enough to be transposed inside the CPU's cache
 _BLOCK_BYTES_A_PIXEL = 32
+_PAGE_READ_BYTES = 64 * KIB
 _PARSED_FOOTER_RATIO = 24
 _PANDAS_INDEX = re.compile(r"__index_level_\d+__")
 
@@ -44,18 +45,16 @@ class ParquetReader(Reader):
         self._columns = _leaf_columns(table, schema, fields)
         types = schema.types
         kinds = {types[field] for field in fields}
+        # Never ask a group for its `column`: where that is damaged, pyarrow aborts the process.
         groups = [metadata.row_group(number) for number in range(metadata.num_row_groups)]
-        chunks = [group.column(self._columns[0]) for group in groups]
-        height, values = metadata.num_rows, sum(chunk.num_values for chunk in chunks)
+        height = metadata.num_rows
         if height < 1:
             raise ReadError(f"{name}: the table has no rows, so there is no image to read.")
 
         self._lists = len(fields) == 1 and _is_list(types[fields[0]])
-        width = values // height if self._lists else len(fields)
-        if self._lists and values % height:
-            raise self._ragged()
-        if height != sum(group.num_rows for group in groups) or not (self._lists or values == height):
+        if height != sum(group.num_rows for group in groups):
             raise ReadError(f"{name}: its footer disagrees with itself on the number of rows. Write the file again.")
+        width = self._first_row_length(metadata) if self._lists else len(fields)
         if not 0 < height * width <= _MOST_PIXELS:
             raise ReadError(f"{name}: declares {height:,} x {width:,} pixels; the limit is 2**31. Save it as Zarr.")
         dtypes = {kind: _dtype(kind.value_type if self._lists else kind) for kind in kinds}
@@ -65,10 +64,23 @@ class ParquetReader(Reader):
         self._from_pandas = b"pandas" in (schema.metadata or {})
         self._uniform = len(kinds) == 1 and str(next(iter(kinds))) not in ("bool", "halffloat")
 
-        scratch = file.size + _PARSED_FOOTER_RATIO * len(footer) + max(c.total_uncompressed_size for c in chunks)
+        chunk = max(0, *[group.total_byte_size for group in groups]) // len(fields)
+        scratch = file.size + _PARSED_FOOTER_RATIO * len(footer) + chunk
         scratch += _BLOCK_BYTES_A_PIXEL * max(min(_BLOCK_PIXELS, height * width), width if self._lists else height)
         shape = (1, 1, height, width)
         self.header = Header(shape, dtype, planar=True, meta={"format": "parquet"}, unit=shape, scratch=scratch)
+
+    def _first_row_length(self, metadata: Any) -> int:
+        """Decodes one page."""
+        import pyarrow.parquet
+
+        table = pyarrow.parquet.ParquetReader()
+        with self.files[0].open() as stream, naming_errors(self.name):
+            table.open(stream, metadata=metadata, pre_buffer=False, buffer_size=_PAGE_READ_BYTES)
+            rows = next(table.iter_batches(1, range(table.num_row_groups), self._columns, use_threads=False)).column(0)
+        if not (length := len(rows.flatten())):
+            raise self._ragged()
+        return length
 
     def fill(self, window: Window, out: np.ndarray) -> None:
         file = self.files[0]

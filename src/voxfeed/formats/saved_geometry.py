@@ -40,4 +40,6 @@ def restore(name: str, header: Header, saved: Any) -> Header:
     if tuple(saved["shape"]) != tuple(header.shape):
         return header
     affine = None if saved["affine"] is None else np.array(saved["affine"], float).reshape(4, 4)
-    return dataclasses.replace(header, planar=saved["planar"], spacing=tuple(saved["spacing"]), affine=affine)
+    z, y, x = map(float, saved["spacing"])
+    planar = bool(saved["planar"]) and header.shape[1] == 1
+    return dataclasses.replace(header, planar=planar, spacing=(z, y, x), affine=affine)

@@ -20,7 +20,7 @@ _SIGN = "[-+\N{MINUS SIGN}]?"
 
 class _Notation:
     def __init__(self, decimal: str, thousands: str) -> None:
-        groups = rf"[1-9]\d{{0,2}}(?:[{thousands}{_SPACES}]\d{{3}})+"
+        groups = rf"[1-9]\d{{0,2}}(?:[{thousands}{_SPACES}]\d{{3}}){{1,5}}"
         # 007 is an id, whose zeros matter, and 12e3456 is a hash.
         number = rf"(?:(?:0|[1-9]\d{{0,17}}|{groups})(?:[{decimal}]\d*)?|[{decimal}]\d+)(?:[eE][-+]?\d{{1,2}})?"
         self.fits = re.compile(

@@ -6,6 +6,7 @@ from typing import BinaryIO, NamedTuple
 
 import numpy as np
 
+from voxfeed.formats.codestreams import jpeg_2000_size, jpeg_size
 from voxfeed.formats.dicom import tags
 from voxfeed.formats.dicom.elements import TRUNCATED, Elements, PixelData, Unreadable, Values, text
 from voxfeed.formats.inflate import MOST_DEFLATE_RATIO
@@ -190,18 +191,7 @@ def _check_expansion(stream: BinaryIO, encoding: Encoding, start: int, length: i
 
 def check_codestream(data: bytes, encoding: Encoding) -> int:
     """Refuses a JPEG of any kind whose own size is not the header's. Returns where its frame header starts."""
-    size, at = None, 2
-    if encoding.codec == "jpeg-2000":
-        at = data.find(b"\xff\x4f\xff\x51")
-        if 0 <= at <= len(data) - 42:
-            right, bottom, left, top, samples = struct.unpack_from(">4I16xH", data, at + 8)
-            size = (bottom - top, right - left, samples)
-    else:
-        while not size and at + 10 <= len(data) and data[at] == 0xFF:
-            if data[at + 1] in (0xC0, 0xC1, 0xC2, 0xC3, 0xF7):
-                size = struct.unpack_from(">HHB", data, at + 5)
-            else:
-                at += 1 if data[at + 1] == 0xFF else 2 + int.from_bytes(data[at + 2 : at + 4], "big")
+    size, at = (jpeg_2000_size if encoding.codec == "jpeg-2000" else jpeg_size)(data)
     declared = (encoding.rows, encoding.columns, encoding.samples)
     if size != declared:
         raise Unreadable(

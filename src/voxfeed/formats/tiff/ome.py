@@ -1,11 +1,14 @@
 """The parts of OME-XML that tifffile leaves to its callers."""
 
+import math
 import os
 from typing import Any
 from xml.etree import ElementTree
 
+from voxfeed.errors import ReadError
 from voxfeed.formats.files import File
 
+_MOST_PLANES = 2**21
 _MICROMETRES = {"pm": 1e-6, "Å": 1e-4, "nm": 1e-3, "µm": 1.0, "um": 1.0, "mm": 1e3, "cm": 1e4, "m": 1e6}
 
 
@@ -15,6 +18,25 @@ def _elements(tiff: Any, tag: str) -> list[ElementTree.Element]:
         return ElementTree.fromstring(xml).findall(f".//{{*}}{tag}") if tag in xml else []
     except ElementTree.ParseError:
         return []
+
+
+def refuse_vast_counts(name: str, tiff: Any) -> None:
+    """tifffile makes a list with a place for each declared plane. They may be in other files, so size is no guide."""
+    for pixels in _elements(tiff, "Pixels"):
+        counts = [math.prod(_count(pixels, f"Size{axis}") for axis in "ZCT")]
+        counts += [_count(data, field) for data in pixels for field in ("PlaneCount", "NumPlanes")]
+        if max(counts) > _MOST_PLANES:
+            raise ReadError(
+                f"{name}: its OME metadata declares {max(counts):,} planes, and the limit is {_MOST_PLANES:,}. "
+                "If it is damaged, copy it again."
+            )
+
+
+def _count(element: ElementTree.Element, field: str) -> int:
+    try:
+        return abs(int(element.get(field, 1))) or 1
+    except ValueError:
+        return 1
 
 
 def metadata_file(tiff: Any) -> str | None:

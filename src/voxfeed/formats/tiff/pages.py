@@ -11,10 +11,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from voxfeed.errors import ReadError
+from voxfeed.formats.codestreams import jpeg_2000_size, jpeg_size
 from voxfeed.formats.files import File
 from voxfeed.formats.inflate import MOST_DEFLATE_RATIO
 from voxfeed.formats.reader import naming_errors
 from voxfeed.formats.tiff.series import Level
+from voxfeed.formats.units import chunk_bytes
 from voxfeed.formats.windows import Shape, Window, cells, relative
 from voxfeed.memory.sizes import KIB
 
@@ -23,6 +25,8 @@ _LEAST_TILE_BYTES = 16 * KIB
 # The most that one stored byte can give, by compression code: none, LZW, deflate, PackBits, LZMA and Zstandard.
 _MOST_RATIO = {1: 1, 5: 4096, 8: MOST_DEFLATE_RATIO, 32946: MOST_DEFLATE_RATIO, 32773: 64, 34925: 2**14, 50000: 2**16}
 _MOST_OTHER_RATIO = 2**24
+_PICTURE_SIZES = dict.fromkeys((7, 34892), jpeg_size) | dict.fromkeys((33003, 33004, 33005, 34712), jpeg_2000_size)
+_MOST_PICTURE_PADDING = 64  # JPEG is coded in whole blocks
 _MOST_PADDING = 16  # LZW without its end code gives a few stray bytes
 
 
@@ -112,6 +116,8 @@ def _indexed(page: Any, file: File) -> _Page:
     except (ValueError, NotImplementedError) as error:
         raise ReadError(f"{file.path}: this kind of TIFF cannot be decoded: {error}. Save it in another.") from error
     segment = (key.tiledepth, key.tilelength, key.tilewidth) if key.is_tiled else (1, key.rowsperstrip, key.imagewidth)
+    if key.is_tiled:  # unlike a strip, a tile may be larger than its image
+        chunk_bytes(file.path, segment, key.shaped[-1] * key.dtype.itemsize)
     count = key.shaped[0] * math.prod(math.ceil(n / step) for n, step in zip(key.shaped[1:], segment, strict=False))
     if min(len(page.dataoffsets), len(page.databytecounts)) < count:
         raise ReadError(
@@ -133,6 +139,8 @@ def _indexed(page: Any, file: File) -> _Page:
 
 def _decoder(key: Any, file: File, segment: Shape) -> Callable[..., Any]:
     """tifffile's decoder, behind a check of the decompressed size: some of its codecs cut a surplus off unnoticed."""
+    if key.compression in _PICTURE_SIZES and key.jpegheader is None:
+        return _picture_decoder(key, file, segment)
     if key.compression == 1 or key.compression not in _MOST_RATIO or key.fillorder != 1:
         return key.decode
     import tifffile
@@ -148,10 +156,26 @@ def _decoder(key: Any, file: File, segment: Shape) -> Callable[..., Any]:
     def decode(data: bytearray, index: int, **_: Any) -> Any:
         plain = decompress(data, out=np.empty(most + 1, np.uint8))
         if len(plain) > most:
-            raise ReadError(f"{file.path}: a strip or tile inflates past its declared size. Copy or write it again.")
+            raise _too_long(file)
         return unpack(plain, index)
 
     return decode
+
+
+def _picture_decoder(key: Any, file: File, segment: Shape) -> Callable[..., Any]:
+    size_of, unchecked, samples = _PICTURE_SIZES[key.compression], key.decode, max(4, key.shaped[-1])
+    most = segment[0] * (segment[1] + _MOST_PICTURE_PADDING) * (segment[2] + _MOST_PICTURE_PADDING) * samples
+
+    def decode(data: bytearray, index: int, **jpeg: Any) -> Any:
+        if math.prod(size_of(data)[0] or ()) > most:
+            raise _too_long(file)
+        return unchecked(data, index, **jpeg)
+
+    return decode
+
+
+def _too_long(file: File) -> ReadError:
+    return ReadError(f"{file.path}: a strip or tile inflates past its declared size. Copy or write it again.")
 
 
 def _too_short(file: File, declared: int, stored: int) -> ReadError:

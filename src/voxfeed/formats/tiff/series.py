@@ -71,6 +71,7 @@ def chosen_image(choice: Choice) -> Iterator[Image]:
                 tiff = _parse(stack, source.file)
             else:
                 tiff = _parse(stack, choice.file, omexml=ome.for_member(source.file, choice.file))
+        ome.refuse_vast_counts(choice.file.path, tiff)
         groups = _groups(tiff)
         number = _chosen_number(choice, groups)
         group = groups[number]
