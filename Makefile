@@ -1,7 +1,9 @@
 PYTHON ?= python3
 BIN := .venv/bin
+SOAK_SECONDS ?= 1200
+FUZZ_SECONDS ?= 180
 
-.PHONY: demo test lint bench
+.PHONY: demo test lint bench soak bounds package
 
 demo: .venv/.has-formats
 	$(BIN)/voxfeed demo
@@ -18,6 +20,19 @@ lint: .venv/.has-dev
 bench: .venv/.has-bench
 	$(BIN)/python -m benchmarks $(ARGS)
 	$(if $(ARGS),,$(BIN)/python -m benchmarks.order)
+
+soak: .venv/.has-dev
+	SOAK_SECONDS=$(SOAK_SECONDS) $(BIN)/pytest -q tests/soak
+	SOAK_SECONDS=$(FUZZ_SECONDS) $(BIN)/pytest -q tests/fuzz
+	$(MAKE) bounds
+
+# Numba's cache does not tell checked kernels from unchecked ones, so these get a new folder.
+bounds: .venv/.has-dev
+	cache=$$(mktemp -d) && trap 'rm -rf "$$cache"' EXIT && \
+	NUMBA_BOUNDSCHECK=1 NUMBA_CACHE_DIR="$$cache" $(BIN)/pytest -q tests/kernels tests/volume tests/transforms
+
+package:
+	$(PYTHON) tests/installing.py
 
 # One stamp for each extra, so a target installs only what it needs.
 .venv/.has-%: pyproject.toml constraints.txt
