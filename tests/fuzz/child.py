@@ -27,7 +27,8 @@ class Child:
         """The kind of outcome, and its details. A trusted file may take long: libraries load and kernels compile."""
         if self._process is None:
             self._start()
-        self._log.truncate(0)
+        self._log.seek(0)
+        self._log.truncate()
         print(json.dumps([str(path), options, trusted]), file=self._process.stdin, flush=True)
         kind, detail = self._answer(_MOST_SECONDS if trusted else _MOST_CPU_SECONDS)
         if kind in ("crash", "hang", "allocation"):
@@ -42,7 +43,7 @@ class Child:
             self._process = None
 
     def _start(self):
-        self._log = tempfile.TemporaryFile("a+", errors="replace")  # noqa: SIM115
+        self._log = tempfile.TemporaryFile("w+", errors="replace")  # noqa: SIM115
         self._process = subprocess.Popen(
             [sys.executable, "-m", "tests.fuzz.reading"],
             cwd=Path(__file__).parents[2],

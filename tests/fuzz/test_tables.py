@@ -92,3 +92,12 @@ def test_mutated_tables(tmp_path, suffix):
 def test_thousands_of_digits_stay_text(tmp_path):
     (tmp_path / "a.csv").write_text("a\n" + (cell := "1" + " 000" * 1500))
     assert list(read_table(tmp_path / "a.csv", Wanted.all_of(["a"])).columns["a"]) == [cell]
+
+
+@pytest.mark.parametrize("text", [b"car", b"label"])
+def test_parquet_with_text_that_is_not_unicode(tmp_path, text):
+    pyarrow.parquet.write_table(pyarrow.table(COLUMNS), path := tmp_path / "a.parquet", store_schema=False)
+    path.write_bytes(path.read_bytes().replace(text, b"\x80" * len(text)))
+    is_box_file(str(path))
+    with pytest.raises(ReadError, match=r"a\.parquet: cannot be read as Parquet"):
+        read_table(path, BOX_HEADER)

@@ -29,9 +29,9 @@ def _read_bytes(file: File) -> int:
     return min(max(file.size, KIB), _READ_BYTES)
 
 
-def require_inflatable(file: File, declared: int, compressed: int) -> None:
-    """Refuses a header that declares more bytes than `compressed` bytes of deflate could hold. Call it on opening."""
-    if declared > MOST_DEFLATE_RATIO * compressed:
+def require_inflatable(file: File, declared: int, compressed: int, ratio: int = MOST_DEFLATE_RATIO) -> None:
+    """Refuses a header that declares more bytes than `compressed` bytes could hold. Call it on opening."""
+    if declared > ratio * compressed:
         raise ReadError(
             f"{file.path}: its header declares {declared:,} bytes, more than its {max(compressed, 0):,} compressed "
             "bytes could hold. The file is truncated or damaged. Copy or download it again."

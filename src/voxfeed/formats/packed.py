@@ -11,7 +11,14 @@ import numpy as np
 from voxfeed.errors import ReadError
 from voxfeed.formats.axes import Axes, value_dtype
 from voxfeed.formats.files import File
-from voxfeed.formats.inflate import GZIP_MAGIC, MOST_DEFLATE_RATIO, inflate_head, inflate_scratch, inflating
+from voxfeed.formats.inflate import (
+    GZIP_MAGIC,
+    MOST_DEFLATE_RATIO,
+    inflate_head,
+    inflate_scratch,
+    inflating,
+    require_inflatable,
+)
 from voxfeed.formats.raw import RAW_SCRATCH, RawArray
 from voxfeed.formats.reader import Source, naming_errors
 from voxfeed.formats.windows import Shape, Window, cells, relative
@@ -97,13 +104,9 @@ class PackedArray:
             part.file.require(part.offset + count * self.dtype.itemsize)
         elif self._encoding == "text":
             part.file.require(part.offset + 2 * count - 1)
-        elif (declared := part.skip + count * self.dtype.itemsize) > _MOST_RATIO[self._encoding] * (
-            part.file.size - part.offset
-        ):
-            raise ReadError(
-                f"{part.file.path}: its header declares {declared:,} bytes, more than its compressed data could hold. "
-                "The file is truncated or damaged. Copy or download it again."
-            )
+        else:
+            declared = part.skip + count * self.dtype.itemsize
+            require_inflatable(part.file, declared, part.file.size - part.offset, _MOST_RATIO[self._encoding])
 
 
 def _part_shape(name: str, shape: Shape, parts: int) -> Shape:

@@ -10,7 +10,7 @@ from typing import Any
 from voxfeed.datasets.columns import BLOCK, Column, plain
 from voxfeed.datasets.tables.table import Table, check_header
 from voxfeed.datasets.tables.workbook import cell_text
-from voxfeed.errors import ReadError, UsageError
+from voxfeed.errors import ReadError, UsageError, VoxfeedError
 
 
 def read_parquet(name: str, data: bytes) -> Table:
@@ -18,10 +18,11 @@ def read_parquet(name: str, data: bytes) -> Table:
 
     try:
         with pyarrow.parquet.ParquetFile(pyarrow.BufferReader(data)) as file:
-            frame = file.read(use_threads=False)
-    except (pyarrow.ArrowException, OSError) as error:
+            return read_frame(file.read(use_threads=False), name)
+    except VoxfeedError:
+        raise
+    except Exception as error:  # Bad text and impossible dates fail only as they become Python values.
         raise ReadError(f"{name}: cannot be read as Parquet ({error!r}). Copy or write it again.") from error
-    return read_frame(frame, name)
 
 
 def parquet_header(path: str) -> list[str]:
@@ -30,7 +31,7 @@ def parquet_header(path: str) -> list[str]:
 
     try:
         return pyarrow.parquet.read_schema(path).names
-    except (pyarrow.ArrowException, OSError):
+    except (pyarrow.ArrowException, OSError, ValueError):
         return []
 
 
