@@ -19,6 +19,7 @@ lint: .venv/.has-dev
 
 bench: .venv/.has-bench
 	$(BIN)/python -m benchmarks $(ARGS)
+	$(if $(ARGS),,$(BIN)/python -m benchmarks.overheads)
 	$(if $(ARGS),,$(BIN)/python -m benchmarks.order)
 
 soak: .venv/.has-dev
@@ -34,8 +35,9 @@ bounds: .venv/.has-dev
 package:
 	$(PYTHON) tests/installing.py
 
-# One stamp for each extra, so a target installs only what it needs.
+# One stamp for each extra, so a target installs only what it needs. pip 23 takes many minutes to resolve them.
 .venv/.has-%: pyproject.toml constraints.txt
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install -q "pip>=25"
 	$(BIN)/python -m pip install -q -c constraints.txt -e ".[$*]"
 	touch $@

@@ -38,7 +38,9 @@ class SliceStage(ExpandingStage):
         if not isinstance(context, numbers.Integral) or context < 0:
             raise UsageError(f"slices: context={context!r} must be an int from 0 up.")
         self.parents = (parent,)
-        self._axis, self._context, self._foreground = "zyx".index(axis), int(context), foreground
+        self._axis: int = "zyx".index(axis)
+        self._context: int = int(context)
+        self._foreground: Any = foreground
 
     def __repr__(self) -> str:
         return f"slices({'zyx'[self._axis]!r}, context={self._context}, foreground={self._foreground!r})"
