@@ -52,4 +52,6 @@ def convert(source: np.ndarray, out: np.ndarray, terms: np.ndarray) -> None:
         source, out = source.swapaxes(2, 3), out.swapaxes(2, 3)
     if out.strides[3] < 0:
         source, out = source[..., ::-1], out[..., ::-1]
+    if out.strides[2] < 0:  # memory takes writes fastest in rising order
+        source, out = source[:, :, ::-1], out[:, :, ::-1]
     _convert(source, out, terms)

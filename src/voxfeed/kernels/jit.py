@@ -9,6 +9,7 @@ from typing import Any
 
 import numba
 import numpy as np
+from llvmlite import ir
 from numba import types
 from numba.core.compiler_lock import global_compiler_lock
 from numba.core.runtime import rtsys
@@ -16,7 +17,9 @@ from numba.extending import intrinsic
 
 _KNOWN_INSIDES = {(0, 68)}  # the releases of Numba whose private parts `Kernel._load` has been tested with
 
-helper: Any = numba.njit(nogil=True, error_model="numpy", forceinline=True)
+# Entry points that nothing calls would only lengthen the first run.
+_OPTIONS: dict[str, Any] = {"nogil": True, "error_model": "numpy", "no_cfunc_wrapper": True}
+helper: Any = numba.njit(forceinline=True, no_cpython_wrapper=True, **_OPTIONS)
 
 
 class Kernel:
@@ -27,11 +30,10 @@ class Kernel:
     """
 
     def __init__(self, function: Callable[..., Any], fastmath: set[str] | bool = False) -> None:
-        options: dict[str, Any] = {"nogil": True, "error_model": "numpy", "fastmath": fastmath}
         try:
-            self._dispatcher = numba.njit(cache=True, **options)(function)
+            self._dispatcher = numba.njit(cache=True, fastmath=fastmath, **_OPTIONS)(function)
         except RuntimeError:  # no folder is writable, so compile in each process
-            self._dispatcher = numba.njit(**options)(function)
+            self._dispatcher = numba.njit(fastmath=fastmath, **_OPTIONS)(function)
         self._compiled: dict[tuple[Any, ...], Callable[..., Any]] = {}
         self._loaded: list[Any] = []  # what keeps loaded code alive
 
@@ -72,7 +74,12 @@ def _dense(typing_context: Any, array: Any) -> Any:
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         context.nrt.incref(builder, result, arguments[0])
-        return arguments[0]
+        # Where LLVM can see how a row's address follows from an outer loop, it checks for overlap once for all rows.
+        # That check fails on any negative stride, and every row then runs unvectorised. So the address is hidden.
+        view = context.make_array(result)(context, builder, arguments[0])
+        hidden = ir.FunctionType(view.data.type, [view.data.type])
+        view.data = builder.asm(hidden, "", "=r,0", [view.data], side_effect=False)
+        return view._getvalue()
 
     return result(array), generate
 
