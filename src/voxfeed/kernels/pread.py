@@ -22,12 +22,15 @@ _pread: Any = types.ExternalFunction("pread", types.intp(types.intc, types.uintp
 _statx: Any = types.ExternalFunction("statx", types.intc(types.intc, types.uintp, types.intc, types.uintc, types.uintp))
 _mmap: Any = types.ExternalFunction("mmap", types.intp(*[types.intp] * 2, *[types.intc] * 3, types.int64))
 _munmap: Any = types.ExternalFunction("munmap", types.intc(types.intp, types.intp))
+_madvise: Any = types.ExternalFunction("madvise", types.intc(types.intp, types.intp, types.intc))
 _gather: Any = types.ExternalFunction("process_vm_writev", types.intp(types.intc, *[types.uintp] * 5))
 _getpid: Any = types.ExternalFunction("getpid", types.intc())
 
 _READ_ONLY, _SHARED = getattr(mmap, "PROT_READ", 0), getattr(mmap, "MAP_SHARED", 0)
 _HUGE_PAGE = 2 << 20  # a map that starts at a multiple of this can take a whole one in a single fault
-_MAP_BYTES = 2 * _HUGE_PAGE
+_MAP_BYTES = 4 * _HUGE_PAGE
+# What a map brings in from the disk is then cached in huge pages, which makes every later map of it cheap.
+_PREFER_HUGE_PAGES = getattr(mmap, "MADV_HUGEPAGE", 0)
 WIDEST_MAPPED_ROW = _HUGE_PAGE
 _MOST_PIECES = 1024
 _OPEN_FLAGS = os.O_RDONLY | getattr(os, "O_CLOEXEC", 0)
@@ -104,6 +107,7 @@ def _read_mapped(descriptor: int, offsets: np.ndarray, stride: int, out: np.ndar
         address = _mmap(0, _MAP_BYTES, _READ_ONLY, _SHARED, descriptor, start)
         if address == -1:
             return False
+        _madvise(address, _MAP_BYTES, _PREFER_HUGE_PAGES)
         good, count = True, _MOST_PIECES
         while good and count == _MOST_PIECES:
             count = 0
