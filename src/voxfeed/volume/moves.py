@@ -1,6 +1,5 @@
 """A geometric step with its parameters drawn, and how it moves volumes and boxes."""
 
-import dataclasses
 import math
 from collections.abc import Hashable
 from dataclasses import dataclass
@@ -112,8 +111,3 @@ def _dtype_holding(volume: Volume, fill: float) -> np.dtype:
             f"{volume._name}: a {dtype} label map cannot hold the fill {fill}. Choose another label_fill=."
         )
     return FLOAT32
-
-
-def as_planar(volume: Volume) -> Volume:
-    """A volume of one slice, as a 2D image."""
-    return dataclasses.replace(volume, _planar=True)
