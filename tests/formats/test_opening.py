@@ -93,6 +93,8 @@ def test_channels_of_an_array():
     check_reader(VALUES, VALUES[:, None], channels=3, axes="CYX")
     with pytest.raises(ReadError, match="3 channels"):
         vf.open(VALUES, axes="CYX", channels=1)
+    with pytest.raises(vf.VoxfeedError, match='axes="YXC"'):
+        vf.open(np.zeros((8, 8, 3), np.uint8), channels=3)
 
 
 def test_a_registered_reader_comes_first_and_serves_stacks(tmp_path, monkeypatch):

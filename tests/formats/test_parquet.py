@@ -11,6 +11,7 @@ import pytest
 
 from tests.formats.conformance import check_reader, read_all
 from tests.formats.samples import noise, opened, refusal
+from voxfeed.errors import VoxfeedWarning
 
 FRAME = noise((40, 50))
 
@@ -36,6 +37,19 @@ def test_polars_frames(tmp_path, dtype):
 def test_a_pandas_index_is_no_pixel_column(tmp_path, index):
     pd.DataFrame(FRAME, index, map(str, range(50))).to_parquet(path := tmp_path / "a.parquet")
     assert check_reader(path, FRAME[None, None]).header.dtype == FRAME.dtype
+
+
+def test_an_index_that_became_a_column_is_no_pixel_column(tmp_path):
+    pd.DataFrame(FRAME).rename(columns=str).reset_index().to_parquet(path := tmp_path / "a.parquet")
+    check_reader(path, FRAME[None, None])
+    pl.DataFrame(FRAME).with_row_index().write_parquet(path)
+    check_reader(path, FRAME[None, None])
+
+
+def test_columns_sorted_as_text_are_reported(tmp_path):
+    pd.DataFrame(FRAME).rename(columns=str).sort_index(axis=1).to_parquet(path := tmp_path / "a.parquet")
+    with pytest.warns(VoxfeedWarning, match=r"a\.parquet.*sorted as text \(0, 1, 10"):
+        opened(path)
 
 
 @pytest.mark.parametrize("kind", [None, pa.list_(pa.uint16()), pa.large_list(pa.uint16()), pa.list_(pa.uint16(), 50)])

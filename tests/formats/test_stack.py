@@ -86,12 +86,19 @@ def test_clutter_and_notes_change_nothing(tmp_path, slices):
         ["a.tif", "b.tif", "c.tif"],
         ["s7_z9_t120015.tif", "s7_z10_t120019.tif", "s7_z11_t120031.tif"],
         ["image.009", "image.010", "image.011"],
+        ["z0.5.tif", "z1.0.tif", "z1.5.tif"],
         ["only.tif"],
     ],
 )
 def test_numberings_that_are_whole(tmp_path, names):
     write(tmp_path, names)
     np.testing.assert_array_equal(vf.open(tmp_path).read()[0], VALUES[: len(names)])
+
+
+def test_decimals_that_sort_out_of_order_are_refused(tmp_path):
+    write(tmp_path, ["z0.1.tif", "z0.15.tif", "z0.2.tif"])
+    with pytest.raises(ReadError, match=r"decimals.*list of files"):
+        vf.open(tmp_path, allow_uneven=True)
 
 
 def test_hole_and_its_ways_out(tmp_path, slices):

@@ -5,11 +5,14 @@ import os
 import re
 from collections import Counter
 from collections.abc import Sequence
+from decimal import Decimal
+from typing import Any
 
 from voxfeed.errors import ReadError
 from voxfeed.formats.listing import some_names
 
 _DIGITS = re.compile(r"[0-9]+")
+_DECIMALS = re.compile(r"[0-9]+\.[0-9]+")
 _SUFFIX = re.compile(r"(\.ome)?\.[a-z][a-z0-9]{0,6}(\.gz)?$")
 _PICK = "Pick the slices with a glob, or pass the list of files in their order."
 
@@ -17,6 +20,11 @@ _PICK = "Pick the slices with a glob, or pass the list of files in their order."
 def name_pattern(path: str) -> str:
     """A name without its numbers, its suffix and its case."""
     return _DIGITS.sub("#", _SUFFIX.sub("", path.casefold()))
+
+
+def _rises_steadily(numbers: Sequence[Any]) -> bool:
+    steps = {b - a for a, b in itertools.pairwise(numbers)}
+    return len(steps) == 1 and steps.pop() > 0
 
 
 def check_numbering(name: str, paths: Sequence[str], allow_uneven: bool) -> None:
@@ -35,10 +43,16 @@ def check_numbering(name: str, paths: Sequence[str], allow_uneven: bool) -> None
             f"{name}: {some_names(odd)} is not named like {os.path.basename(paths[patterns.index(usual)])}, so its "
             f"place is unknown. It may be a doubled slice or part of another image. {_PICK}"
         )
-    fields = [[b - a for a, b in itertools.pairwise(field)] for field in zip(*numbers, strict=True)]
+    decimals = list(zip(*[map(Decimal, _DECIMALS.findall(stem)) for stem in stems], strict=True))
     # Beside the slice number there may be others, such as a time stamp.
-    if any(len(set(steps)) == 1 and steps[0] > 0 for steps in fields):
+    if any(map(_rises_steadily, [*zip(*numbers, strict=True), *decimals])):
         return
+    if any(_rises_steadily(sorted(field)) for field in decimals):
+        raise ReadError(
+            f"{name}: its slices are numbered with decimals of unequal length, which natural order does not sort by "
+            f"value ({some_names(paths)}). Pass the list of files in their order."
+        )
+    fields = [[b - a for a, b in itertools.pairwise(field)] for field in zip(*numbers, strict=True)]
     steps = next((steps for steps in fields if any(steps)), fields[-1])
     if (step := min(steps)) <= 0:
         twins = paths[steps.index(step) :][:2]

@@ -116,6 +116,11 @@ def _open_array(array: Any, options: Options) -> Reader:
             "object with shape, dtype and slicing."
         )
     reader = ArrayReader(array, options.axes)
+    if options.channels and not options.axes and len(array.shape) == 3 and array.shape[2] in (3, 4):
+        raise UsageError(
+            f'{reader.name}: channels= is given, but the last axis would be X. Add axes="YXC" for a picture, or '
+            'axes="ZYX" for a volume.'
+        )
     _refuse_unhonoured(reader, options, ("axes",))
     return reader
 

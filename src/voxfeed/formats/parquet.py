@@ -7,14 +7,16 @@ and may have 2**31 pixels.
 """
 
 import re
+import warnings
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from voxfeed.errors import ReadError
+from voxfeed.errors import ReadError, VoxfeedWarning
 from voxfeed.formats.files import File
 from voxfeed.formats.keys import choose_a_key, no_such_key
+from voxfeed.formats.listing import natural_key
 from voxfeed.formats.reader import Header, Options, Reader, Source, naming_errors
 from voxfeed.formats.windows import Window
 from voxfeed.memory.sizes import KIB
@@ -26,7 +28,8 @@ _BLOCK_PIXELS = 128 * KIB  # decoded at once: few enough to be transposed inside
 _BLOCK_BYTES_A_PIXEL = 32
 _PAGE_READ_BYTES = 64 * KIB
 _PARSED_FOOTER_RATIO = 24
-_PANDAS_INDEX = re.compile(r"__index_level_\d+__")
+# As pandas stores an index, and as reset_index, a trip through CSV or polars' with_row_index name one.
+_INDEX = re.compile(r"__index_level_\d+__|index|level_0|Unnamed: 0|row_nr")
 
 
 class ParquetReader(Reader):
@@ -170,10 +173,21 @@ def _pixel_fields(name: str, schema: Any, key: str | int | None) -> list[int]:
             raise no_such_key(name, key, lists)
         return [labels.index(key)]
     index = (schema.pandas_metadata or {}).get("index_columns", [])
-    fields = [n for n, label in enumerate(labels) if label not in index and not _PANDAS_INDEX.fullmatch(label)]
+    fields = [n for n, label in enumerate(labels) if label not in index and not _INDEX.fullmatch(label)]
     if not fields:
         raise ReadError(f"{name}: the table has no columns, so there is no image to read.")
+    _warn_of_text_order(name, [labels[field] for field in fields])
     return fields
+
+
+def _warn_of_text_order(name: str, labels: list[str]) -> None:
+    if len(set(map(len, labels))) > 1 and labels == sorted(labels) != sorted(labels, key=natural_key):
+        warnings.warn(
+            f"{name}: its columns are sorted as text ({', '.join(labels[:4])}, ...), and are read in that order. If "
+            "their numbers are the order of the pixels, sort them by number and save the file again.",
+            VoxfeedWarning,
+            stacklevel=2,
+        )
 
 
 def _leaf_columns(table: Any, schema: Any, fields: list[int]) -> Sequence[int]:
