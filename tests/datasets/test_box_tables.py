@@ -24,6 +24,9 @@ def with_box_files(root, *texts):
         "Label;X Max;X Min;y_max;YMIN\ncar;30,5;10;40;20\n",
         "x,y,width,height,label\n10,20,20.5,20,car\n",
         "cx,cy,w,h,label\n20.25,30,20.5,20,car\n",
+        "width,height,x,y,w,h,label\n60,50,10,20,20.5,20,car\n",
+        "w,h,x,y,width,height,label\n60,50,10,20,20.5,20,car\n",
+        "x1,y1,x2,y2,xyxy,label\n10,20,30.5,40,[10 20 30.5 40],car\n",
         "x1,y1,x2,y2,label\n30.5,40,10,20,car\n",
         "x1,y1,x2,y2,label\n010,020,30.5,040,car\n",
         "Boxes of frame 0\n\nx1\ty1\tx2\ty2\tlabel\n10\t20\t30.5\t40\tcar\n\t\t\t\tnothing\n",
@@ -39,6 +42,21 @@ def test_columns_are_found_by_name(tmp_path, text):
 def test_a_width_beside_corners_is_just_a_column(tmp_path):
     sample = with_box_files(tmp_path, "width,height,xmin,ymin,xmax,ymax\n60,50,1,2,3,4\n").sample(0)
     assert (sample["boxes"].tolist(), sample["boxes_width"].tolist()) == ([[1, 2, 3, 4]], [60])
+
+
+def test_two_sizes_that_could_each_be_the_box_are_refused(tmp_path):
+    with pytest.raises(vf.VoxfeedError, match="both width,height and w,h"):
+        with_box_files(tmp_path, "width,height,x,y,w,h\n9,3,1,2,3,4\n")
+
+
+def test_fractions_of_the_image_are_reported(tmp_path):
+    with pytest.warns(vf.VoxfeedWarning, match=r"0_match\.csv.*in pixels"):
+        with_box_files(tmp_path, "cx,cy,w,h\n0.5,0.5,0.25,1\n").sample(0)
+
+
+def test_an_empty_table_for_the_whole_set_is_no_boxes(tmp_path):
+    dataset = vf.Dataset([{"id": 1}]).join(write_text(tmp_path / "t.csv", ""), on="id", boxes="boxes")
+    assert dataset.sample(0)["boxes"].shape == (0, 4)
 
 
 def test_all_files_give_the_same_columns_and_types(tmp_path):

@@ -148,6 +148,13 @@ def test_a_column_may_hold_whole_paths(tmp_path):
     assert (marks(dataset), marks(dataset, "stack")) == ([[4], [3]], [[0, 1], [2, 3]])
 
 
+def test_paths_written_on_windows_are_found(tmp_path):
+    write_images(tmp_path, "a/b/1.tif", "a/b/2.tif")
+    table = {"image": [r"a\b\2.tif"], "folder": [r"a\b"]}
+    dataset = vf.from_table(table, {"image": "{image}", "stack": "{folder}/*.tif"}, root=tmp_path)
+    assert (marks(dataset), marks(dataset, "stack")) == ([[1]], [[0, 1]])
+
+
 def test_the_faults_of_a_table_are_listed_together(tmp_path):
     write_images(tmp_path, "001.tif")
     table = write_text(tmp_path / "t.csv", "id,age\n1,50\n2,51\n,52\nx,53\ny,54\n")

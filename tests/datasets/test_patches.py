@@ -63,6 +63,11 @@ def test_foreground_voxels_are_drawn_uniformly_and_at_their_share():
     assert counts.total() / 1500 == pytest.approx(0.6, abs=0.04)
 
 
+def test_classes_in_quotes_are_refused_for_a_mask():
+    with pytest.raises(vf.VoxfeedError, match="without quotes"):
+        labelled(np.ones((20, 150, 300), np.uint8)).patches(2, 1, foreground="label", classes={"1": 1}).sample(0)
+
+
 def test_classes_are_weighed_whatever_their_size():
     label = np.zeros(SHAPE, np.uint8)
     label[2:18, 10:100, 10:100], label[2:18, 110:140, 10:100], label[9, 70, 200] = 1, 2, 3

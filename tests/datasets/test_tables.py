@@ -45,6 +45,8 @@ SAVED = {
     "two files in one": CLEAN.replace("00012", "id,grade,weight,site\n00012"),
     "lost zeros": CLEAN.replace("0000", "").replace("000", ""),
     "ids as floats": CLEAN.replace("00007", "7.0").replace("00012", "12.0"),
+    "zeros kept for Excel": CLEAN.replace("00007", '="00007"').replace("00012", '="00012"'),
+    "full-width numbers": CLEAN.replace("71.5", "\uff17\uff11\uff0e\uff15").replace("00007", "\uff10\uff17"),
     "decomposed accents": CLEAN.replace("ö", "o\N{COMBINING DIAERESIS}"),
 }
 EXPECTED = [
@@ -75,6 +77,11 @@ def test_a_table_as_people_save_it_reads_like_a_clean_one(tmp_path, name):
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"])
 def test_encodings(tmp_path, encoding):
     assert joined(write_text(tmp_path / "t.txt", SAVED["sep line"], encoding)) == EXPECTED
+
+
+def test_full_width_digits_match_on_either_side(tmp_path):
+    dataset = vf.Dataset([{"id": "\uff10\uff17"}]).join(write_text(tmp_path / "t.csv", "id,v\n\uff17,1\n"), on="id")
+    assert values(dataset, "v") == [1]
 
 
 def test_a_header_gives_its_own_spelling_and_the_lower_case_one(tmp_path):
@@ -123,7 +130,7 @@ def test_a_workbook_with_notes_first_and_the_table_set_in(tmp_path):
     [
         (["007", "12"], ["007", "12"]),
         (["1", "2.5"], [1.0, 2.5]),
-        (["1.234", "2"], [1.234, 2.0]),
+        (["1.234", "2.5"], [1.234, 2.5]),
         (["1,234", "0,5"], [1.234, 0.5]),
         (["\N{MINUS SIGN}3", "+4"], [-3, 4]),
         (["1e-3", "2E2"], [0.001, 200.0]),
@@ -145,10 +152,30 @@ def test_an_empty_cell_is_none_and_is_reported(tmp_path, empty):
         assert column_of(tmp_path, ["1", empty, "0"]) == [1, None, 0]
 
 
-def test_a_gap_in_pandas_does_not_turn_classes_into_floats():
-    with pytest.warns(vf.VoxfeedWarning, match="row 1"):
-        records = joined(pd.DataFrame({"id": [7, 12], "grade": [2, None]}))
-    assert typed(records) == typed([{"id": "00012", "grade": None}, {"id": "00007", "grade": 2}])
+def test_a_gap_in_pandas_does_not_turn_classes_into_floats(tmp_path):
+    frame = pd.DataFrame({"id": [7, 12], "grade": [2, None]})
+    for table, place in ((frame, "row 1"), (write_text(tmp_path / "t.csv", frame.to_csv()), "line 3")):
+        with pytest.warns(vf.VoxfeedWarning, match=place):
+            records = joined(table)
+        assert typed(records) == typed([{"id": "00012", "grade": None}, {"id": "00007", "grade": 2}])
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("id,v\n7,1.020\n12,5\n", [5, 1.02]),
+        ("id;v;w\n7;1.020;0.5\n12;5;1\n", [5, 1.02]),
+        ("id;v;w\n7;1.020;1.500,5\n12;5;1\n", [5, 1020]),
+        ('id,v,w\n7,"1,020","1,500.5"\n12,5,1\n', [5, 1020]),
+    ],
+)
+def test_the_rest_of_the_table_settles_what_a_mark_means(tmp_path, text, expected):
+    assert [record["v"] for record in joined(write_text(tmp_path / "t.csv", text))] == expected
+
+
+def test_three_decimals_between_semicolons_are_reported(tmp_path):
+    with pytest.warns(vf.VoxfeedWarning, match=r"line 2, column 'v': '1.020' is read with a decimal point"):
+        assert column_of(tmp_path, ["1.020", "2.500"]) == [1.02, 2.5]
 
 
 def test_a_stray_word_among_numbers_is_reported(tmp_path):
@@ -179,11 +206,13 @@ def test_total_can_be_a_label(tmp_path):
     [
         (b"id;v\n7;1\n12;1,234\n", r"line 3, column 'v': '1,234' is ambiguous.*decimal points"),
         (b"id;v;w\n7;1.234;0,5\n12;5;1\n", r"line 2, column 'v': '1.234' is ambiguous"),
+        (b"id;v\n7;5\n12;1.020\n", r"line 3, column 'v': '1.020' is ambiguous"),
+        (b"id v\n7 1\n", "no column 'id'.*separated by commas"),
         (b"id,v\n7,1\n12,1,5\n", r"line 3: '5' stands beyond"),
         (b'id,v\n7,"a\n12,b\n', "line 2: a double quote is never closed"),
         (b"id,v,V\n7,1,2\n12,1,2\n", "same name: 'v', 'V'"),
         (b"subject,v\n7,1\n", "no column 'id'. The columns are: 'subject', 'v'"),
-        (b"", "no column 'id'"),
+        (b"", "is empty, so it has no column 'id'"),
         (b"\x89PNG\r\n\x1a\n\0\0", "not a table"),
         (b"\xd0\xcf\x11\xe0\0\0", "xlsx or CSV"),
         (b"PK\3\4 cut short", "workbook"),
@@ -203,6 +232,12 @@ def test_what_is_no_table_is_refused(tmp_path):
         joined(7)
     with pytest.raises(vf.VoxfeedError, match="differ in length"):
         joined({"id": [7, 12], "v": [1]})
+
+
+@pytest.mark.parametrize("frame", [pd.DataFrame, pl.DataFrame])
+def test_a_frame_given_as_items_is_sent_to_from_table(frame):
+    with pytest.raises(vf.VoxfeedError, match="from_table"):
+        vf.Dataset(frame(COLUMNS))
 
 
 @given(

@@ -113,6 +113,8 @@ def identity(value: Any) -> str:
             return value.lstrip("0") or "0"
         if value[:1].isalpha():
             return value
+    elif value.isdecimal():  # full-width digits
+        value = unicodedata.normalize("NFKC", value)
     if number := _NUMBER.fullmatch(value):
         whole = ("-" if number[1][0] == "-" else "") + (number[1].lstrip("-0") or "0")
         return f"{whole}.{number[2]}" if number[2] else whole

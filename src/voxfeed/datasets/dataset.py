@@ -43,6 +43,10 @@ class Dataset:
 
     def __init__(self, items: Any, *, volumes: Any = (), label_maps: Any = (), **options: Any) -> None:
         opening = Opening.of(volumes, label_maps, _begin_source(options))
+        if type(items).__name__ == "DataFrame":
+            raise UsageError(
+                'Indexing a frame does not give samples. Write vf.from_table(frame, {"image": "{column_of_paths}"}).'
+            )
         if isinstance(items, Volume | str | os.PathLike | dict) or not (
             hasattr(items, "__len__") and hasattr(items, "__getitem__")
         ):

@@ -92,11 +92,14 @@ class JoinStage(RecordStage):
         if boxes is not None:
             wanted = Wanted(wanted.names | BOX_HEADER.names, wanted.enough + BOX_HEADER.enough)
         table = read_table(table, wanted)
+        if boxes is not None and not table.columns:  # An empty file holds no boxes, as a bare header does.
+            table = table._replace(columns=dict.fromkeys([*headers, "x1", "y1", "x2", "y2"], ()))
         fields, problems = look_for_fields(parent, names)
         titles = [title for header in headers if (title := find_name(header, table.columns)) is not None]
         problems += [table.no_column(header) for header in headers if find_name(header, table.columns) is None]
         if problems:
-            raise UsageError("\n".join([*problems, "Where the two names differ, write on={'field': 'column'}."]))
+            hint = ["Where the two names differ, write on={'field': 'column'}."] if table.columns else []
+            raise UsageError("\n".join(problems + hint))
         matches = _Matches(parent, table, fields, titles)
         if boxes is None:
             self._add_columns(table, titles, matches.single_rows())

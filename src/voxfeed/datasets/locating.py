@@ -121,6 +121,8 @@ class _Finder:
             source = self._source(dict(zip(fields, keys[0], strict=True)), spelled[keys[0]])
         elif keys:
             raise ValueError(f"{printable(filled)} could mean {_paths([spelled[key][0] for key in keys])}")
+        elif (slashed := {field: _with_slashes(value) for field, value in values.items()}) != values:
+            return self.exception(slashed) or self._relative(self.pattern.fill(slashed))
         else:
             raise ValueError(f"{printable(filled)} is missing")
         return None if source == [filled] else "\0".join(map(self._relative, source))
@@ -145,6 +147,11 @@ class _Finder:
         if has_brackets or (self.glob_may_overreach and len(self._matching(values)) != len(paths)):
             return sorted((path for path in paths if not is_folder(path, self.lister)), key=natural_key)
         return [glob]
+
+
+def _with_slashes(value: Any) -> Any:
+    """A path from a table that was made on Windows."""
+    return value.replace("\\", "/") if isinstance(value, str) else value
 
 
 def _paths(paths: list[str]) -> str:

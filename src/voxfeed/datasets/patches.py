@@ -102,6 +102,11 @@ class PatchStage(ExpandingStage):
                 if within is not None and within._planar:
                     opened.weights *= [Mask(within).contains([0, y, x], runner) for y, x in opened.foreground]
             else:
+                if any(isinstance(label, str) for label in self._classes):
+                    raise UsageError(
+                        f"{self!r}: the labels of {self._foreground!r} are numbers, but classes= names "
+                        f"{list(self._classes)}. Write them without quotes, as in {{1: 1, 3: 4}}."
+                    )
                 opened.foreground = MaskIndex(Mask(field, within), list(self._classes), runner)
                 opened.weights = np.array(list(self._classes.values())) * np.sign(opened.foreground.totals)
         return opened

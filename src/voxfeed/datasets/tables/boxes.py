@@ -56,9 +56,12 @@ class BoxTable:
             )
         if layout == _CORNERS[0] and ({"x0", "y0"} <= titles.keys() or {"x3", "y3"} <= titles.keys()):
             raise ReadError(f"{table.name}: has more than two corners for a box. Keep only x1,y1,x2,y2.")
+        if layout and layout[2:] in _SIZES and all(name in titles for size in _SIZES for name in size):
+            layout = layout[:2] + _smaller_size(table, titles)
         coordinates = [titles[name] for name in layout or ()]
         self.xyxy = _corners(table, coordinates, layout) if layout else np.empty((0, 4), np.float32)
-        self.titles = [title for title in table.columns if title not in coordinates and title not in keys]
+        taken = {*coordinates, *keys, titles.get("xyxy")}
+        self.titles = [title for title in table.columns if title not in taken]
         self.columns = {lower_name(title): table.columns[title] for title in self.titles}
         self.kinds = {name: _kind(column) for name, column in self.columns.items()}
 
@@ -76,11 +79,23 @@ class BoxTable:
         return Boxes(self.xyxy[rows], **arrays)
 
 
-def _corners(table: Table, titles: list[str], layout: tuple[str, ...]) -> np.ndarray:
+def _smaller_size(table: Table, titles: dict[str, str]) -> tuple[str, ...]:
+    """Of width,height and w,h, one pair is the size of the image, which no box exceeds."""
+    first, second = (_numbers(table, [titles[name] for name in size]) for size in _SIZES)
+    if (first > second).any() and (second > first).any():
+        raise ReadError(f"{table.name}: both width,height and w,h could be the size of a box. Rename the other pair.")
+    return _SIZES[int((first > second).any())]
+
+
+def _numbers(table: Table, titles: list[str]) -> np.ndarray:
     for title in titles:
         if _kind(table.columns[title]) not in (int, float, type(None)):
             _require_numbers(table, title)
-    values = np.array([list(table.columns[title]) for title in titles], np.float64).T
+    return np.array([list(table.columns[title]) for title in titles], np.float64).T
+
+
+def _corners(table: Table, titles: list[str], layout: tuple[str, ...]) -> np.ndarray:
+    values = _numbers(table, titles)
     usable = np.abs(values) < 1e30
     if not usable.all():
         rows = np.flatnonzero(~usable.all(axis=1) & ~np.isnan(values).all(axis=1))
@@ -90,6 +105,11 @@ def _corners(table: Table, titles: list[str], layout: tuple[str, ...]) -> np.nda
                 f"{table.name}: a coordinate is empty or infinite on {listed(places, len(rows))}. "
                 "Fill it in, or remove the row."
             )
+    if not (values > 1).any() and (values % 1 > 0).any():
+        warn(
+            f"{table.name}: no coordinate is above 1, but boxes are in pixels. If they are fractions of the image, "
+            "multiply them by its width and height."
+        )
     if layout[:2] in _CENTRES:
         values[:, :2] -= values[:, 2:] / 2
     if layout[2:] in _SIZES:

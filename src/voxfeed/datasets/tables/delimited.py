@@ -21,11 +21,12 @@ _MARKS = {
     codecs.BOM_UTF16_BE: "utf-16",
 }
 _HINT = re.compile(rb'"?sep=([^"\r\n])"?[,;\t ]*(?=[\r\n]|$)', re.IGNORECASE)
+_KEPT_ZEROS = re.compile(rb'=(?<![^,;\t|\r\n]=)(?="[0-9]+")')  # Exports write ="007" so that Excel keeps the zeros.
 _END = "\0"
 
 
 def read_delimited(name: str, data: bytes, wanted: Wanted) -> Table:
-    data = _as_utf8(name, data)
+    data = _KEPT_ZEROS.sub(b"", _as_utf8(name, data))
     if hint := _HINT.match(data):
         separators, data = [hint[1].decode()], data[hint.end() :]
     else:

@@ -9,6 +9,7 @@ from typing import Any
 
 from voxfeed.datasets.columns import BLOCK, Column, plain
 from voxfeed.datasets.tables.table import Table, check_header
+from voxfeed.datasets.tables.values import restored_ints
 from voxfeed.datasets.tables.workbook import cell_text
 from voxfeed.errors import ReadError, UsageError, VoxfeedError
 
@@ -86,18 +87,8 @@ def _value(value: Any) -> Any:
 
 
 def _of_one_type(column: Column) -> Sequence[Any]:
-    kinds = set(map(type, column))
-    has_gaps = type(None) in kinds
-    kinds.discard(type(None))
-    kind: type
-    if kinds == {float} and has_gaps and all(value is None or _is_whole(value) for value in column):
-        kind = int  # pandas turns a column of ints into floats as soon as one is missing.
-    elif len(kinds) > 1 and kinds <= {int, float, str}:
+    kinds = set(map(type, column)) - {type(None)}
+    if len(kinds) > 1 and kinds <= {int, float, str}:
         kind = str if str in kinds else float
-    else:
-        return column
-    return Column(None if value is None else kind(value) for value in column)
-
-
-def _is_whole(value: float) -> bool:
-    return value.is_integer() and abs(value) <= 2**53
+        return Column(None if value is None else kind(value) for value in column)
+    return restored_ints(column) if kinds == {float} else column

@@ -63,7 +63,10 @@ class Table(NamedTuple):
         return f"{self.unit} {self.lines[row]}"
 
     def no_column(self, name: str) -> str:
-        return f"{self.name} has {unknown_name(name, self.columns, 'column')}"
+        if not self.columns:
+            return f"{self.name} is empty, so it has no column {name!r}. Check that it was saved in full."
+        hint = " Cells are separated by commas, semicolons, tabs or |." if len(self.columns) == 1 else ""
+        return f"{self.name} has {unknown_name(name, self.columns, 'column')}{hint}"
 
 
 def check_header(source: str, names: Sequence[str]) -> None:

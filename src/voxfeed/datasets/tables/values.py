@@ -16,10 +16,12 @@ _NO_NUMBER = _EMPTY | {"None", "none", "na", "-", "--", ".", "?", "\N{EN DASH}",
 _TRUTH = {"true": True, "false": False}
 _SPACES = " '\N{RIGHT SINGLE QUOTATION MARK}\N{NO-BREAK SPACE}\N{NARROW NO-BREAK SPACE}\N{THIN SPACE}"
 _SIGN = "[-+\N{MINUS SIGN}]?"
+_FULL_WIDTH = {ord(character) + 0xFEE0: character for character in "0123456789.,+-"}
 
 
 class _Notation:
     def __init__(self, decimal: str, thousands: str) -> None:
+        self.thousands = thousands
         groups = rf"[1-9]\d{{0,2}}(?:[{thousands}{_SPACES}]\d{{3}}){{1,5}}"
         # 007 is an id, whose zeros matter, and 12e3456 is a hash.
         number = rf"(?:(?:0|[1-9]\d{{0,17}}|{groups})(?:[{decimal}]\d*)?|[{decimal}]\d+)(?:[eE][-+]?\d{{1,2}})?"
@@ -44,6 +46,7 @@ _has_mark = re.compile("[.,]").search
 
 def typed(table: Table, separator: str = "") -> Table:
     """The same table, with each column of texts as ints, floats, bools or texts."""
+    table = table._replace(columns={name: _narrowed(cells) for name, cells in table.columns.items()})
     columns: dict[str, Sequence[Any]] = {}
     fitting: dict[str, list[_Notation]] = {}
     for name, cells in table.columns.items():
@@ -57,7 +60,7 @@ def typed(table: Table, separator: str = "") -> Table:
             fitting[name] = notations
         else:
             columns[name] = _read_words(table, name)
-    proven = {notations[0] for notations in fitting.values() if len(notations) == 1}
+    proven = {name: notations[0] for name, notations in fitting.items() if len(notations) == 1}
     for name, notations in fitting.items():
         cells = table.columns[name]
         if next(_filled(cells), None) is None:
@@ -68,8 +71,27 @@ def typed(table: Table, separator: str = "") -> Table:
                 f"{_cell(table, name, lambda cell: ',' in cell)} is read as a number with a decimal comma. If it "
                 "is a list, pass the table as a frame, whose types are kept."
             )
-        columns[name] = (notations[0] if len(notations) == 1 else _choose(table, name, proven)).read(cells)
+        notation = notations[0] if len(notations) == 1 else _choose(table, name, proven, separator)
+        columns[name] = restored_ints(notation.read(cells))
     return table._replace(columns={name: columns[name] for name in table.columns})
+
+
+def restored_ints(column: Column) -> Column:
+    """pandas turns a column of ints into floats as soon as one is missing."""
+    if None in column and all(value is None or _is_whole_float(value) for value in column):
+        return Column(None if value is None else int(value) for value in column)
+    return column
+
+
+def _is_whole_float(value: Any) -> bool:
+    return type(value) is float and value.is_integer() and abs(value) <= 2**53
+
+
+def _narrowed(cells: Sequence[str]) -> Sequence[str]:
+    """Numbers that were typed in full-width characters. Other text stays, since it may name a file."""
+    if all(map(str.isascii, cells)) or not all(_is_number(cell.translate(_FULL_WIDTH)) for cell in _filled(cells)):
+        return cells
+    return Column(cell.translate(_FULL_WIDTH) for cell in cells)
 
 
 def _filled(cells: Sequence[str]) -> Iterator[str]:
@@ -80,17 +102,31 @@ def _converted(cells: Sequence[str], convert: Callable[[str], Any]) -> Column:
     return Column(None if cell in _NO_NUMBER else convert(cell) for cell in cells)
 
 
-def _choose(table: Table, name: str, proven: set[_Notation]) -> _Notation:
-    """For a column in which every mark, as in 1,234, could be a decimal mark or stand between thousands."""
-    marks = {mark[0] for mark in map(_has_mark, _filled(table.columns[name])) if mark}
-    if not marks or (marks == {"."} and _COMMA not in proven):
+def _choose(table: Table, name: str, proven: dict[str, _Notation], separator: str) -> _Notation:
+    """For a column in which every mark, as in 1,234, could be a decimal mark or stand between thousands.
+
+    `proven` has the columns that fit only one notation.
+    """
+    marks = {mark and mark[0] for mark in map(_has_mark, _filled(table.columns[name]))}
+    used, known = marks - {None}, set(proven.values())
+    if not used or (used == {"."} and _COMMA not in known and (known or separator != ";")):
         return _POINT
-    if marks == {","} and proven == {_COMMA}:
+    if used == {","} and known == {_COMMA}:
         return _COMMA
+    for other, notation in proven.items():
+        if (known, used) == ({notation}, {notation.thousands}) and any(
+            notation.thousands in cell for cell in _filled(table.columns[other])
+        ):
+            return notation
+    cell = _cell(table, name, lambda cell: cell not in _NO_NUMBER and _has_mark(cell))
+    remedy = "without thousands separators, or read it with pandas or polars and pass the frame."
+    # Semicolons come from countries that write 1.020 for 1020, but three decimals in every cell are a fixed format.
+    if marks == {"."} and not known:
+        warn(f"{cell} is read with a decimal point. If the point stands between thousands, save the table {remedy}")
+        return _POINT
     raise ReadError(
-        f"{_cell(table, name, lambda cell: cell not in _NO_NUMBER and _has_mark(cell))} is ambiguous: the mark may "
-        "be a decimal mark or stand between thousands. Save the table with decimal points and without thousands "
-        "separators, or read it with pandas or polars and pass the frame."
+        f"{cell} is ambiguous: the mark may be a decimal mark or stand between thousands. Save the table with commas "
+        f"between cells, decimal points and {remedy}"
     )
 
 
