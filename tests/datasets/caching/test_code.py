@@ -53,6 +53,28 @@ CASES = {
     "f = lambda x: m(torch.ones(1))",
     "torchio": "import torchio as tio\nt = tio.Compose([tio.RandomFlip(), tio.RandomNoise(std=N)])\n"
     "f = lambda x: t(torch.ones(1, 2, 2, 2))",
+    "function attribute": "def f(x): return f.k\nf.k = N",
+    "method named later": "K = N\nclass C:\n def go(self): return K\nc = C()\ndef g(o): return o.go()\n"
+    "f = lambda x: c and g(c)",
+    "method by getattr": "K = N\nclass C:\n def a(self): return K\n"
+    " def __call__(self, x): return getattr(self, 'a')()\nf = C()",
+    "operator": "K = N\nclass C:\n def __rmul__(self, x): return K\nc = C()\nf = lambda x: x * c",
+    "constructor": "K = N\nclass C:\n def __init__(self, k=K): self.k = k\nf = lambda x: C().k",
+    "namesake of a setter": "class C:\n def load(self, k): self.k = k\n"
+    " def __call__(self, x): return np.load and self.k\nf = C(); f.load(N)",
+    "default filled in": "class C:\n def __init__(self, k=None): self.k = k\n"
+    " def __call__(self, x):\n  if self.k is None: self.k = x\nf = C(N)",
+    "converted": "class C:\n def __call__(self, x): self.k = float(self.k)\nf = C(); f.k = N + 0.5",
+    "vectorized": "g = np.vectorize(lambda v: v + N)\nf = lambda x: g(x)",
+    "picture": "from PIL import Image\nm = Image.new('L', (3, 3), N)\nf = lambda x: m.size",
+    "keys": "k = {N: 1}.keys()\nf = lambda x: x in k",
+    "numba": "import numba\nK = N\ng = numba.njit(lambda x: x + K)\nf = lambda x: g",
+    "compiled": "m = torch.nn.Linear(1, 1); m.bias.data[0] = N\nm = torch.compile(m, backend='eager')\n"
+    "f = lambda x: m(torch.ones(1))",
+    "lazy model": "class C:\n m = None\n def __call__(self, x):\n  if self.m is None:\n"
+    "   self.m = torch.nn.Linear(N, 1)\n   self.m.eval()\nf = C()",
+    "counter as a parameter": "@dataclasses.dataclass\nclass C:\n n: int\n def go(self, x):\n  self.n += 1\n"
+    "  return N\nf = C(0).go",
     "list of calls": "calls = []\ndef f(x):\n calls.append(x)\n return N",
     "global counter": "n = 0\ndef f(x):\n global n\n n += 1\n return N",
     "nonlocal counter": "def make(n=0):\n def f(x):\n  nonlocal n\n  n += 1\n  return N\n return f\nf = make()",

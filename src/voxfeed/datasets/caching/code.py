@@ -6,14 +6,14 @@ import re
 import sys
 import types
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, MappingView
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from voxfeed.datasets.caching.fingerprint import Fingerprint, attributes_of
-from voxfeed.datasets.caching.methods import function_of, reached_methods
-from voxfeed.datasets.caching.own_state import ANY, Place, places_written
+from voxfeed.datasets.caching.methods import constructors, function_of, is_parameter, methods_of, reached_methods
+from voxfeed.datasets.caching.own_state import ANY, Place, uses_of
 from voxfeed.datasets.caching.stamps import guessed_stamps
 from voxfeed.datasets.code_origin import is_library_file, names_used
 from voxfeed.formats.array import is_tensor
@@ -45,24 +45,27 @@ class CodeState(NamedTuple):
 
 def code_state(code: Any, *, in_eval_mode: bool = False, is_source: bool = False) -> CodeState:
     written: set[tuple[int, Any]] = set()
+    names = set(_ENTRY_POINTS)
     while True:
-        walk = _CodeFingerprint(written, in_eval_mode, is_source)
+        walk = _CodeFingerprint(written, names, in_eval_mode, is_source)
         walk.add(code)
-        if not walk.is_outdated:
+        if not walk.is_outdated and all(reached_methods(kind, names) == found for kind, found in walk.reached.items()):
             return CodeState(walk.digest(), any(map(_DRAWS.search, walk.names | walk.kinds)), walk.weights)
 
 
 class _CodeFingerprint(Fingerprint):
     """Leaves out what the code itself writes to, which `written` holds as the id of a holder and a key in it."""
 
-    def __init__(self, written: set[tuple[int, Any]], in_eval_mode: bool, is_source: bool) -> None:
+    def __init__(self, written: set[tuple[int, Any]], names: set[str], in_eval_mode: bool, is_source: bool) -> None:
         super().__init__(guesses_paths=True)
-        self.names = set(_ENTRY_POINTS)  # all that the code met so far mentions
+        self.names = names  # all that the code met so far mentions
+        self.reached: dict[type, list[types.FunctionType]] = {}  # by the user's class: the methods that went in
         self.kinds: set[str] = set()
         self.weights: list[tuple[Any, int]] = []
         self.is_outdated = False  # something went in before it was known to be written to
         self._written, self._in_eval_mode, self._is_source = written, in_eval_mode, is_source
         self._variables: set[int] = set()
+        self._followed: set[tuple[int, str]] = set()
 
     def _guess_path(self, text: str) -> None:
         if _DATA_FILE.fullmatch(text) or (self._is_source and text.strip("./~")):
@@ -73,6 +76,9 @@ class _CodeFingerprint(Fingerprint):
     def _add_contents(self, value: Any) -> None:
         self.kinds.add(type(value).__name__)
         if (id(value), ANY) in self._written:
+            return
+        if (original := _uncompiled(value)) is not None:
+            self.add(original)
             return
         if is_tensor(value) and not sys.modules["torch"].nn.parameter.is_lazy(value) and not value.is_inference():
             self.weights.append((value, value._version))
@@ -91,7 +97,8 @@ class _CodeFingerprint(Fingerprint):
         elif kind is types.CodeType:
             self._add_bytecode(value)
         elif kind in (types.MethodType, types.BuiltinFunctionType):
-            self.names.add(getattr(value, "__name__", ""))
+            self.names.add(name := getattr(value, "__name__", ""))
+            self._note_method(value.__self__, name)
             self.add((getattr(value, "__func__", None) or value.__qualname__, value.__self__))
         elif isinstance(value, functools.partial):
             if isinstance(value.func, types.FunctionType):
@@ -102,6 +109,8 @@ class _CodeFingerprint(Fingerprint):
             self._tokens.append(value.__name__)
         elif isinstance(value, type):
             self._add_class(value)
+        elif isinstance(value, MappingView):
+            self.add(list(value))  # type: ignore[call-overload]
         elif package in ("pandas", "polars", "pyarrow") and (columns := _columns(value)) is not None:
             self.add(columns)
         elif package == "h5py":
@@ -115,11 +124,13 @@ class _CodeFingerprint(Fingerprint):
         if _is_torchs(value, "torch.jit", "ScriptModule"):
             self.add((dict(value.state_dict()), getattr(value, "code", None), self._in_eval_mode or value.training))
             return
-        for method in reached_methods(type(value), self.names):
-            self._note_writes(method, dict.fromkeys(method.__code__.co_varnames[:1], value))
+        for name in _ENTRY_POINTS:
+            self._note_method(value, name)
         self.add(type(value))
-        super()._add_object(value)
-        if not (hasattr(type(value), "__slots__") or hasattr(value, "__dict__")):
+        holds_pixels = type(value).__module__.startswith(("PIL.", "SimpleITK."))
+        if not holds_pixels:
+            super()._add_object(value)
+        if holds_pixels or not (hasattr(type(value), "__slots__") or hasattr(value, "__dict__")):
             with contextlib.suppress(Exception):  # an extension type shows its state only to pickle, if at all
                 self.add(value.__reduce_ex__(2)[1:3])
 
@@ -138,7 +149,7 @@ class _CodeFingerprint(Fingerprint):
         self._tokens.append(kind.__qualname__)
         reached = reached_methods(kind, self.names)
         for base in filter(_is_users, kind.__mro__):
-            members = []
+            self.reached[kind], members = reached, []
             for name, member in sorted(vars(base).items()):
                 if (function := function_of(member)) is not None:
                     members.append((name, function if function in reached else function.__code__))
@@ -154,10 +165,12 @@ class _CodeFingerprint(Fingerprint):
         self.kinds.add(function.__name__)
         self._note_writes(function, _defaults(function))
         self.add(code if is_users else (function.__module__, function.__qualname__))
-        for cell in function.__closure__ or ():
-            self._add_variable(cell, None, _contents(cell), names)
+        for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
+            if name != "__class__":  # which is there for super(), and makes no instance
+                self._add_variable(cell, None, _contents(cell), names)
         if is_users:
             self.add(_defaults(function))
+            self._add_items(function, sorted(vars(function).items()))
         for name in names:
             self._add_variable(function.__globals__, name, function.__globals__.get(name, _ABSENT), names)
 
@@ -166,6 +179,8 @@ class _CodeFingerprint(Fingerprint):
             return
         self._variables.add(id(holder))
         self.add((key, value))
+        if isinstance(value, type) and _is_users(value):  # the code may make one
+            self.add(constructors(value))
         if isinstance(value, types.ModuleType) and not is_library_file(vars(value).get("__file__") or "<frozen "):
             for name in names:  # of the user's own module, the parts that the function mentions
                 if not name.startswith("__"):
@@ -176,21 +191,46 @@ class _CodeFingerprint(Fingerprint):
         self._tokens.append((code.co_code, code.co_exceptiontable, code.co_names, code.co_argcount))
         self.add(code.co_consts)
 
+    def _note_method(self, instance: Any, name: str) -> None:
+        if (methods := methods_of(type(instance)).get(name)) and (id(instance), name) not in self._followed:
+            self._followed.add((id(instance), name))
+            for method in methods:
+                self._note_writes(method, dict.fromkeys(method.__code__.co_varnames[:1], instance))
+
     def _note_writes(self, function: types.FunctionType, arguments: dict[str, Any]) -> None:
-        code = function.__code__
-        cells = dict(zip(code.co_freevars, function.__closure__ or (), strict=True))
-        for variable, *steps in places_written(code):
-            target: tuple[Any, Any] | None = None
-            if variable in code.co_varnames or variable in code.co_cellvars:
-                target = _resolve(arguments.get(variable), tuple(steps)) if steps else None
-            elif steps:
-                root = _contents(cells[variable]) if variable in cells else function.__globals__.get(variable)
-                target = _resolve(root, tuple(steps))
-            else:
-                target = (cells[variable], None) if variable in cells else (function.__globals__, variable)
-            if target and (place := (id(target[0]), target[1])) not in self._written:
-                self._written.add(place)
-                self.is_outdated |= place[0] in self._seen or place[0] in self._variables
+        """Follows only the methods of objects that it can find: a name alone, such as `load`, proves nothing."""
+        uses = uses_of(function.__code__)
+        for place in uses.written:
+            if (target := _target(function, arguments, place)) is None:
+                continue
+            holder, key = target
+            is_setting = place not in uses.counters and is_parameter(type(holder), key)  # such as a default filled in
+            if not is_setting and (id(holder), key) not in self._written:
+                self._written.add((id(holder), key))
+                self.is_outdated |= id(holder) in self._seen or id(holder) in self._variables
+        for place in uses.attributes:
+            if target := _target(function, arguments, place):
+                self._note_method(*target)
+
+
+def _target(function: types.FunctionType, arguments: dict[str, Any], place: Place) -> tuple[Any, Any] | None:
+    code, variable, steps = function.__code__, place[0], place[1:]
+    if variable in code.co_varnames or variable in code.co_cellvars:
+        return _resolve(arguments.get(variable), steps) if steps else None
+    if variable in code.co_freevars:
+        cell = (function.__closure__ or ())[code.co_freevars.index(variable)]
+        return _resolve(_contents(cell), steps) if steps else (cell, None)
+    return _resolve(function.__globals__.get(variable), steps) if steps else (function.__globals__, variable)
+
+
+def _uncompiled(value: Any) -> Any:
+    """What torch.compile or Numba was given. Their wrappers hold the compiler's state, which no two runs share."""
+    kind = type(value)
+    if kind is types.FunctionType:
+        return vars(value).get("_torchdynamo_orig_callable")
+    if kind.__name__ == "OptimizedModule":
+        return value._orig_mod
+    return getattr(value, "py_func", None) if str(kind.__module__).startswith("numba.") else None
 
 
 def _resolve(holder: Any, steps: Place) -> tuple[Any, Any] | None:

@@ -4,30 +4,47 @@ import functools
 import types
 from typing import Any
 
-from voxfeed.datasets.code_origin import names_used
+from voxfeed.datasets.code_origin import is_library_file, names_used
+
+_CONSTRUCTORS = ("__init__", "__post_init__")
+# Any other special method may be called without being named.
+_NEVER_IMPLIED = {*_CONSTRUCTORS, "__new__", "__del__", "__repr__", "__len__", "__getstate__", "__setstate__"}
 
 
 def reached_methods(kind: type, names: set[str]) -> list[types.FunctionType]:
-    return _reached_from(kind, frozenset(names.intersection(_methods(kind))))
+    return _reached_from(kind, frozenset(names.intersection(methods_of(kind))))
+
+
+def constructors(kind: type) -> list[types.FunctionType]:
+    return [method for name in _CONSTRUCTORS for method in methods_of(kind).get(name, ())]
+
+
+def is_parameter(kind: type, name: Any) -> bool:
+    codes = [method.__code__ for method in constructors(kind)]
+    return any(name in code.co_varnames[: code.co_argcount + code.co_kwonlyargcount] for code in codes)
 
 
 @functools.lru_cache(maxsize=1024)
 def _reached_from(kind: type, names: frozenset[str]) -> list[types.FunctionType]:
     """The methods that can run when those of these names are called."""
-    methods, waiting = _methods(kind), sorted(names)
+    methods = {name: found for name, found in methods_of(kind).items() if name not in _NEVER_IMPLIED}
+    waiting = sorted(name for name in methods if name in names or name.endswith("__"))
     for name in waiting:
         for method in methods[name]:
-            waiting += [used for used in names_used(method.__code__) if used in methods and used not in waiting]
+            used = names_used(method.__code__)
+            if "getattr" in used and not is_library_file(method.__code__.co_filename):
+                used = list(methods)
+            waiting += [other for other in used if other in methods and other not in waiting]
     return [method for name in waiting for method in methods[name]]
 
 
 @functools.lru_cache(maxsize=1024)
-def _methods(kind: type) -> dict[str, list[types.FunctionType]]:
-    """Without constructors, and without torch's, whose tables hold the weights."""
+def methods_of(kind: type) -> dict[str, list[types.FunctionType]]:
+    """Without torch's, whose tables hold the weights."""
     methods: dict[str, list[types.FunctionType]] = {}
     for base in kind.__mro__:
         for name, member in () if str(base.__module__).startswith("torch.nn") else vars(base).items():
-            if name not in ("__init__", "__post_init__") and (function := function_of(member)):
+            if function := function_of(member):
                 methods.setdefault(name, []).append(function)
                 if isinstance(inner := getattr(function, "__wrapped__", None), types.FunctionType):
                     methods[name].append(inner)
