@@ -106,3 +106,15 @@ def test_what_persistent_workers_compute_is_kept_under_the_code_that_they_have(f
         for _ in loader:
             setting["by"] = 2
     assert {sample["x"] for sample in dataset} == {2}
+
+
+def test_filling_runs_the_model_under_the_callers_autocast_and_ends_at_its_error(files, tmp_path):
+    def embed(batch):
+        if "20" in batch["id"]:
+            raise KeyError("no model")
+        return {"is_cast": [torch.is_autocast_enabled("cpu")] * len(batch["id"])}
+
+    dataset = files.map_batch(embed, batch_size=2).cache(tmp_path / "cache", version=1)
+    with torch.autocast("cpu"), pytest.raises(KeyError, match="no model"):
+        dataset.fill_cache(num_workers=2)
+    assert all(dataset.sample(index)["is_cast"] for index in range(20))

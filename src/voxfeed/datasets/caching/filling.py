@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+import queue
 import threading
 from collections import deque
 from collections.abc import Callable, Hashable, Iterator
@@ -18,7 +19,7 @@ from voxfeed.datasets.runner import Runner
 from voxfeed.datasets.seeding import globals_restored
 from voxfeed.datasets.stage import Draw, Stage
 from voxfeed.datasets.user_code import Calls
-from voxfeed.errors import UsageError
+from voxfeed.errors import Cancelled, UsageError
 from voxfeed.formats.array import is_tensor
 from voxfeed.memory.limits import usable_cores
 from voxfeed.volume.opening import open
@@ -28,18 +29,47 @@ from voxfeed.volume.volume import Volume
 T = TypeVar("T")
 
 
+class _Caller:
+    """The thread that fills the cache. Models run there, since the current device and autocast belong to a thread."""
+
+    def __init__(self) -> None:
+        self._thread = threading.get_ident()
+        self._errands: queue.SimpleQueue[tuple[Future[Any], Callable[[], Any]] | None] = queue.SimpleQueue()
+
+    def run(self, function: Callable[[], T]) -> T:
+        if threading.get_ident() == self._thread:
+            return function()
+        outcome: Future[T] = Future()
+        self._errands.put((outcome, function))
+        return outcome.result()
+
+    def serve_until(self, task: Future[Any], refusing: bool = False) -> None:
+        task.add_done_callback(lambda _: self._errands.put(None))
+        while not task.done():
+            if errand := self._errands.get():
+                outcome, function = errand
+                try:
+                    if not refusing:
+                        outcome.set_result(function())
+                except Exception as error:
+                    outcome.set_exception(error)
+                finally:
+                    if not outcome.done():
+                        outcome.set_exception(Cancelled())
+
+
 class _FillingRunner(Runner):
     """Reads in parallel with the others. The user's code runs one call at a time, since it shares the generators."""
 
-    def __init__(self, whole_run: Runner, turn: Any) -> None:
+    def __init__(self, whole_run: Runner, turn: Any, caller: _Caller | None = None) -> None:
         super().__init__()
-        self._whole_run, self._turn = whole_run, turn
+        self._whole_run, self._turn, self._caller = whole_run, turn, caller
 
     def once_a_pass(self, key: Hashable, make: Callable[[], T]) -> T:
         return self._whole_run.shared(key, make)
 
     def apart(self) -> Any:
-        return _FillingRunner(self._whole_run, self._turn)
+        return _FillingRunner(self._whole_run, self._turn, self._caller)
 
     def __enter__(self) -> "_FillingRunner":
         return self
@@ -54,8 +84,11 @@ class _FillingRunner(Runner):
             return replaced(sample, _own_copy)
 
     def in_caller(self, step: str, function: Callable[[], T]) -> T:
-        with self._turn:
-            return function()
+        def in_turn() -> T:
+            with self._turn:
+                return function()
+
+        return self._caller.run(in_turn) if self._caller else in_turn()
 
 
 def fill(stage: Stage, num_workers: int | None) -> None:
@@ -71,12 +104,12 @@ def fill(stage: Stage, num_workers: int | None) -> None:
 
 def _filled(cache: CacheStage, threads: int) -> Iterator[int]:
     """Each index, once it is stored. A thread takes all the samples that share upstream work."""
-    whole_run, turn = Runner(), threading.RLock()
+    whole_run, turn, caller = Runner(), threading.RLock(), _Caller()
     starts = cache.parents[0].group_starts()
     groups = itertools.starmap(range, itertools.pairwise(range(len(cache) + 1) if starts is None else starts.tolist()))
 
     def store(group: range) -> range:
-        with _FillingRunner(whole_run, turn) as runner:
+        with _FillingRunner(whole_run, turn, caller) as runner:
             for index in group:
                 cache.make(index, FIXED_DRAW, runner)
         return group
@@ -85,16 +118,22 @@ def _filled(cache: CacheStage, threads: int) -> Iterator[int]:
     for group in itertools.islice(groups, 1 if threads else None):
         yield from store(group)
     pending: deque[Future[range]] = deque()
+
+    def oldest() -> range:
+        caller.serve_until(pending[0])
+        return pending.popleft().result()
+
     with ThreadPoolExecutor(max(threads, 1), thread_name_prefix="voxfeed-cache") as pool:
         try:
             for group in groups:
                 pending.append(pool.submit(store, group))
                 if len(pending) > 2 * threads:
-                    yield from pending.popleft().result()
+                    yield from oldest()
             while pending:
-                yield from pending.popleft().result()
+                yield from oldest()
         finally:
-            pool.shutdown(cancel_futures=True)
+            for task in [task for task in pending if not task.cancel()]:
+                caller.serve_until(task, refusing=True)
 
 
 def _last_caches(stage: Stage) -> list[CacheStage]:
