@@ -1,6 +1,7 @@
 """The user's Datasets and functions, compared with torch's own loader where it has an answer."""
 
 import collections
+import functools
 import os
 import random
 import resource
@@ -403,3 +404,63 @@ def test_monai_and_torchio_transforms_and_stateful_functions():
     assert_same(runs[0], runs[1])
     for key in ("image", "other", "jitter"):
         assert len(torch.cat([batch[key].reshape(4, -1)[:, 0] for batch in runs[0]]).unique()) == 8
+
+
+@pytest.mark.filterwarnings("ignore:Skipped sample")
+@pytest.mark.parametrize("kind", ["torch", "samples", "patches"])
+def test_stand_ins_are_never_samples_that_the_sampler_holds_out(kind):
+    dataset = Items(lambda i: {"image": np.full((2, 2), i + 0 // i)}, 300)
+    if kind != "torch":
+        dataset = vf.Dataset(dataset, volumes=["image"])
+    if kind == "patches":
+        dataset = dataset.patches(2, per_volume=4)
+    sampler = data.SubsetRandomSampler([0] * 40 + list(range(10)) * 3)
+    batches = vf.DataLoader(dataset, 7, sampler=sampler, on_error="skip", num_workers=0, seed=0)
+    assert {int(image.max()) for batch in batches for image in batch["image"]} == set(
+        range(1, 3 if kind == "patches" else 10)
+    )
+
+
+def test_settings_apply_when_assigned_or_are_refused():
+    loader = vf.DataLoader(range(5), 2, num_workers=0)
+    assert len(list(loader)) == 3
+    loader.collate_fn, loader.memory = sum, "1MB"
+    assert list(loader) == [1, 5, 4]
+    assert (loader.state_dict()["epoch"], loader.report()["batches"], loader.report()["budget_bytes"]) == (2, 6, 10**6)
+    for name, value in ("batch_size", 3), ("dataset", range(9)), ("num_workers", -1):
+        with pytest.raises(vf.VoxfeedError, match=name):
+            setattr(loader, name, value)
+
+
+def test_rng_is_given_wherever_it_stands():
+    def second(sample, rng):
+        return rng.random()
+
+    def last(sample, scale, rng=None):
+        return rng.random() * scale
+
+    steps = (second, functools.partial(last, scale=1), lambda sample, *, rng: rng.random())
+    assert len({vf.Dataset([{}]).map(step).sample(0) for step in steps}) == 1
+
+
+def test_map_batch_reaches_a_model_through_any_method_and_compiles_it_once():
+    class Model(torch.nn.Module):
+        def features(self, x):
+            return torch.nn.functional.dropout(x, 0.9, self.training)
+
+    graphs, model, norm = [], Model(), torch.nn.BatchNorm1d(50, eps=1e-12)
+    compiled = torch.compile(norm, backend=lambda graph, _: graphs.append(graph) or graph.forward)
+    ones = vf.Dataset([np.ones(50, np.float32)] * 6)
+    for function in (lambda batch: model.features(batch), lambda batch: compiled(batch)):
+        (batch,) = vf.DataLoader(ones.map_batch(function, batch_size=2, device="cpu"), 6, num_workers=0)
+        assert torch.equal(batch, torch.ones(6, 50))
+    assert len(graphs) == 1
+    assert model.training
+    assert norm.training
+
+
+def test_map_batch_refuses_a_list_that_could_be_samples_or_fields():
+    pairs = vf.Dataset([{"x": 1.0}] * 5).map_batch(lambda batch: [batch["x"], -batch["x"]], batch_size=3)
+    assert pairs.sample(0) == [1, -1]
+    with pytest.raises(vf.VoxfeedError, match="Return a dict or a tuple"):
+        pairs.sample(4)

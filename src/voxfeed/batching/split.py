@@ -23,6 +23,12 @@ def uncollate(batch: Any, count: int) -> list[Any]:
         raise UsageError(
             f"Expected a tensor, list, dict or tuple that holds {count} samples, but got {type(batch).__name__}."
         )
+    is_square = isinstance(batch, list) and all(isinstance(item, _ARRAYS) and _fits(item, count) for item in batch)
+    if is_square and count > 1 and not _holds_fields(batch, count):
+        raise UsageError(
+            f"A list of {count} arrays of length {count} could hold the batch's {count} samples, or its fields. "
+            "Return a dict or a tuple of fields, or one stacked tensor."
+        )
     return _split(batch, count, range(count), "batch", fields=isinstance(batch, tuple))
 
 

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import threading
+import types
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -11,7 +12,7 @@ import numpy as np
 from voxfeed.datasets.context import name_origin
 from voxfeed.datasets.opening import Opening, kinds_of
 from voxfeed.datasets.runner import Runner, render_into, whole_reads
-from voxfeed.datasets.seeding import globals_restored, seed_globals
+from voxfeed.datasets.seeding import globals_restored, reachable, seed_globals
 from voxfeed.datasets.stage import Draw, Stage
 from voxfeed.datasets.user_code import name_of
 from voxfeed.errors import MemoryBudgetError, UsageError, WorkerError
@@ -89,6 +90,8 @@ class BatchStage(Stage):
         from voxfeed.batching.collate import Layout
         from voxfeed.batching.ragged import Ragged
 
+        find_models = functools.partial(runner.in_caller, repr(self), functools.partial(Models, self.function))
+        models = runner.once_a_pass((id(self), "models"), find_models)
         try:
             layout = Layout(list(samples.values()), list(samples), Ragged())
         except UsageError as error:
@@ -103,17 +106,17 @@ class BatchStage(Stage):
                     assembly.write(number, functools.partial(render_into, work))
             if failures.keys() & samples.keys():
                 return None
-            call = functools.partial(self._call, assembly.batch, len(samples), block, draw)
+            call = functools.partial(self._call, models, assembly.batch, len(samples), block, draw)
             return runner.in_caller(repr(self), call)
 
-    def _call(self, batch: Any, count: int, block: range, draw: Draw) -> list[Any]:
+    def _call(self, models: "Models", batch: Any, count: int, block: range, draw: Draw) -> list[Any]:
         import torch
 
         from voxfeed.batching.collate import uncollate
         from voxfeed.batching.device import move
 
         try:
-            with globals_restored(), torch.no_grad(), modules_in_eval_mode():
+            with globals_restored(), torch.no_grad(), models.in_eval_mode():
                 seed_globals(draw.number(self._salt, block.start))
                 result = move(self.function(move(batch, self._device)), "cpu")
             return replaced(uncollate(result, count), _own_array)
@@ -137,24 +140,38 @@ def _own_array(value: Any) -> Any:
     return np.array(as_numpy(value))[()] if is_tensor(value) or isinstance(value, np.ndarray) else value
 
 
-@contextlib.contextmanager
-def modules_in_eval_mode() -> Iterator[None]:
-    """Any module that this thread calls runs in eval mode, so BatchNorm learns nothing; then its mode is put back."""
-    import torch
+class Models:
+    """The modules that some code can reach, also by way of methods other than `forward`."""
 
-    thread, switched = threading.get_ident(), []
+    def __init__(self, code: Any) -> None:
+        import torch
 
-    def switch(module: torch.nn.Module, arguments: Any) -> None:
-        if getattr(module, "training", False) and threading.get_ident() == thread:
-            for part in module.modules():
-                if part.training:
-                    part.training = False
-                    switched.append(part)
+        found = list(reachable(code))
+        self._modules = [item for item in found if issubclass(type(item), torch.nn.Module)]
+        functions = (item for item in found if type(item) is types.FunctionType)
+        self._is_compiled = any("_torchdynamo_orig_callable" in vars(function) for function in functions)
 
-    hook = torch.nn.modules.module.register_module_forward_pre_hook(switch)
-    try:
-        yield
-    finally:
-        hook.remove()
-        for part in switched:
-            part.training = True
+    @contextlib.contextmanager
+    def in_eval_mode(self) -> Iterator[None]:
+        """These, and any others that this thread calls, so BatchNorm learns nothing; then their modes are put back."""
+        import torch
+
+        thread, switched = threading.get_ident(), []
+
+        def switch(module: torch.nn.Module, arguments: Any = None) -> None:
+            if getattr(module, "training", False) and threading.get_ident() == thread:
+                for part in module.modules():
+                    if part.training:
+                        part.training = False
+                        switched.append(part)
+
+        with contextlib.ExitStack() as stack:
+            if not self._is_compiled:  # or each new hook would have it compiled again
+                stack.enter_context(torch.nn.modules.module.register_module_forward_pre_hook(switch))
+            try:
+                for module in self._modules:
+                    switch(module)
+                yield
+            finally:
+                for part in switched:
+                    part.training = True

@@ -59,21 +59,21 @@ def own_generators(code: Any) -> list[Any]:
     """
     torch = _torch()
     kinds = (np.random.RandomState, np.random.Generator, random.Random, torch.Generator)
-    leaves = (*_LEAVES, torch.Tensor, random.SystemRandom)
-    found = []
+    found = [item for item in reachable(code, ends=kinds) if issubclass(type(item), kinds)]
+    return [item for item in found if not isinstance(item, torch.Generator) or item.device.type == "cpu"]
+
+
+def reachable(code: Any, ends: tuple[type, ...] = ()) -> Iterator[Any]:
+    """The objects that `code` holds or names, nearest first, without looking inside those of the types `ends`."""
+    leaves = (*_LEAVES, _torch().Tensor, random.SystemRandom)
     seen = {id(item): item for item in (*global_generators(), code)}
     waiting = deque([code])
     while waiting:
-        item = waiting.popleft()
-        if issubclass(type(item), kinds):
-            if not isinstance(item, torch.Generator) or item.device.type == "cpu":
-                found.append(item)
-            continue
-        for part in _parts(item):
+        yield (item := waiting.popleft())
+        for part in () if issubclass(type(item), ends) else _parts(item):
             if len(seen) < _MOST_OBJECTS and id(part) not in seen and not issubclass(type(part), leaves):
                 seen[id(part)] = part
                 waiting.append(part)
-    return found
 
 
 @functools.cache

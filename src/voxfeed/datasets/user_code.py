@@ -1,5 +1,6 @@
 """The stage that calls the user's Dataset and functions."""
 
+import functools
 import inspect
 import time
 from collections.abc import Callable
@@ -18,6 +19,8 @@ Laps = dict[str, float]  # the seconds of each call, by its name
 
 
 def name_of(code: Any) -> str:
+    while isinstance(code, functools.partial):
+        code = code.func
     return getattr(code, "__name__", type(code).__name__)
 
 
@@ -29,15 +32,24 @@ class Call:
     opening: Opening
     is_source: bool = False
     takes_rng: bool = False
+    names_rng: bool = False  # it goes by keyword
 
     @classmethod
     def of_function(cls, function: Callable[..., Any], opening: Opening) -> "Call":
         try:
-            parameters = list(inspect.signature(function).parameters.values())[1:2]
+            parameters = list(inspect.signature(function).parameters.values())[1:]
         except (TypeError, ValueError):
             parameters = []
-        positional = [p for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
-        return cls(function, opening, takes_rng=any(p.name == "rng" or p.default is p.empty for p in positional))
+        positional = [p for p in parameters[:1] if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
+        if any(p.name == "rng" or p.default is p.empty for p in positional):
+            return cls(function, opening, takes_rng=True)
+        is_named = any(p.name == "rng" and (p.default is p.empty or p.default is None) for p in parameters)
+        return cls(function, opening, takes_rng=is_named, names_rng=is_named)
+
+    def apply(self, sample: Any, rng: Callable[[], Any]) -> Any:
+        if self.names_rng:
+            return self.code(sample, rng=rng())
+        return self.code(sample, rng()) if self.takes_rng else self.code(sample)
 
     def __repr__(self) -> str:
         return f"{'Dataset' if self.is_source else 'map'}({name_of(self.code)})"
@@ -74,7 +86,7 @@ class Calls:
                 if call.is_source:
                     sample = call.code[index]
                 else:
-                    sample = call.code(sample, draw.rng(salt, index)) if call.takes_rng else call.code(sample)
+                    sample = call.apply(sample, functools.partial(draw.rng, salt, index))
                     if sample is None:
                         raise UsageError("The function returned None. End it with `return sample`.")
                 sample = call.opening.lazy(sample, kinds)

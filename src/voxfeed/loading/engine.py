@@ -2,7 +2,7 @@
 
 import abc
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -29,10 +29,10 @@ class Settings:
     skips: bool
 
 
-def substitute(draw: Draw, index: Any, attempt: int, length: int) -> int:
-    """The sample that stands in for one that failed. It follows from the seed, so every run agrees."""
-    number = draw.number("substitute", repr(index), attempt)
-    return (index + 1 + number % (length - 1)) % length if isinstance(index, int) and length > 1 else number % length
+def substitute(draw: Draw, index: Any, attempt: int, choices: Sequence[Any]) -> Any:
+    """Another of the choices, to stand in for one that failed. It follows from the seed, so every run agrees."""
+    place = draw.number("substitute", repr(index), attempt) % max(len(choices) - 1, 1)
+    return choices[-1] if repr(choices[place]) == repr(index) else choices[place]
 
 
 def can_skip(error: BaseException) -> bool:

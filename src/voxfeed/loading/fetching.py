@@ -77,7 +77,7 @@ class Fetcher:
                         name_origin(error, f"in {name_of(self.dataset)}, while loading sample {index}{gave_up}")
                         raise
                     skipped.append((index, f"{type(error).__name__}: {error}"))
-                    indices[position] = substitute(draw, original, tries, len(self.dataset))
+                    indices[position] = substitute(draw, original, tries, plan.stand_ins or range(len(self.dataset)))
         return *self._collated(samples, indices), skipped
 
     def fetch_next(self, plan: Plan, seeded: bool) -> Fetched | None:

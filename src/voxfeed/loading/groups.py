@@ -1,5 +1,6 @@
 """Open volumes: the work that a run of samples shares, done once an epoch and ahead of need."""
 
+import bisect
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -57,14 +58,23 @@ class Groups:
         self._expect_no_more(rank, plan.closes)
         return groups, new
 
-    def stand_in(self, draw: Draw, index: int, attempt: int) -> int:
+    def stand_in(self, draw: Draw, index: int, attempt: int, allowed: list[int] | None) -> int:
         """The samples of one group all get theirs from one other group, which is then opened only once for them."""
-        if self._starts is None or len(self._starts) == 2:
-            return substitute(draw, index, attempt, len(self._stage))
-        number = int(self._starts.searchsorted(index, side="right")) - 1
-        other = substitute(draw._replace(repeat=0), number, attempt, len(self._starts) - 1)
-        first, stop = self._starts[other : other + 2].tolist()
-        return first + draw.number("stand-in", index, attempt) % (stop - first)
+        choices, starts = allowed or range(len(self._stage)), self._starts
+        if starts is None:
+            return substitute(draw, index, attempt, choices)
+
+        def around(member: int) -> range:
+            """The places among the choices, which ascend, of that sample's group."""
+            number = int(starts.searchsorted(member, side="right"))
+            return range(*(bisect.bisect_left(choices, bound) for bound in starts[number - 1 : number + 1].tolist()))
+
+        own = around(index)
+        if len(own) == len(choices):
+            return substitute(draw, index, attempt, choices)
+        place = draw._replace(repeat=0).number("other group", own.start, attempt) % (len(choices) - len(own))
+        other = around(choices[place + len(own) * (place >= own.start)])
+        return choices[other[draw.number("stand-in", index, attempt) % len(other)]]
 
     def leave(self, groups: list[Group]) -> None:
         with self._site.scheduler.lock:

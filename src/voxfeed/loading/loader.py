@@ -1,5 +1,6 @@
 """DataLoader: when and where samples are made."""
 
+import dataclasses
 import numbers
 import weakref
 from collections.abc import Callable, Iterable, Mapping
@@ -19,6 +20,18 @@ from voxfeed.loading.position import EpochSampler, Position
 from voxfeed.loading.report import Report, report_of
 from voxfeed.memory.limits import auto_budget, usable_cores
 from voxfeed.memory.sizes import parse_size
+
+_FIXED = ("dataset", "batch_size", "sampler", "batch_sampler", "drop_last")
+_ADJUSTABLE = (
+    "collate_fn",
+    "num_workers",
+    "prefetch_factor",
+    "pin_memory",
+    "persistent_workers",
+    "timeout",
+    "worker_init_fn",
+    "memory",
+)
 
 
 class DataLoader:
@@ -128,6 +141,7 @@ class DataLoader:
             batch_sampler,
             is_iterable,
             self.num_workers,
+            on_error == "skip",
         )
         self.sampler = EpochSampler(planner.position, planner.order) if sampler is None else sampler
         if sampler is not None:  # Lightning sets the epoch here as well, which is how it reaches the loader
@@ -148,6 +162,19 @@ class DataLoader:
         )
         weakref.finalize(self, self._plant.close)
         planner.agree_on_seed()
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        """As in torch, what makes the order is fixed, and other settings apply from the next pass."""
+        is_built = "_plant" in vars(self)
+        _refuse((is_built and name in _FIXED, f"{name} cannot be changed; make a new loader"))
+        if is_built and name in _ADJUSTABLE:
+            checked = DataLoader(**self._arguments | {name: value, "seed": 0, "shard": False})
+            self._arguments[name], value = value, getattr(checked, name)
+            self.close()
+            self._planner.num_workers = checked.num_workers
+            self._plant = dataclasses.replace(checked._plant, planner=self._planner, tally=self._plant.tally)
+            weakref.finalize(self, self._plant.close)
+        super().__setattr__(name, value)
 
     def __iter__(self) -> Pass:
         return Pass(self)

@@ -24,6 +24,7 @@ from voxfeed.loading.position import Position
 from voxfeed.loading.ranks import rank_and_world_size, rank_zeros_seed
 
 _MOST_SHAPES_KEPT = 1 << 20
+_MOST_STAND_INS, _MOST_STAND_INS_SENT = 1 << 16, 64
 
 
 @dataclass
@@ -40,6 +41,7 @@ class Planner:
     batch_sampler: Any
     is_iterable: bool
     num_workers: int
+    skips: bool
 
     def __post_init__(self) -> None:
         self.has_own_order = self.sampler is None and self.batch_sampler is None and not self.is_iterable
@@ -128,7 +130,23 @@ class Planner:
         if buckets:
             batches = bucketed(batches, self._shapes_of, draw if self.shuffle else None, entry)
         plans = plans_of(batches, draw, self.starts, not self.has_own_order, entry, spent)
+        if self.skips and not self.has_own_order:
+            plans = self._with_stand_ins(plans)
         return itertools.islice(plans, first - entry, None)
+
+    def _with_stand_ins(self, plans: Iterator[Plan]) -> Iterator[Plan]:
+        """They come from the sampler's first indices, since what it leaves out may be held out for validation."""
+        head, given = list[Plan](), list[Any]()
+        while len(given) < _MOST_STAND_INS and (plan := next(plans, None)):
+            head.append(plan)
+            given += plan.indices
+        is_sent = not isinstance(self.dataset, Dataset)  # to a worker, with each plan
+        choices = given if is_sent else sorted(set(given))
+        for plan in itertools.chain(head, plans):
+            if is_sent and len(given) > _MOST_STAND_INS_SENT:
+                places = plan.draw.rng("stand-ins", plan.number).integers(len(given), size=_MOST_STAND_INS_SENT)
+                choices = [given[place] for place in places]
+            yield plan._replace(stand_ins=choices)
 
     def _sampled(self, draw: Draw) -> Iterator[list[Any]]:
         """Samplers shuffle as they start. Seeding the global generators for that moment makes them repeat on resume."""

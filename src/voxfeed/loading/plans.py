@@ -17,6 +17,7 @@ class Plan(NamedTuple):
     repeats: list[int] | None = None  # for each index, its earlier uses this epoch; None if all are 0
     groups: list[int] | None = None  # for each index, the run of samples that it shares work with
     closes: tuple[int, ...] = ()  # the groups that are not needed after this batch
+    stand_ins: list[Any] | None = None  # the indices that may replace one that fails; None for all of the dataset's
 
     def draw_of(self, position: int) -> Draw:
         return self.draw._replace(repeat=self.repeats[position]) if self.repeats else self.draw

@@ -132,7 +132,7 @@ class RenderingEngine(Engine):
             return False
         job.skipped.append((job.indices[position], f"{type(error).__name__}: {error}"))
         original, draw = job.plan.indices[position], job.plan.draw_of(position)
-        job.indices[position] = self._groups.stand_in(draw, original, job.tries[position])
+        job.indices[position] = self._groups.stand_in(draw, original, job.tries[position], job.plan.stand_ins)
         return True
 
     def _grant_next(self) -> None:

@@ -1,6 +1,7 @@
 """Calling the user's model for a prediction, and checking what it returns."""
 
 import contextlib
+import inspect
 import itertools
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -8,7 +9,7 @@ from typing import Any
 import torch
 
 from voxfeed.batching.device import resolve_device
-from voxfeed.datasets.batched import modules_in_eval_mode
+from voxfeed.datasets.batched import Models
 from voxfeed.errors import UsageError
 
 Run = Callable[[torch.Tensor], torch.Tensor]
@@ -30,7 +31,8 @@ def running(model: Any, activation: Any, device: Any) -> Iterator[Run]:
         raise UsageError(f"predict takes the model first, then the volume, but got a {type(model).__name__} first.")
     if not (activation is None or callable(activation) or (isinstance(activation, str) and activation in _ACTIVATIONS)):
         raise UsageError(f'predict: activation={activation!r} must be "sigmoid", "softmax", a function or None.')
-    module = model if isinstance(model, torch.nn.Module) else torch.nn.Module()
+    owner = model.__self__ if inspect.ismethod(model) else model
+    module = owner if isinstance(owner, torch.nn.Module) else torch.nn.Module()
     weights = list(itertools.chain(module.parameters(), module.buffers()))
     home = weights[0].device if weights else None
     target = home if home is not None and device == "auto" else resolve_device(device)
@@ -48,8 +50,7 @@ def running(model: Any, activation: Any, device: Any) -> Iterator[Run]:
             module.to(target)
         with contextlib.suppress(NotImplementedError):  # an exported module has no modes
             module.eval()
-        # The hook reaches the modules that a plain function calls.
-        with torch.no_grad(), modules_in_eval_mode():
+        with torch.no_grad(), Models((model, activation)).in_eval_mode():
             yield run
     finally:
         for part, mode in modes:
