@@ -24,6 +24,19 @@ def test_a_stack(tmp_path, pattern):
     assert marks(vf.from_files({"image": pattern}, root=tmp_path)) == [[0, 1, 2], [3, 4]]
 
 
+def test_a_note_beside_the_samples_is_no_sample(tmp_path):
+    write_images(tmp_path, "1/z1.tif", "2.txt/z1.tif")
+    write_text(tmp_path / "grades.csv", "id\n1\n")
+    assert values(vf.from_files({"image": "{id}"}, root=tmp_path), "id") == ["1", "2.txt"]
+
+
+def test_a_suffix_in_the_other_case_is_reported(tmp_path):
+    write_images(tmp_path, "a/1.tif", "a/2.TIF")
+    with pytest.warns(vf.VoxfeedWarning, match=r"leaves out .*a/2\.TIF.*'\.\*'"):
+        assert marks(vf.from_files({"image": "{label}/{id}.tif"}, root=tmp_path)) == [[0]]
+    assert marks(vf.from_files({"image": "{label}/{id}.*"}, root=tmp_path)) == [[0], [1]]
+
+
 def test_stacks_in_one_folder_do_not_take_each_others_slices(tmp_path):
     write_images(tmp_path, "c_1_0.tif", "c_1_1.tif", "c_1_2_0.tif", "c_1_2_1.tif")
     dataset = vf.from_files({"image": "{id}_*.tif"}, root=tmp_path)

@@ -250,3 +250,20 @@ def test_a_group_too_short_for_a_run_is_reported():
 def test_bad_runs_are_refused(arguments, message):
     with pytest.raises(vf.VoxfeedError, match=message):
         records(frame=[1, 1], day=["31.01.2024", "01.02.2024"]).consecutive(**arguments)
+
+
+@pytest.mark.parametrize(
+    "times", [["1.25", "1.5", "10"], ["-2", "-1", "0"], ["-1", "-2", "-10"], ["May 9", "May 10", "May 11"]]
+)
+def test_neighbours_follow_the_value_of_numbers_in_text(times):
+    dataset = vf.Dataset([{"time": time} for time in reversed(times)])
+    assert dataset.consecutive(3, order="time").sample(0)["time"] == times
+
+
+@pytest.mark.parametrize(
+    "times",
+    [["31.01.2024", "01.02.2024"], ["1/31/24", "2/1/24"], ["Jan 31, 2024", "Feb 1, 2024"], ["9:30 AM", "1:00 PM"]],
+)
+def test_dates_that_do_not_sort_by_time_are_refused(times):
+    with pytest.raises(vf.VoxfeedError, match="do not sort by time"):
+        vf.Dataset([{"time": time} for time in times]).consecutive(2, order="time")

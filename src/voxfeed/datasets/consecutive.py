@@ -2,7 +2,7 @@
 
 import functools
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -29,17 +29,36 @@ if TYPE_CHECKING:
     from voxfeed.datasets.runner import Runner
 
 _RUNS_TOGETHER = 8
-_has_year_last = re.compile(r"[0-9]{1,2}([-./ ])(?:[0-9]{1,2}|[A-Za-z]{3,9})\1(?:19|20)[0-9]{2}\b").match
+_is_number = re.compile(r"-?[0-9]+(?:\.[0-9]+)?").fullmatch
+_has_year_last = re.compile(
+    r"[0-9]{1,2}([-./ ])(?:[0-9]{1,2}|[A-Za-z]{3,9})\1(?:19|20)[0-9]{2}\b|[0-9]{1,2}/[0-9]{1,2}/[0-9]{2}\b"
+).match
+_MONTHS = "january february march april may june july august september october november december"
+_time_word = re.compile(
+    rf"(?<![a-z])({'|'.join(f'{month}|{month[:3]}' for month in _MONTHS.split())}|am|pm)(?![a-z])", re.IGNORECASE
+).findall
 
 
 def _ranks(parent: Stage, field: str) -> np.ndarray:
     values = filled_column(parent, field, "consecutive")
-    if len(values) and all(isinstance(value, str) and _has_year_last(value) for value in values):
+    ranks = natural_ranks(values)
+    if not len(values) or not all(isinstance(value, str) for value in values) or all(map(str.isdigit, values)):
+        return ranks
+    # A dash before every number is a separator, as in frame-1 and frame-2.
+    if all(map(_is_number, values)) and not all(value[0] == "-" for value in values):
+        by_value = np.column_stack([np.fromiter(map(float, values), float), ranks])
+        return np.unique(by_value, axis=0, return_inverse=True)[1].ravel()
+    if all(map(_has_year_last, values)) or _differ_in_time_words(values):
         raise UsageError(
-            f"consecutive: {field!r} holds dates such as {values[0]!r}, which do not sort by time. Write them as "
-            "2024-01-31, or match the parts in the pattern and pass order=['year', 'month', 'day']."
+            f"consecutive: {field!r} holds dates or times such as {values[0]!r}, which do not sort by time. Write them "
+            "as 2024-01-31 14:30, or match the parts in the pattern and pass order=['year', 'month', 'day']."
         )
-    return natural_ranks(values)
+    return ranks
+
+
+def _differ_in_time_words(values: Sequence[str]) -> bool:
+    """Names of months, and AM and PM."""
+    return all(map(_time_word, values)) and len({tuple(_time_word(value.lower())) for value in values}) > 1
 
 
 class ConsecutiveStage(RecordStage):

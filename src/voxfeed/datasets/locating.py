@@ -10,9 +10,10 @@ import numpy as np
 
 from voxfeed.datasets.columns import Column, identity, natural_ranks, take
 from voxfeed.datasets.patterns import Field, Pattern, Values, Wildcard, is_folder, list_folder
-from voxfeed.datasets.wording import listed, printable
+from voxfeed.datasets.wording import listed, printable, warn
 from voxfeed.errors import MissingFileError
 from voxfeed.formats.listing import natural_key
+from voxfeed.formats.stack import is_note
 
 Columns = Mapping[str, Sequence[Any]]
 Source = str | tuple[str, ...]
@@ -43,7 +44,19 @@ def discover(pattern: Pattern) -> dict[str, Column]:
     columns = {field: Column() for field in pattern.fields}
     seen: set[tuple[str, ...]] = set()
     matched = False
-    for values, _ in pattern.matches(list_folder):
+    ending = pattern.segments[-1][-1] if pattern.segments[-1] else None
+    suffix = os.path.splitext(f"name{ending}")[1] if isinstance(ending, str) else ""
+    overlooked: set[str] = set()
+
+    def lister(folder: str) -> list[str]:
+        names = list_folder(folder)
+        if (other_case := suffix.swapcase()) != suffix:
+            overlooked.update(folder + name for name in names if name.endswith(other_case))
+        return names
+
+    for values, path in pattern.matches(lister):
+        if isinstance(ending, Field) and is_note(path) and not is_folder(path):
+            continue
         matched = True
         if pattern.is_wild:
             if (key := tuple(values.values())) in seen:
@@ -53,6 +66,9 @@ def discover(pattern: Pattern) -> dict[str, Column]:
             columns[field].append(value)
     if not matched:
         raise MissingFileError(f"The pattern {pattern.text!r} matches nothing. {pattern.near()}")
+    if overlooked:
+        names = listed(map(printable, sorted(overlooked)), len(overlooked))
+        warn(f"The pattern {pattern.text!r} leaves out {names}, since case counts. Rename them, or end it in '.*'.")
     if not columns:
         return columns
     order = np.lexsort([natural_ranks(column) for column in reversed(columns.values())])
