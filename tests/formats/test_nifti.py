@@ -81,6 +81,13 @@ def test_rescale(tmp_path, pack, stored, given):
     assert check_reader(pack(path), expected).header.dtype == given
 
 
+def test_a_label_map_that_nibabel_rescaled_is_reported(tmp_path):
+    labels = np.arange(24, dtype=np.float32).reshape(2, 3, 4) % 3
+    nibabel.Nifti1Image(labels, AFFINE, dtype=np.uint8).to_filename(tmp_path / "a.nii")
+    with pytest.warns(vf.VoxfeedWarning, match=r"a\.nii.*may not be whole"):
+        assert vf.open(tmp_path / "a.nii", label_map=True)[0, 1, 0, 0] == pytest.approx(1, abs=0.005)
+
+
 @pytest.mark.parametrize("fields", [{"scl_slope": 0, "scl_inter": 5}, {"scl_slope": np.nan}, {"vox_offset": 0}])
 def test_unset_fields(tmp_path, fields):
     values, path = noise(9, 8, 7), tmp_path / "a.nii"

@@ -41,16 +41,18 @@ def open_nifti(source: Source, options: Options) -> Reader | None:
         gzipped = file.read(0, 2) == GZIP_MAGIC and (_name(file).lower().endswith(".gz") or file.size < raw_size)
     if offset < 0:
         raise ReadError(f"{described_in.path}: the header is damaged: its data starts at byte {offset}.")
+    rescale = None if "S" in axes.letters else _rescale(header)
+    meta: dict[str, Any] = {"format": "nifti" if hasattr(header, "is_single") else "analyze"}
     reader = BlockReader(
         file,
         0 if gzipped else offset,
         axes,
         stored,
         deflated=Deflated("gzip", file.size, offset, _MOST_PADDING) if gzipped else None,
-        rescale=None if "S" in axes.letters else _rescale(header),
+        rescale=rescale,
         spacing=_spacing(header),
         affine=header.get_best_affine(),
-        meta={"format": "nifti" if hasattr(header, "is_single") else "analyze"},
+        meta=meta | {"rescale": rescale} if rescale else meta,
     )
     reader.files = tuple(dict.fromkeys([file, described_in]))
     return reader

@@ -4,12 +4,13 @@ import dataclasses
 import hashlib
 import os
 import uuid
+import warnings
 from collections.abc import Hashable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
 
-from voxfeed.errors import ReadError, UsageError
+from voxfeed.errors import ReadError, UsageError, VoxfeedWarning
 from voxfeed.formats.array import as_numpy
 from voxfeed.formats.files import any_remote
 from voxfeed.formats.opening import open_reader
@@ -59,6 +60,8 @@ def open(
         options = Options(series, key, level, axes, channels, allow_uneven)
         reader = open_reader(source, options)
         volume = from_reader(reader, _identity(reader, options), label_map)
+        if label_map:
+            _warn_of_fractional_labels(volume)
     return volume if spacing is None and affine is None else _with_geometry(volume, spacing, affine)
 
 
@@ -70,6 +73,17 @@ def from_reader(reader: Reader, key: Hashable, label_map: bool) -> Volume:
     node = (RemoteSource if any_remote(reader.files) else Source)(reader, key)
     volume = Volume(node, reader.name, header.planar, spacing, header.affine, header.meta, False, key)
     return _as_label_map(volume) if label_map else volume
+
+
+def _warn_of_fractional_labels(volume: Volume) -> None:
+    """nibabel rescales floats that it saves as integers, so that the label 1 comes back as 0.996."""
+    if any(term % 1 for term in volume._meta.get("rescale", ())):
+        warnings.warn(
+            f"{volume._name}: its slope and intercept are {volume._meta['rescale']}, so its labels may not be whole "
+            "numbers: 0.996 is not the class 1, and .long() makes it 0. Round it, and save it again as integers.",
+            VoxfeedWarning,
+            stacklevel=3,
+        )
 
 
 def _as_label_map(volume: Volume) -> Volume:
