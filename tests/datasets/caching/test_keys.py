@@ -251,3 +251,9 @@ def test_remembered_statistics_do_not_outlive_their_array(folder):
     dataset.sample(0)
     array[1, 1, 1] = 70
     np.testing.assert_allclose(dataset.sample(0)["image"][0], array / 70, rtol=1e-6)
+
+
+def test_equal_records_keep_their_own_random_numbers(folder):
+    dataset = vf.Dataset([{}] * 4).map(lambda sample, rng: rng.integers(10**9))
+    cached = dataset.cache(folder, version=1)
+    assert [cached.sample(index) for index in range(4)] == [dataset.sample(index) for index in range(4)]

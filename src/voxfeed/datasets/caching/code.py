@@ -30,7 +30,11 @@ _DATA_FILE = re.compile(
     r"|pth?|ckpt|onnx|safetensors|pkl)",
     re.IGNORECASE,
 )
-_DRAWS = re.compile(r"rand|rng|rvs|dropout|bernoulli|multinomial|poisson|^(normal|uniform)_?$|^Generator$|OneOf", re.I)
+_DRAWS = re.compile(
+    r"rand|rng|rvs|dropout|bernoulli|multinomial|poisson|shuffle|noise|gumbel|OneOf|^(Generator|r?sample)$"
+    r"|(^|_)(normal|uniform|exponential|cauchy|geometric)_?$",
+    re.IGNORECASE,
+)
 _ABSENT: Any = object()
 
 

@@ -24,6 +24,7 @@ from voxfeed.datasets.context import name_origin
 from voxfeed.datasets.expanding import ExpandingStage
 from voxfeed.datasets.runner import Runner
 from voxfeed.datasets.stage import Draw, Stage
+from voxfeed.datasets.user_code import UserStage
 from voxfeed.errors import UsageError
 from voxfeed.memory.sizes import parse_size
 
@@ -165,7 +166,9 @@ class CacheStage(Stage):
 
 def _state_of(stage: Stage, runner: Runner) -> CodeState:
     options = {"in_eval_mode": isinstance(stage, BatchStage), "is_source": not stage.parents}
-    return runner.in_caller("fingerprinting", lambda: code_state(user_code(stage), **options))
+    state = runner.in_caller("fingerprinting", lambda: code_state(user_code(stage), **options))
+    takes_rng = isinstance(stage, UserStage) and any(call.takes_rng for call in stage.calls.calls)
+    return state._replace(draws=state.draws or takes_rng)
 
 
 def _recipe(stage: Stage) -> Any:
