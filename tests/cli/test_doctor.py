@@ -7,7 +7,7 @@ from tests.cli.running import run, run_json, spawn
 
 SCRIPT = """
 import argparse, time
-import numpy as np, torch
+import numpy as np, torch, voxfeed as vf
 argparse.ArgumentParser().parse_args()
 print("noise")
 
@@ -35,6 +35,9 @@ fields = Of(lambda i: {"a": 1, "b": 2} if i else {"a": 1})
 lists = Of(lambda i: {"boxes": [[0, 0, 1, 1]] * i})
 empty = Of(None, 0)
 collated = torch.utils.data.DataLoader(ragged, 2, collate_fn=list)
+padded = vf.DataLoader(ragged, 2, ragged="pad")
+singly = torch.utils.data.DataLoader(ragged)
+boxes = vf.Dataset([{"b": vf.Boxes([[0, 0, 2, 2]] * n, kind=["cat"] * n)} for n in (1, 2)])
 cuda = Of(lambda i: torch.zeros(2, device="cuda"))
 cuda_inside = Of(lambda i: torch.ones(2, device="cuda").cpu())
 number = 3
@@ -75,6 +78,11 @@ def test_each_fault_is_found(script, name, check, code, words):
     assert findings.keys() - {"growth", "time"} <= {check}
     assert words in findings[check]["text"]
     assert findings[check]["fix"] in run("doctor", f"{script}:{name}", code=code).stdout
+
+
+@pytest.mark.parametrize("name", ["padded", "singly", "boxes"])
+def test_shapes_that_are_never_stacked_as_they_are_pass(script, name):
+    assert run_json("doctor", f"{script}:{name}", "--samples", 4)["findings"] == []
 
 
 def test_memory_growth(script):

@@ -15,6 +15,9 @@ import torch
 
 from voxfeed.cli.doctor.script import described
 from voxfeed.cli.meter import private_bytes, settle
+from voxfeed.datasets.dataset import Dataset
+from voxfeed.loading.loader import DataLoader
+from voxfeed.volume.boxes import Boxes
 
 _FEWEST_SAMPLES = 3
 _FEWEST_FOR_GROWTH = 8
@@ -37,6 +40,8 @@ class Field:
 class Exam:
     length: int | None
     collates_itself: bool
+    may_differ_in_shape: bool  # since its loader pads, or takes one sample at a time
+    listed: set[str]  # the fields of Boxes, which are never stacked
     fields: dict[str, Field] = field(default_factory=dict)
     taken: set[int] = field(default_factory=set)
     errors: dict[int, str] = field(default_factory=dict)
@@ -63,8 +68,10 @@ def examine(source: Any, most: int, seconds: float) -> Exam:
     is_loader = hasattr(source, "dataset") and hasattr(source, "collate_fn")
     dataset = source.dataset if is_loader else source
     collates_itself = is_loader and source.collate_fn not in (None, torch.utils.data.default_collate)
+    collates_itself |= isinstance(source, DataLoader) and isinstance(source._arguments["ragged"], Mapping)
     is_indexed = not isinstance(dataset, torch.utils.data.IterableDataset) and hasattr(dataset, "__getitem__")
-    exam = Exam(len(dataset) if is_indexed and hasattr(dataset, "__len__") else None, collates_itself)
+    length = len(dataset) if is_indexed and hasattr(dataset, "__len__") else None
+    exam = Exam(length, collates_itself, is_loader and _takes_any_shape(source), _fields_of_boxes(dataset))
     deadline = time.monotonic() + seconds
     for index, take in _takers(dataset, is_indexed, exam.length, most):
         if len(exam.seconds) >= _FEWEST_SAMPLES and time.monotonic() > deadline:
@@ -86,6 +93,22 @@ def examine(source: Any, most: int, seconds: float) -> Exam:
         settle(young_only=True)
         exam.memory.append(private_bytes())
     return exam
+
+
+def _takes_any_shape(loader: Any) -> bool:
+    if isinstance(loader, DataLoader) and loader._planner.rules.root.mode != "error":
+        return True
+    return loader.batch_size == 1 or (loader.batch_size is None and loader.batch_sampler is None)
+
+
+def _fields_of_boxes(dataset: Any) -> set[str]:
+    if not isinstance(dataset, Dataset):
+        return set()
+    try:
+        boxes = {key: value for key, value in dataset.lazy(0).items() if isinstance(value, Boxes)}
+    except Exception:  # taking the sample reports it
+        return set()
+    return {f"sample[{name!r}]" for key, value in boxes.items() for name in value.fields(key)}
 
 
 def _takers(dataset: Any, is_indexed: bool, length: int | None, most: int) -> Iterator[tuple[int, Callable[[], Any]]]:

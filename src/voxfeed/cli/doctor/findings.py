@@ -1,5 +1,6 @@
 """What an examination means, each finding with its fix."""
 
+import dataclasses
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -28,8 +29,10 @@ def _examples(first_seen: dict) -> str:
 
 
 def _of_field(exam: Exam, name: str, own: Field) -> Iterator[Finding]:
+    if name in exam.listed:
+        own = dataclasses.replace(own, shapes={}, is_foreign=False, present=exam.taken)
     must_stack = not exam.collates_itself  # a collate_fn of the user's may well deal with these
-    if len(own.shapes) > 1:
+    if len(own.shapes) > 1 and not exam.may_differ_in_shape:
         can_pad = len(set(map(len, own.shapes))) == 1 and "list" not in own.types
         yield Finding(
             "shapes",

@@ -37,7 +37,7 @@ def recipe(found: Found, options: dict[str, Any]) -> str:
         lines.append("dataset = vf.Dataset([{'image': image" + ", 'label': label" * has_label + "}])")
     else:
         # A set's options would apply to its label maps too, which were opened without them.
-        has_label = not options and 2 * sum(item.label is not None for item in items) > len(items)
+        has_label = not options and 2 * sum(item.label is not None for item in items) >= len(items)
         source, has_label = _source_lines(items, found.patterns, has_label, options, arguments)
         lines += source
     return "\n".join([*lines, *_loader_lines(volumes, [item.label for item in items] if has_label else [])])
