@@ -228,3 +228,14 @@ def test_on_a_gpu():
     found = vf.predict(model, volume, 8, device="cuda").read()
     assert model.weight.device.type == "cpu"
     np.testing.assert_allclose(found, vf.predict(model, volume, 8).read(), atol=1e-2)
+
+
+def test_a_dropped_channel_axis_is_pointed_out():
+    with pytest.warns(UserWarning, match=r"output\[:, None\]"):
+        vf.predict(lambda batch: batch[:, 0], np.zeros((6, 4, 4)), 4)
+
+
+def test_a_bound_method_gets_the_dtype_of_its_modules_weights():
+    model = torch.nn.Conv2d(1, 1, 1).double()
+    result = vf.predict(model.forward, np.ones((4, 4), np.float32), 4)
+    np.testing.assert_allclose(result.read(), (model.weight + model.bias).item(), atol=1e-6)

@@ -94,6 +94,13 @@ def predict(
         channels, is_flat = len(patch.values), patch.values.shape[1] != sweep.size[0]
         if is_flat and within is not None and not fields["within"]._planar:
             raise UsageError(f"predict: the model gives a 2D map, so within= must be 2D too, not {fields['within']}.")
+        if is_flat and channels == sweep.size[0] < sweep.space[0]:
+            warnings.warn(
+                f"The model's output has {channels} planes for patches of {channels} slices, and they are taken as the "
+                "channels of a 2D map. If they are slices, keep the channel axis, as in output[:, None].",
+                VoxfeedWarning,
+                stacklevel=2,
+            )
         axes = [Axis.of(*along) for along in zip(sweep.corners, sweep.size, sweep.space, strict=True)]
         if is_flat:  # patches at all depths fall on the one slice, and count alike
             axes[0] = Axis.of([0] * sweep.counts[0], 1, 1)
