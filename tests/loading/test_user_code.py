@@ -10,6 +10,7 @@ import sys
 import threading
 import time
 import traceback
+import types
 
 import numpy as np
 import psutil
@@ -464,3 +465,34 @@ def test_map_batch_refuses_a_list_that_could_be_samples_or_fields():
     assert pairs.sample(0) == [1, -1]
     with pytest.raises(vf.VoxfeedError, match="Return a dict or a tuple"):
         pairs.sample(4)
+
+
+def test_map_batch_refuses_an_object_that_holds_the_whole_block():
+    with pytest.raises(vf.VoxfeedError, match="Return its tensors"):
+        vf.Dataset([1, 2]).map_batch(lambda batch: {"output": types.SimpleNamespace(logits=batch)}).sample(0)
+
+
+def test_a_changed_model_arrives_although_workers_persist():
+    offset = torch.zeros(())
+    dataset = vf.Dataset([1.0, 2.0]).map_batch(lambda batch: batch + offset, device="cpu")
+    with vf.DataLoader(dataset, 2, num_workers=2, persistent_workers=True) as loader:
+        for epoch in range(3):
+            assert [batch.tolist() for batch in loader] == [[1 + epoch, 2 + epoch]]
+            offset += 1
+
+
+def test_a_buffer_that_the_code_reuses_is_copied():
+    buffer = np.zeros(1)
+    dataset = vf.Dataset(Items(lambda index: np.add(index, 0, out=buffer), 3))
+    assert next(iter(vf.DataLoader(dataset, 3, num_workers=0))).tolist() == [[0], [1], [2]]
+
+
+@pytest.mark.parametrize("argument", ["collate_fn", "batch_transform"])
+def test_random_code_on_whole_batches_repeats_on_resume(argument):
+    whole, resumed = (vf.DataLoader(vf.Dataset([0] * 3), seed=1, **{argument: lambda _: random.random()}) for _ in "ab")
+    batches = iter(whole)
+    first = next(batches)
+    resumed.load_state_dict(whole.state_dict())
+    rest = list(batches)
+    assert list(resumed) == rest
+    assert len({first, *rest, *whole}) == 6

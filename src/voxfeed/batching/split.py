@@ -71,6 +71,11 @@ def _split(value: Any, count: int, parts: Sequence[int | slice], where: str, fie
         columns = [_split(value[key], count, parts, f"{where}[{key!r}]") for key in keys]
         return [refill(value, [column[n] for column in columns]) for n in range(len(parts))]
     if not is_sequence(value) and not isinstance(value, _ARRAYS):
+        inside = () if isinstance(parts[0], slice) else getattr(value, "__dict__", {}).values()
+        if any(isinstance(item, _ARRAYS) and _fits(item, count) for item in inside):
+            raise UsageError(
+                f"{where} is a {type(value).__name__}, which cannot be split into samples. Return its tensors instead."
+            )
         return [value] * len(parts)
     if isinstance(value, _ARRAYS) and value.ndim == 0:
         if isinstance(parts[0], slice):

@@ -1,18 +1,22 @@
 """One pass over a loader."""
 
+import contextlib
 import time
 import warnings
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 from torch.utils.data import default_convert
 
 from voxfeed.batching.device import Pending, move, pin
 from voxfeed.datasets.dataset import Dataset
+from voxfeed.datasets.seeding import globals_restored, seed_globals
 from voxfeed.errors import Cancelled, UsageError, VoxfeedWarning
 from voxfeed.loading.engine import Job
 from voxfeed.loading.fetching import END
 from voxfeed.loading.planner import turns
 from voxfeed.loading.plans import Plan, Stream
+from voxfeed.loading.ranks import rank_and_world_size
 
 if TYPE_CHECKING:
     from voxfeed.loading.loader import DataLoader
@@ -147,9 +151,18 @@ class Pass:
         if plant.transfer is not None and isinstance(batch, Pending):
             batch = plant.transfer.finish(batch)
         if isinstance(plant.planner.dataset, Dataset) and (settings.collate_fn or not settings.is_batched):
-            batch = (settings.collate_fn or default_convert)(batch if settings.is_batched else batch[0])
+            with _seeded(job.plan, "collate_fn") if settings.collate_fn else contextlib.nullcontext():
+                batch = (settings.collate_fn or default_convert)(batch if settings.is_batched else batch[0])
             batch = move(batch, plant.transfer.device) if plant.transfer else pin(batch) if plant.pins else batch
         if self._loader.batch_transform is not None:
-            with tally.timing("batch_transform"):
+            with tally.timing("batch_transform"), _seeded(job.plan, "batch_transform"):
                 batch = self._loader.batch_transform(batch)
         return (batch, job.shapes) if settings.wants_shapes else batch
+
+
+@contextlib.contextmanager
+def _seeded(plan: Plan, step: str) -> Iterator[None]:
+    """Random code that runs on a whole batch, such as mixup, must repeat on resume too."""
+    with globals_restored():
+        seed_globals(plan.draw_of(0).number(step, plan.indices, rank_and_world_size()[0]))
+        yield

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from voxfeed.batching.device import Transfer, pin
+from voxfeed.datasets.batched import BatchStage
 from voxfeed.datasets.dataset import Dataset
 from voxfeed.datasets.stage import Draw
 from voxfeed.datasets.user_code import Calls, UserStage, name_of
@@ -49,11 +50,13 @@ class Plant:
         dataset, planner = self.planner.dataset, self.planner
         self._calls: list[Calls] = []
         code: Any = Fetcher(dataset, self.settings, planner.batch_size or 1, planner.drop_last)
-        self.has_user_code = True
+        self._may_change = not self.persistent
         if isinstance(dataset, Dataset):
             stages = [stage for stage in dataset._stage.walk() if isinstance(stage, UserStage)]
             code = self._calls = list(dict.fromkeys(stage.calls for stage in stages))
-            self.has_user_code = dataset._stage.follows_user_code()
+            # A model is never sent, so changes to it arrive even where workers persist.
+            has_model = any(isinstance(stage, BatchStage) for stage in dataset._stage.walk())
+            self._may_change = has_model or (bool(stages) and not self.persistent)
             dataset = next((calls.calls[0].code for calls in code if calls.calls[0].is_source), None)
         self.host = (
             Host(
@@ -73,7 +76,7 @@ class Plant:
     @property
     def runs_on(self) -> bool:
         """Whether the next epoch can be begun early: the user's code or sampler may change between passes."""
-        return self.planner.has_own_order and bool(self.num_workers) and (self.persistent or not self.has_user_code)
+        return self.planner.has_own_order and bool(self.num_workers) and not self._may_change
 
     def start_over_if_forked(self) -> None:
         """A fork copies neither threads nor workers."""

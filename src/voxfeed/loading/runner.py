@@ -22,6 +22,7 @@ from voxfeed.loading.scheduler import Scheduler
 from voxfeed.loading.tally import Tally
 from voxfeed.memory.buffers import fresh_bytes
 from voxfeed.memory.sizes import KIB, format_size
+from voxfeed.volume.boxes import Boxes
 from voxfeed.volume.node import Source
 from voxfeed.volume.render import working_bytes
 from voxfeed.volume.samples import leaves, rendered, replaced, volumes_in
@@ -183,6 +184,8 @@ class CountingRunner(Runner):
             del arrays
             site.tally.add_laps(step, laps)
             # Code that ran in this process may still have, and later overwrite, the arrays that it returned.
+            if growth is None:
+                sample = replaced(sample, lambda value: value if isinstance(value, Volume | Boxes) else rendered(value))
             arrays_of = voxel_arrays(sample, copy=growth is None)
             with self._scheduler.lock:
                 self._scheduler.budget.give_back(grant.nbytes, USE)
