@@ -19,7 +19,7 @@ _KNOWN_INSIDES = {(0, 68)}  # the releases of Numba whose private parts `Kernel.
 
 # Entry points that nothing calls would only lengthen the first run.
 _OPTIONS: dict[str, Any] = {"nogil": True, "error_model": "numpy", "no_cfunc_wrapper": True}
-_HELPER_OPTIONS = _OPTIONS | {"forceinline": True, "no_cpython_wrapper": True}
+_HELPER_OPTIONS: dict[str, Any] = _OPTIONS | {"forceinline": True, "no_cpython_wrapper": True}
 helper: Any = numba.njit(**_HELPER_OPTIONS)
 
 
