@@ -41,7 +41,6 @@ def test_planning_reads_nothing():
     rules = Ragged("bucket")
     layout = Layout(samples, [0, 1], rules)
     assert layout.sizes == [2 * 3 * 4 * 5 * 2]
-    assert layout.volumes(1) == [samples[1]["image"]]
     assert layout.bind(dirty(layout)).shapes["image"].tolist() == [[1, 2, 4, 5], [1, 3, 4, 5]]
     assert rules.bucket_key(samples[0]) == ((2, 4, 5),)
     with pytest.raises(UsageError, match=r"\(1, 2, 4, 5\) in sample 7.*\(1, 3, 4, 5\) in sample 9"):
@@ -96,7 +95,6 @@ def test_listed_optional_and_nested_volumes_are_read():
     a, b = voxels(1), voxels(2)
     first, second = open_volume(a), open_volume(b)
     samples = [{"image": first, "views": [first, second]}, {"image": second, "views": [second], "mask": first}]
-    assert Layout(samples, [0, 1], Ragged({"image": "list"})).volumes(1) == [second, second, first]
     batch, shapes = collate(samples, [0, 1], Ragged({"image": "list"}))
     a, b = torch.from_numpy(a), torch.from_numpy(b)
     assert_same(batch, {"image": [a, b], "views": [[a, b], [b]], "mask": [None, a]})

@@ -472,9 +472,14 @@ def test_map_batch_refuses_an_object_that_holds_the_whole_block():
         vf.Dataset([1, 2]).map_batch(lambda batch: {"output": types.SimpleNamespace(logits=batch)}).sample(0)
 
 
-def test_a_changed_model_arrives_although_workers_persist():
+@pytest.mark.parametrize("is_model", [False, True])
+def test_changes_to_a_model_or_to_shared_memory_arrive_although_workers_persist(is_model):
     offset = torch.zeros(())
-    dataset = vf.Dataset([1.0, 2.0]).map_batch(lambda batch: batch + offset, device="cpu")
+    if is_model:
+        dataset = vf.Dataset([1.0, 2.0]).map_batch(lambda batch: batch + offset, device="cpu")
+    else:
+        dataset = Items(lambda index: 1 + index + offset, 2)
+        offset.share_memory_()
     with vf.DataLoader(dataset, 2, num_workers=2, persistent_workers=True) as loader:
         for epoch in range(3):
             assert [batch.tolist() for batch in loader] == [[1 + epoch, 2 + epoch]]

@@ -70,11 +70,6 @@ class Layout:
         """Lay the batch over one uint8 array for each of `sizes`."""
         return Assembly(self._root, self._blocks, buffers)
 
-    def volumes(self, k: int) -> list[Volume]:
-        """The Volumes that writing sample `k` renders."""
-        sources = (block.sources[k if only is None else 0] for block, only in self._blocks if only in (None, k))
-        return [source for source in sources if isinstance(source, Volume)]
-
     def _plan(self, values: Sequence[Any], field: Field) -> Node:
         first, kinds = values[0], set(map(type, values))
         function = _function_for(first)

@@ -148,8 +148,8 @@ class Models:
 
         found = list(reachable(code))
         self._modules = [item for item in found if issubclass(type(item), torch.nn.Module)]
-        functions = (item for item in found if type(item) is types.FunctionType)
-        self._is_compiled = any("_torchdynamo_orig_callable" in vars(function) for function in functions)
+        marks = (vars(item) for item in found if type(item) is types.FunctionType)
+        self._is_compiled = any("_torchdynamo_orig_callable" in m and not m.get("_torchdynamo_disable") for m in marks)
 
     @contextlib.contextmanager
     def in_eval_mode(self) -> Iterator[None]:

@@ -65,7 +65,7 @@ def own_generators(code: Any) -> list[Any]:
 
 def reachable(code: Any, ends: tuple[type, ...] = ()) -> Iterator[Any]:
     """The objects that `code` holds or names, nearest first, without looking inside those of the types `ends`."""
-    leaves = (*_LEAVES, _torch().Tensor, random.SystemRandom)
+    leaves, ends = (*_LEAVES, random.SystemRandom), (*ends, _torch().Tensor)
     seen = {id(item): item for item in (*global_generators(), code)}
     waiting = deque([code])
     while waiting:

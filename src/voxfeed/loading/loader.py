@@ -168,7 +168,8 @@ class DataLoader:
         is_built = "_plant" in vars(self)
         _refuse((is_built and name in _FIXED, f"{name} cannot be changed; make a new loader"))
         if is_built and name in _ADJUSTABLE:
-            checked = DataLoader(**self._arguments | {name: value, "seed": 0, "shard": False})
+            arguments: dict[str, Any] = {**self._arguments, name: value, "seed": 0, "shard": False}
+            checked = DataLoader(**arguments)
             self._arguments[name], value = value, getattr(checked, name)
             self.close()
             self._planner.num_workers = checked.num_workers

@@ -11,6 +11,7 @@ import torch
 from voxfeed.batching.device import Transfer, pin
 from voxfeed.datasets.batched import BatchStage
 from voxfeed.datasets.dataset import Dataset
+from voxfeed.datasets.seeding import reachable
 from voxfeed.datasets.stage import Draw
 from voxfeed.datasets.user_code import Calls, UserStage, name_of
 from voxfeed.loading.engine import Engine, Settings
@@ -26,6 +27,7 @@ from voxfeed.loading.scheduler import Scheduler
 from voxfeed.loading.tally import Tally
 
 _MOST_GROUPS_AHEAD = 16
+_SHARING_MODULES = ("multiprocessing.", "ctypes")
 
 
 @dataclass
@@ -50,14 +52,14 @@ class Plant:
         dataset, planner = self.planner.dataset, self.planner
         self._calls: list[Calls] = []
         code: Any = Fetcher(dataset, self.settings, planner.batch_size or 1, planner.drop_last)
-        self._may_change = not self.persistent
+        has_model = False
         if isinstance(dataset, Dataset):
             stages = [stage for stage in dataset._stage.walk() if isinstance(stage, UserStage)]
             code = self._calls = list(dict.fromkeys(stage.calls for stage in stages))
-            # A model is never sent, so changes to it arrive even where workers persist.
             has_model = any(isinstance(stage, BatchStage) for stage in dataset._stage.walk())
-            self._may_change = has_model or (bool(stages) and not self.persistent)
             dataset = next((calls.calls[0].code for calls in code if calls.calls[0].is_source), None)
+        # A model is never sent, so changes to it arrive even where workers persist.
+        self._may_change = has_model or (bool(code) and (not self.persistent or _holds_shared_memory(code)))
         self.host = (
             Host(
                 code,
@@ -152,6 +154,15 @@ class Plant:
         # Samples are shared out among the lanes, so a few batches keep many of them busy.
         depth = max(self.prefetch_factor, math.ceil(in_flight / (planner.batch_size or 1))) + 1 if lanes else 1
         return RenderingEngine(stage, site, self.settings, groups, send_off, depth)
+
+
+def _holds_shared_memory(code: Any) -> bool:
+    """That is how programs tell persistent workers of a new epoch."""
+    return any(
+        str(type(item).__module__).startswith(_SHARING_MODULES)
+        or (type(item) is torch.Tensor and item.layout is torch.strided and item.is_cpu and item.is_shared())
+        for item in reachable(code)
+    )
 
 
 def _send_off(transfer: Transfer | None, pins: bool) -> Callable[[Any], Any]:

@@ -131,7 +131,7 @@ class _CodeFingerprint(Fingerprint):
         for name in _ENTRY_POINTS:
             self._note_method(value, name)
         self.add(type(value))
-        holds_pixels = type(value).__module__.startswith(("PIL.", "SimpleITK."))
+        holds_pixels = str(type(value).__module__).startswith(("PIL.", "SimpleITK."))
         if not holds_pixels:
             super()._add_object(value)
         if holds_pixels or not (hasattr(type(value), "__slots__") or hasattr(value, "__dict__")):
@@ -196,7 +196,8 @@ class _CodeFingerprint(Fingerprint):
         self.add(code.co_consts)
 
     def _note_method(self, instance: Any, name: str) -> None:
-        if (methods := methods_of(type(instance)).get(name)) and (id(instance), name) not in self._followed:
+        kind: Any = type(instance)
+        if (methods := methods_of(kind).get(name)) and (id(instance), name) not in self._followed:
             self._followed.add((id(instance), name))
             for method in methods:
                 self._note_writes(method, dict.fromkeys(method.__code__.co_varnames[:1], instance))
