@@ -267,3 +267,19 @@ def test_neighbours_follow_the_value_of_numbers_in_text(times):
 def test_dates_that_do_not_sort_by_time_are_refused(times):
     with pytest.raises(vf.VoxfeedError, match="do not sort by time"):
         vf.Dataset([{"time": time} for time in times]).consecutive(2, order="time")
+
+
+@pytest.mark.parametrize("shape", [(2, 2), (3, 2, 2)])
+def test_samples_that_are_gathered_do_not_share_a_reused_array(shape):
+    buffer = np.zeros(shape, np.float32)
+
+    def refill(sample):
+        buffer[...] = sample["n"]
+        return {"image": buffer, "corner": buffer.ravel()[:1]}
+
+    made = vf.Dataset([{"n": n} for n in range(3)]).map(refill, volumes=["image"]).map(vf.Scale(2))
+    pair = made.consecutive(2).sample(1)
+    np.testing.assert_array_equal(pair["image"], [np.full(shape, 2), np.full(shape, 4)])
+    np.testing.assert_array_equal(pair["corner"], [[1], [2]])
+    first = made.map_batch(lambda batch: batch).sample(0)
+    assert first["image"].shape == (1, *shape) and not first["image"].any() and not first["corner"].any()

@@ -77,7 +77,7 @@ class BatchStage(Stage):
         results = None
         with runner.apart() if self._parent_starts is None else contextlib.nullcontext(runner) as upstream:
             for index in block:
-                with _noting(failures, index):
+                with _noting(failures, index), upstream.gathering():
                     samples[index] = self.parents[0].make(index, draw, upstream)
             while results is None and (samples := {i: s for i, s in samples.items() if i not in failures}):
                 results = self._render_and_call(samples, block, draw, runner, failures)

@@ -120,7 +120,8 @@ class ConsecutiveStage(RecordStage):
 
     def make(self, index: int, draw: Draw, runner: "Runner") -> Record:
         def member(item: int) -> Record:
-            sample = as_dict(self.parents[0].make(item, draw, runner), "consecutive")
+            with runner.gathering():
+                sample = as_dict(self.parents[0].make(item, draw, runner), "consecutive")
             runner.keep_open(sample)
             return sample
 

@@ -1,6 +1,7 @@
 """What stages ask of whoever runs them. This plain runner does it all at once; the loader's keeps a budget."""
 
 import contextlib
+import dataclasses
 from collections.abc import Callable, Hashable, Iterator
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -8,11 +9,13 @@ import numpy as np
 
 from voxfeed.datasets.opening import kinds_of
 from voxfeed.datasets.seeding import globals_restored
+from voxfeed.formats.array import ArrayReader
 from voxfeed.formats.windows import Shape, whole
 from voxfeed.memory.limits import require_memory
-from voxfeed.volume.node import fill_as
+from voxfeed.volume.boxes import Boxes
+from voxfeed.volume.node import Source, fill_as
 from voxfeed.volume.render import working_bytes
-from voxfeed.volume.samples import rendered, volumes_in
+from voxfeed.volume.samples import rendered, replaced, volumes_in
 from voxfeed.volume.volume import Volume
 from voxfeed.volume.workspace import Workspace, common_cache
 
@@ -25,6 +28,8 @@ T = TypeVar("T")
 
 class Runner:
     """Lives as long as one group of samples that share upstream work, or as one sample that stands alone."""
+
+    _is_gathering = False
 
     def __init__(self) -> None:
         self._shared: dict[Hashable, Any] = {}
@@ -47,6 +52,15 @@ class Runner:
     def apart(self) -> Iterator["Runner"]:
         """A runner for samples that are needed only within the block."""
         yield Runner()
+
+    @contextlib.contextmanager
+    def gathering(self) -> Iterator[None]:
+        """Around making several samples before any is read. The user's code may return each in the same array."""
+        before, self._is_gathering = self._is_gathering, True
+        try:
+            yield
+        finally:
+            self._is_gathering = before
 
     def keep_open(self, sample: Any) -> None:
         """Says that many windows of the sample's volumes will be read."""
@@ -74,11 +88,19 @@ class Runner:
         """Runs the user's code on the lazy sample `given`, and returns a lazy sample."""
         arrays = rendered(given)
         with globals_restored(calls.generators()):
-            return calls.run(index, draw, arrays, kinds_of(given))[0]
+            sample = calls.run(index, draw, arrays, kinds_of(given))[0]
+        return replaced(sample, _detached) if self._is_gathering else sample
 
     def in_caller(self, step: str, function: Callable[[], T]) -> T:
         """Runs a function in the thread that asks for batches, where the user's device and models are safe to use."""
         return function()
+
+
+def _detached(value: Any) -> Any:
+    if isinstance(value, Volume) and isinstance(value._node, Source) and isinstance(value._node.reader, ArrayReader):
+        copy = ArrayReader(value._with_z(value.read()))
+        return dataclasses.replace(value, _node=Source(copy, None), _key=None)
+    return value if isinstance(value, Volume | Boxes) else rendered(value)
 
 
 def whole_reads(sample: Any) -> list[tuple[Volume, Shape]]:
