@@ -3,6 +3,9 @@ BIN := .venv/bin
 SOAK_SECONDS ?= 1200
 FUZZ_SECONDS ?= 180
 
+# Modules are compiled on first use, not all at install, and kept: the tests start hundreds of interpreters.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: demo test lint bench soak bounds package
 
 demo: .venv/.has-formats
@@ -39,5 +42,5 @@ package:
 .venv/.has-%: pyproject.toml constraints.txt
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install -q "pip>=25"
-	$(BIN)/python -m pip install -q -c constraints.txt -e ".[$*]"
+	$(BIN)/python -m pip install -q --no-compile -c constraints.txt -e ".[$*]"
 	touch $@

@@ -11,7 +11,9 @@ def wait_until(condition, seconds=30):
 
 
 def has_ended(pid):
+    """A process shows as a zombie once its first thread has gone, while the others still hold its sockets open."""
     try:
-        return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
+        process = psutil.Process(pid)
+        return process.status() == psutil.STATUS_ZOMBIE and process.num_threads() <= 1
     except psutil.NoSuchProcess:
         return True
