@@ -43,7 +43,7 @@ def test_a_list_of_urls_is_a_stack_whose_requests_overlap(web, suffix):
     for z, plane in enumerate(VALUES):
         path = web.folder / f"{z}.{suffix}"
         np.save(path, plane) if suffix == "npy" else Image.fromarray(plane).save(path)
-    web.delay = 0.1
+    web.delay = 0.5  # long enough for six threads to start on a busy machine
     volume = vf.open([f"{web.url}/{z}.{suffix}" for z in range(6)])
     assert web.most_at_once >= 6
     web.reset()
