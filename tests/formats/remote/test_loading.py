@@ -22,7 +22,7 @@ def chunk_requests(web):
 
 def test_the_chunks_of_a_window_are_fetched_at_once_and_once(web):
     volume = vf.open(f"{web.url}/{samples.zarr_v3(web.folder, VALUES, (64, 64, 64))}")
-    web.delay = 0.2
+    web.delay = 0.5
     web.reset()
     for _ in range(2):
         np.testing.assert_array_equal(volume[0, 1:, 1:128], VALUES[1:, 1:128])
@@ -45,7 +45,7 @@ def test_one_worker_overlaps_the_requests_of_several_samples(web):
     for number in range(12):
         np.save(web.folder / f"{number}.npy", VALUES[number])
     (table := web.folder / "t.csv").write_text("id\n" + "\n".join(map(str, range(12))))
-    web.query, web.delay = "token=HUSH", 0.05
+    web.query, web.delay = "token=HUSH", 0.15
     dataset = vf.from_table(table, {"image": "{id}.npy"}, root=f"{web.url}?token=HUSH")
     with vf.DataLoader(dataset, batch_size=6, num_workers=1) as loader:
         np.testing.assert_array_equal(torch.cat([batch["image"] for batch in loader])[:, 0], VALUES[:12])
