@@ -1,3 +1,4 @@
+import gc
 from pathlib import Path
 
 import pytest
@@ -23,6 +24,13 @@ def private_cache_folder(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("VOXFEED_CACHE", str(tmp_path_factory.mktemp("voxfeed-cache")))
         yield
+
+
+@pytest.fixture(scope="module", autouse=True)
+def short_collections():
+    """With every framework imported, a full collection stops all threads for over a second. So they are left out."""
+    gc.collect()
+    gc.freeze()
 
 
 def pytest_runtest_setup(item):

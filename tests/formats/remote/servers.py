@@ -1,10 +1,10 @@
 """An HTTP server on loopback that serves a folder, and misbehaves as it is told."""
 
+import contextlib
 import hashlib
 import http.server
 import re
 import threading
-import time
 import urllib.parse
 
 
@@ -17,20 +17,35 @@ class Web(http.server.ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.folder, self.url = folder, f"http://127.0.0.1:{self.server_port}"
         self.fault = lambda path: None
-        self.delay, self.honours_ranges, self.gives_etags, self.missing = 0, True, True, 404
+        self.before_answer = lambda path: None
+        self.honours_ranges, self.gives_etags, self.missing = True, True, 404
         self.query = self.authorization = None
         self.lock, self.closing = threading.Lock(), threading.Event()
-        self.at_once = 0
         self.reset()
         threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
 
     def reset(self):
-        self.paths, self.times, self.sent, self.most_at_once = [], [], 0, 0
+        self.paths, self.sent = [], 0
 
     def fail_first(self, count, fault, matching=""):
         """Each path fails so many times, and then works."""
         self.reset()
         self.fault = lambda path: fault if re.search(matching, path) and self.paths.count(path) <= count else None
+
+    def gather(self, count, matching="", patience=20):
+        """Holds matching requests until so many wait at once, however slowly they come. Returns an event for that."""
+        gathered = threading.Event()
+        barrier = threading.Barrier(count, gathered.set, patience)
+
+        def hold(path):
+            with contextlib.suppress(threading.BrokenBarrierError):
+                if re.search(matching, path) and not gathered.is_set():
+                    barrier.wait()
+                    barrier.abort()
+
+        self.reset()
+        self.before_answer = hold
+        return gathered
 
     def close(self):
         self.closing.set()
@@ -53,13 +68,9 @@ class _Handler(http.server.BaseHTTPRequestHandler):
         path, _, query = self.path.partition("?")
         with server.lock:
             server.paths.append(path)
-            server.times.append(time.monotonic())
-            server.at_once += 1
-            server.most_at_once = max(server.most_at_once, server.at_once)
             fault = server.fault(path)
-        server.closing.wait(60 if fault == "stall" else server.delay)
-        with server.lock:
-            server.at_once -= 1
+        server.before_answer(path)
+        server.closing.wait(60 if fault == "stall" else 0)
         file = server.folder / urllib.parse.unquote(path).lstrip("/")
         if fault in ("drop", "stall"):
             self.close_connection = True

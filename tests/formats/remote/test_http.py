@@ -43,12 +43,12 @@ def test_a_list_of_urls_is_a_stack_whose_requests_overlap(web, suffix):
     for z, plane in enumerate(VALUES):
         path = web.folder / f"{z}.{suffix}"
         np.save(path, plane) if suffix == "npy" else Image.fromarray(plane).save(path)
-    web.delay = 0.5  # long enough for six threads to start on a busy machine
+    together = web.gather(3, r"/[124]\.")  # the others are looked at beforehand, to tell the format
     volume = vf.open([f"{web.url}/{z}.{suffix}" for z in range(6)])
-    assert web.most_at_once >= 6
-    web.reset()
+    assert together.is_set()
+    together = web.gather(6)
     np.testing.assert_array_equal(vf.Scale(2)(volume)[0, :, 10:90], 2 * VALUES[:, 10:90])
-    assert web.most_at_once == 6
+    assert together.is_set()
 
 
 def test_an_unpickled_tiff_fetches_its_directories_once(web):

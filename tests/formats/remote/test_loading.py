@@ -22,11 +22,10 @@ def chunk_requests(web):
 
 def test_the_chunks_of_a_window_are_fetched_at_once_and_once(web):
     volume = vf.open(f"{web.url}/{samples.zarr_v3(web.folder, VALUES, (64, 64, 64))}")
-    web.delay = 0.5
-    web.reset()
+    together = web.gather(16, "/c/")
     for _ in range(2):
         np.testing.assert_array_equal(volume[0, 1:, 1:128], VALUES[1:, 1:128])
-    assert web.most_at_once >= 10 and len(chunk_requests(web)) == 16
+    assert together.is_set() and len(chunk_requests(web)) == 16
 
 
 @pytest.mark.parametrize("shards", [None, (128, 192, 256)])
@@ -45,11 +44,12 @@ def test_one_worker_overlaps_the_requests_of_several_samples(web):
     for number in range(12):
         np.save(web.folder / f"{number}.npy", VALUES[number])
     (table := web.folder / "t.csv").write_text("id\n" + "\n".join(map(str, range(12))))
-    web.query, web.delay = "token=HUSH", 0.15
+    web.query = "token=HUSH"
     dataset = vf.from_table(table, {"image": "{id}.npy"}, root=f"{web.url}?token=HUSH")
+    together = web.gather(6, r"/([1-9]|1[01])\.npy")
     with vf.DataLoader(dataset, batch_size=6, num_workers=1) as loader:
         np.testing.assert_array_equal(torch.cat([batch["image"] for batch in loader])[:, 0], VALUES[:12])
-    assert web.most_at_once >= 6
+    assert together.is_set()
     with pytest.raises(VoxfeedError, match="cannot list") as caught:
         vf.from_files({"image": web.url + "/{id}.npy?token=HUSH"})
     assert "HUSH" not in str(caught.value)
@@ -69,9 +69,9 @@ def test_overlapping_reads_stay_within_their_scratch(web, limit):
     for z in range(24):
         np.savez_compressed(web.folder / f"{z}.npz", np.zeros((700, 700), np.uint8) + z)
     node = vf.open([f"{web.url}/{z}.npz" for z in range(24)])._node
-    web.reset()
+    together = web.gather(2, patience=20 if limit else 0.3)
     out, chunks = np.empty(node.shape, np.float32), ChunkCache(Budget(limit))
-    chunks.counts_requests, tile_bytes, web.delay = True, 2**18, 0.01
+    chunks.counts_requests, tile_bytes = True, 2**18
     tracemalloc.start()
     try:
         node.fill(whole(node.shape), out, Workspace(chunks, tile_bytes))
@@ -81,7 +81,7 @@ def test_overlapping_reads_stay_within_their_scratch(web, limit):
     assert (
         peak < working_bytes(node, node.shape, tile_bytes, chunks) + limit + 300_000
     )  # the server is in this process too
-    assert chunks.budget.peak <= limit and (web.most_at_once > 1) == bool(limit)
+    assert chunks.budget.peak <= limit and together.is_set() == bool(limit)
     assert (out[0] == np.arange(24)[:, None, None]).all()
 
 
