@@ -1,3 +1,7 @@
+import gc
+import warnings
+import weakref
+
 import pytest
 import torch
 from hypothesis import given
@@ -102,6 +106,41 @@ def test_auto_counts_each_sample_once(fail, where, earlier):
     sizes.clear()
     assert_matches(model, step(), expected, earlier + 2)
     assert sizes == [2, 2, 2, 1]
+
+
+def test_weights_behind_nested_checkpoints_count_once_in_a_program_that_froze_its_objects():
+    model, batch = problem(4)
+    expected = whole(model, error_of(model, batch))
+    gc.freeze()
+
+    def inner(hidden):
+        return checkpoint(model[1:], hidden * 1, use_reentrant=True), None
+
+    def loss_fn(part):
+        hidden = model[0](part[0])
+        if len(hidden) > 2:
+            hidden.register_hook(cuda_failure)
+        return nn.functional.mse_loss(checkpoint(inner, hidden, use_reentrant=True)[0], part[1])
+
+    with warnings.catch_warnings(action="ignore"):  # an inner checkpoint first runs without gradients
+        assert_matches(model, accumulate(loss_fn, batch, "auto"), expected)
+
+
+def test_auto_keeps_no_activation_of_a_checkpoint_past_its_part():
+    model, batch = problem(4)
+    inputs, alive = [], []
+
+    def tail(hidden):
+        inputs.append(weakref.ref(hidden))
+        return model[1:](hidden)
+
+    def loss_fn(part):
+        alive.extend(each for each in inputs if each() is not None)
+        hidden = cuda_failure() if len(part[0]) > 1 else model[0](part[0])
+        return checkpoint(tail, hidden, use_reentrant=True).mean()
+
+    accumulate(loss_fn, batch, "auto")
+    assert len(inputs) == 8 and not alive
 
 
 def test_one_sample_too_large_leaves_the_gradients_as_they_were():

@@ -9,9 +9,12 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch.autograd.graph import get_gradient_edge
+from torch.utils.weak import WeakTensorKeyDictionary
 
 from voxfeed.batching.split import batch_size, take
 from voxfeed.errors import UsageError
+from voxfeed.volume.samples import leaves
 
 # Only CUDA's allocator has an exception type of its own.
 _OUT_OF_MEMORY = re.compile(
@@ -100,14 +103,11 @@ class _Gradients:
     """The gradients as they were before the first part. After `zero_grad()` they are None, and cost nothing to keep."""
 
     def __init__(self) -> None:
-        self._saved: dict[torch.Tensor, torch.Tensor | None] = {}
-        self._searched = False
+        self._saved: Any = WeakTensorKeyDictionary()  # a checkpoint's inputs are leaves too, and must not be kept
         self.in_backward = False
 
     def backward(self, loss: torch.Tensor) -> None:
-        for leaf in self._leaves(loss):
-            if leaf not in self._saved:
-                self._saved[leaf] = None if leaf.grad is None else leaf.grad.detach().clone()
+        self._save_behind(loss)
         self.in_backward = True
         loss.backward()
         self.in_backward = False
@@ -120,20 +120,25 @@ class _Gradients:
                 leaf.grad.copy_(saved)  # In place, since it may be a view of an optimizer's flat buffer.
         self.in_backward = False
 
-    def _leaves(self, loss: torch.Tensor) -> list[torch.Tensor]:
-        """The tensors whose `.grad` the backward pass may change."""
-        nodes: list[Any] = [loss.grad_fn]
-        seen = {loss.grad_fn, None}
+    def _save_behind(self, outputs: Any) -> None:
+        """Saves each `.grad` that a backward pass from these outputs may change."""
+        tensors = [each for each in leaves(outputs) if isinstance(each, torch.Tensor) and each.requires_grad]
+        nodes: list[Any] = list({get_gradient_edge(tensor).node for tensor in tensors})
+        seen = {*nodes, None}
         for node in nodes:
             fresh = {after for after, _ in node.next_functions} - seen
             seen |= fresh
             nodes += fresh
-        leaves = [node.variable for node in nodes if type(node).__name__ == "AccumulateGrad"]
-        if not self._searched and any("Checkpoint" in type(node).__name__ for node in nodes):
-            # Reentrant checkpointing keeps its weights out of the graph, so every live one has to be noted.
-            leaves += [each for each in gc.get_objects() if issubclass(type(each), torch.nn.Parameter)]
-            self._searched = True
-        return leaves
+            if type(node).__name__ == "AccumulateGrad" and (leaf := node.variable) not in self._saved:
+                self._saved[leaf] = None if leaf.grad is None else leaf.grad.detach().clone()
+            elif hasattr(node, "run_function"):
+                node.run_function = functools.partial(self._run_again, node.run_function)
+
+    def _run_again(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """A reentrant checkpoint keeps its weights out of the graph until the backward pass runs its function."""
+        outputs = function(*args, **kwargs)
+        self._save_behind(outputs)
+        return outputs
 
 
 def _is_out_of_memory(error: BaseException) -> bool:
