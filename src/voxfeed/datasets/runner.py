@@ -97,9 +97,19 @@ class Runner:
 
 
 def _detached(value: Any) -> Any:
-    if isinstance(value, Volume) and isinstance(value._node, Source) and isinstance(value._node.reader, ArrayReader):
+    if array_behind(value):
         copy = ArrayReader(value._with_z(value.read()))
         return dataclasses.replace(value, _node=Source(copy, None), _key=None)
+    return copied_if_plain(value)
+
+
+def array_behind(value: Any) -> ArrayReader | None:
+    """The reader of a Volume that is just an array."""
+    source = value._node if isinstance(value, Volume) else None
+    return source.reader if isinstance(source, Source) and isinstance(source.reader, ArrayReader) else None
+
+
+def copied_if_plain(value: Any) -> Any:
     return value if isinstance(value, Volume | Boxes) else rendered(value)
 
 

@@ -8,13 +8,13 @@ from typing import Any
 import numpy as np
 import torch
 
+from voxfeed.datasets.runner import array_behind
 from voxfeed.formats.array import ArrayReader, is_tensor
 from voxfeed.formats.chunks import Chunk, ChunkCache
 from voxfeed.formats.reader import Header, Reader
 from voxfeed.formats.windows import Shape, Window, whole
 from voxfeed.loading.hosting import USE
 from voxfeed.loading.scheduler import Scheduler
-from voxfeed.volume.node import Source
 from voxfeed.volume.samples import volumes_in
 from voxfeed.volume.volume import Volume
 
@@ -82,8 +82,8 @@ def voxel_arrays(sample: Any, copy: bool) -> dict[int, np.ndarray]:
     """The (C, Z, Y, X) voxels of each volume that is just an array, by the volume's id."""
     arrays = {}
     for volume in volumes_in(sample):
-        if isinstance(volume._node, Source) and isinstance(volume._node.reader, ArrayReader):
-            stored = None if copy else volume._node.reader.as_stored()
+        if reader := array_behind(volume):
+            stored = None if copy else reader.as_stored()
             arrays[id(volume)] = volume._with_z(volume.read()) if stored is None else stored
     return arrays
 

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from voxfeed.datasets.opening import kinds_of
-from voxfeed.datasets.runner import Runner, render_into, whole_reads
+from voxfeed.datasets.runner import Runner, copied_if_plain, render_into, whole_reads
 from voxfeed.datasets.stage import Draw
 from voxfeed.datasets.user_code import Calls
 from voxfeed.errors import Cancelled, MemoryBudgetError
@@ -22,7 +22,6 @@ from voxfeed.loading.scheduler import Scheduler
 from voxfeed.loading.tally import Tally
 from voxfeed.memory.buffers import fresh_bytes
 from voxfeed.memory.sizes import KIB, format_size
-from voxfeed.volume.boxes import Boxes
 from voxfeed.volume.node import Source
 from voxfeed.volume.render import working_bytes
 from voxfeed.volume.samples import leaves, rendered, replaced, volumes_in
@@ -185,7 +184,7 @@ class CountingRunner(Runner):
             site.tally.add_laps(step, laps)
             # Code that ran in this process may still have, and later overwrite, the arrays that it returned.
             if growth is None:
-                sample = replaced(sample, lambda value: value if isinstance(value, Volume | Boxes) else rendered(value))
+                sample = replaced(sample, copied_if_plain)
             arrays_of = voxel_arrays(sample, copy=growth is None)
             with self._scheduler.lock:
                 self._scheduler.budget.give_back(grant.nbytes, USE)
