@@ -39,7 +39,7 @@ def test_paths_as_people_type_them(tmp_path, monkeypatch):
         (b"", "empty"),
         (b"version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 9\n", "git lfs pull"),
         (b"\n<!DOCTYPE html><title>403</title>", "HTML page"),
-        (gzip.compress(b"some text" * 100), "Unpack"),
+        (gzip.compress(b"some text" * 100, mtime=0), "Unpack"),
         (b"\x1b[31m" * 500, "no known image format"),
     ],
 )
