@@ -1,3 +1,8 @@
+import ast
+import gc
+import itertools
+import sys
+
 import numpy as np
 import pytest
 
@@ -74,3 +79,24 @@ def test_flipped_bit_in_a_deflated_member(tmp_path):
     (tmp_path / "a.npz").write_bytes(data)
     with pytest.raises(ReadError, match=r"a\.npz.*checksum"):
         vf.open(tmp_path / "a.npz").read()
+
+
+def test_a_header_is_read_though_other_code_is_parsed_meanwhile(tmp_path):
+    """Another thread can get its turn in any collection. Here the collector itself does the parsing."""
+    np.save(tmp_path / "a.npy", np.zeros((2, 3, 4)))
+    vf.open(tmp_path / "a.npy")
+    thresholds = gc.get_threshold()
+
+    def parse(phase, info):
+        if sys._getframe(1).f_code is ast.parse.__code__ and next(collections) == moment:
+            ast.parse("1")
+
+    gc.callbacks.append(parse)
+    gc.set_threshold(1)
+    try:
+        for moment in range(12):  # noqa: B007  `parse` reads it
+            collections = itertools.count()
+            assert vf.open(tmp_path / "a.npy").shape == (1, 2, 3, 4)
+    finally:
+        gc.set_threshold(*thresholds)
+        gc.callbacks.remove(parse)

@@ -1,5 +1,6 @@
 """NumPy's .npy and .npz. Nothing is ever unpickled."""
 
+import contextlib
 import io
 import struct
 import zipfile
@@ -19,6 +20,7 @@ from voxfeed.formats.saved_geometry import PLANAR_MARK
 from voxfeed.formats.windows import Shape
 
 _MOST_HEADER_BYTES = 12 + 10_000  # NumPy's own limit
+_PARSING_RETRIES = 4
 _ZIP_ENTRY = struct.Struct("<26xHH")
 
 
@@ -30,6 +32,14 @@ class _Array(NamedTuple):
 
     @classmethod
     def described_by(cls, head: bytes) -> "_Array":
+        # NumPy parses with `ast`, which before Python 3.11.8 fails at times if another thread parses too (gh-106905).
+        for _ in range(_PARSING_RETRIES):
+            with contextlib.suppress(SystemError):
+                return cls._parsed(head)
+        return cls._parsed(head)
+
+    @classmethod
+    def _parsed(cls, head: bytes) -> "_Array":
         stream = io.BytesIO(head)
         old = np.lib.format.read_magic(stream) == (1, 0)
         described = (np.lib.format.read_array_header_1_0 if old else np.lib.format.read_array_header_2_0)(stream)
