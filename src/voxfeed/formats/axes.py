@@ -24,6 +24,7 @@ class Axes:
         self.planar = "Z" not in letters
         self.shape: Shape = (math.prod(stored[axis] for axis in self._channel_axes), *self.spatial(stored, 1))
         self._order = self._channel_axes + self._space_axes
+        self._to_stored = sorted(range(len(stored)), key=self._order.__getitem__)
         long_axes = [axis for axis in self._order if stored[axis] > 1]
         self.reorders = long_axes != sorted(long_axes)
 
@@ -70,17 +71,20 @@ class Axes:
 
     def pieces(self, window: Window, out: np.ndarray) -> list[tuple[Window, np.ndarray]]:
         """The stored windows that make up a window, each with its part of `out` viewed in stored order."""
-        space = window[2:] if self.planar else window[1:]
-        to_stored = sorted(range(len(self._order)), key=self._order.__getitem__)
         pieces = []
         done = 0
-        for channels in _boxes(window[0].start, window[0].stop, [self.stored_shape[a] for a in self._channel_axes]):
-            ordered = channels + space
-            count = math.prod(size_of(channels))
-            target = out[done : done + count].reshape(size_of(ordered)).transpose(to_stored)
-            pieces.append((tuple([ordered[position] for position in to_stored]), target))
+        for stored in self.stored_windows(window):
+            size = size_of(stored)
+            count = math.prod([size[axis] for axis in self._channel_axes])
+            target = out[done : done + count].reshape([size[axis] for axis in self._order])
+            pieces.append((stored, target.transpose(self._to_stored)))
             done += count
         return pieces
+
+    def stored_windows(self, window: Window) -> list[Window]:
+        space = window[2:] if self.planar else window[1:]
+        boxes = _boxes(window[0].start, window[0].stop, [self.stored_shape[axis] for axis in self._channel_axes])
+        return [tuple([(channels + space)[position] for position in self._to_stored]) for channels in boxes]
 
 
 def _boxes(start: int, stop: int, shape: Sequence[int]) -> list[Window]:

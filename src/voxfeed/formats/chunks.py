@@ -91,6 +91,10 @@ class ChunkCache:
         finally:
             self._done_reading(chunk)
 
+    def lacks(self, key: Hashable) -> bool:
+        """Whether a unit is neither kept nor being decoded."""
+        return key not in self._chunks
+
     def is_decoded(self, key: Hashable) -> bool:
         chunk = self._chunks.get(key)
         return chunk is not None and chunk.array is not None

@@ -3,7 +3,7 @@
 import abc
 import contextlib
 import importlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from types import ModuleType
 from typing import Any
@@ -88,6 +88,17 @@ class Reader(abc.ABC):
 
         Where the header has a unit, the window is exactly one unit, cut short at the image's edge. The chunk
         cache above decides what to keep.
+        """
+
+
+class BackgroundReader(Reader):
+    """A reader whose library fetches in the background, so that requests overlap without a thread for each."""
+
+    @abc.abstractmethod
+    def begin(self, unit: Window, is_wanted: Callable[[], bool], until: contextlib.ExitStack) -> None:
+        """Starts on a unit for whichever thread fills it first. If none has when `until` closes, it is dropped.
+
+        A fill that starts after `is_wanted` has said yes must find this request, so that the unit is fetched once.
         """
 
 

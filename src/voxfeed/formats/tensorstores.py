@@ -46,7 +46,7 @@ def array_at(name: str, location: str, metadata: dict[str, Any], file: File) -> 
 
 def read_into(name: str, array: "ArrayAt | RemoteArray", window: tuple[slice, ...], out: np.ndarray) -> None:
     """Decodes straight into `out`, which may be strided."""
-    tensorstore = _started(name)
+    tensorstore = started(name)
     if not isinstance(array, ArrayAt):
         array.read_into(tensorstore, window, out)
         return
@@ -57,7 +57,7 @@ def read_into(name: str, array: "ArrayAt | RemoteArray", window: tuple[slice, ..
 
 def create(name: str, location: str, metadata: dict[str, Any]) -> Any:
     """A new Zarr v2 array."""
-    tensorstore = _started(name)
+    tensorstore = started(name)
     # Nothing sees the store until it is renamed, so each chunk need not be flushed to disk on its own.
     context = tensorstore.Context({"file_io_sync": False})
     return tensorstore.open(_spec(location, metadata), create=True, context=context).result()
@@ -79,7 +79,7 @@ def _spec(location: str, metadata: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-def _started(name: str) -> ModuleType:
+def started(name: str) -> ModuleType:
     global _started_in
     if _started_in not in (None, os.getpid()):
         raise ReadError(

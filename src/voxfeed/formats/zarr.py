@@ -9,7 +9,9 @@ Limits: a chunk may be 2 GiB. Blosc, zstd, gzip, zlib and bzip2 are decoded; v2 
 A process that has read Zarr cannot do so again in a forked child. Needs tensorstore.
 """
 
+import contextlib
 import math
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -18,7 +20,7 @@ from voxfeed.errors import ReadError
 from voxfeed.formats import saved_geometry, tensorstores
 from voxfeed.formats.axes import Axes, value_dtype
 from voxfeed.formats.axis_names import letters_of
-from voxfeed.formats.reader import Header, Options, Reader, Source, naming_errors
+from voxfeed.formats.reader import BackgroundReader, Header, Options, Reader, Source, naming_errors
 from voxfeed.formats.units import chunk_bytes, grouped
 from voxfeed.formats.windows import Window
 from voxfeed.formats.zarr_tree import Image, Node, find_image, node_at
@@ -26,7 +28,7 @@ from voxfeed.formats.zarr_tree import Image, Node, find_image, node_at
 _SHARD_INDEX_ENTRY_BYTES = 16
 
 
-class ZarrReader(Reader):
+class ZarrReader(BackgroundReader):
     has_unlisted_files = True
 
     @classmethod
@@ -56,6 +58,11 @@ class ZarrReader(Reader):
         saved = saved_geometry.restore(name, self.header, node.attributes.get(saved_geometry.ZARR_ATTRIBUTE))
         if saved.spacing[axes.planar :] == spacing[axes.planar :]:  # unless the scale has been edited since
             self.header = saved
+
+    def begin(self, unit: Window, is_wanted: Callable[[], bool], until: contextlib.ExitStack) -> None:
+        if not isinstance(self._array, tensorstores.ArrayAt):
+            for stored in self._axes.stored_windows(unit):
+                self._array.begin(tensorstores.started(self.name), stored, is_wanted, until)
 
     def fill(self, window: Window, out: np.ndarray) -> None:
         try:

@@ -5,14 +5,16 @@ its bytes from the budget while it is under way: most units are found in the cac
 """
 
 import contextlib
-from collections.abc import Hashable, Iterator
+import functools
+from collections import deque
+from collections.abc import Generator, Hashable, Iterator
 
 import numpy as np
 
-from voxfeed.formats.chunks import unit_bytes
+from voxfeed.formats.chunks import ChunkCache, unit_bytes
 from voxfeed.formats.files import LONGEST_READ_AHEAD
 from voxfeed.formats.overlap import MOST_AT_ONCE, allowing, overlapped
-from voxfeed.formats.reader import Reader
+from voxfeed.formats.reader import BackgroundReader, Reader
 from voxfeed.formats.windows import Shape, Window, cells, relative, size_of
 from voxfeed.memory.budget import Budget
 from voxfeed.memory.sizes import KIB, MIB
@@ -53,15 +55,42 @@ class RemoteSource(Source):
                     fill(part, out[relative(part, window)], work)
             else:
                 absent.append(part)
-        if absent:
-            staged = 0 if out.dtype == self.dtype else super().scratch(self.grain, work.tile_bytes)
-            room = _Room(work, self._buffers + self.decode_bytes + staged)
+        if not absent:
+            return
+        staged = 0 if out.dtype == self.dtype else super().scratch(self.grain, work.tile_bytes)
+        room = _Room(work, self._buffers + self.decode_bytes + staged)
+        if isinstance(self.reader, BackgroundReader):
+            with contextlib.closing(self._begun_ahead(self.reader, absent, room, work.chunks)) as ready:
+                for part in ready:
+                    fill(part, out[relative(part, window)], work)
+            return
 
-            def fetch(part: Window) -> None:
-                with room.for_one() as own, allowing(1):
-                    fill(part, out[relative(part, window)], own)
+        def fetch(part: Window) -> None:
+            with room.for_one() as own, allowing(1):
+                fill(part, out[relative(part, window)], own)
 
-            overlapped(fetch, absent)
+        overlapped(fetch, absent)
+
+    def _begun_ahead(
+        self, reader: BackgroundReader, parts: list[Window], room: "_Room", chunks: ChunkCache
+    ) -> Generator[Window, None, None]:
+        """Each part, once its unit has been begun, and as many of the next as there is room for."""
+        assert self.grain
+        begun: deque[contextlib.ExitStack] = deque()
+        try:
+            for at, part in enumerate(parts):
+                for later in parts[at + len(begun) : at + MOST_AT_ONCE]:
+                    until = contextlib.ExitStack()
+                    if begun and not room.take_for_one(until):  # the first is in the window's own scratch
+                        break
+                    begun.append(until)
+                    unit = self._unit_of(later, self.grain)
+                    reader.begin(unit, functools.partial(chunks.lacks, self.unit_key(unit)), until)
+                with begun.popleft():
+                    yield part
+        finally:
+            for until in begun:
+                until.close()
 
     def _staging_bytes(self, tile_bytes: int) -> int:  # type: ignore[override]
         """Raw tiles are fetched one after another, so they are as large as they may be."""
@@ -92,12 +121,23 @@ class _Room:
         try:
             yield work if in_scratch else Workspace(work.chunks, work.tile_bytes)
         finally:
-            with budget.changed:
-                if in_scratch:
-                    self._is_scratch_free = True
-                else:
-                    budget.give_back(self._nbytes, _USE)
-                budget.changed.notify_all()
+            self._give_back(in_scratch)
+
+    def take_for_one(self, until: contextlib.ExitStack) -> bool:
+        """From the budget, if that needs no wait."""
+        with self._budget.lock:
+            if can_take := self._can_take():
+                self._budget.take(self._nbytes, _USE)
+                until.callback(self._give_back, in_scratch=False)
+        return can_take
+
+    def _give_back(self, in_scratch: bool) -> None:
+        with self._budget.changed:
+            if in_scratch:
+                self._is_scratch_free = True
+            else:
+                self._budget.give_back(self._nbytes, _USE)
+            self._budget.changed.notify_all()
 
     def _can_take(self) -> bool:
         budget = self._budget

@@ -1,4 +1,6 @@
+import contextlib
 import tracemalloc
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -20,12 +22,44 @@ def chunk_requests(web):
     return [path for path in web.paths if "/c/" in path]
 
 
-def test_the_chunks_of_a_window_are_fetched_at_once_and_once(web):
+def test_the_chunks_of_a_window_are_fetched_at_once_and_once(web, monkeypatch):
     volume = vf.open(f"{web.url}/{samples.zarr_v3(web.folder, VALUES, (64, 64, 64))}")
-    together = web.gather(16, "/c/")
+    # On a new connection curl holds requests back until the first answer, so the server may see only a few at once.
+    together, array, under_way = web.gather(2, "/c/"), volume._node.reader._array, []
+    read = array.read_into
+    monkeypatch.setattr(array, "read_into", lambda *given: under_way.append(len(array._begun)) or read(*given))
     for _ in range(2):
         np.testing.assert_array_equal(volume[0, 1:, 1:128], VALUES[1:, 1:128])
-    assert together.is_set() and len(chunk_requests(web)) == 16
+    assert together.is_set() and under_way == list(range(16, 0, -1)) and len(chunk_requests(web)) == 16
+
+
+@pytest.mark.parametrize("limit", [0, 6_000_000, 100_000_000])
+@pytest.mark.parametrize("fault", [None, 403])
+def test_chunks_begun_ahead_keep_to_the_budget_and_leave_nothing(web, limit, fault):
+    node = vf.open(f"{web.url}/{samples.zarr_v3(web.folder, VALUES, (64, 64, 64))}")._node
+    web.fail_first(1, fault, "/c/0/1/1")
+    out, chunks = np.empty(node.shape, np.float32), ChunkCache(Budget(limit))
+    chunks.counts_requests = True
+    with pytest.raises(VoxfeedError, match="denied") if fault else contextlib.nullcontext():
+        node.fill(whole(node.shape), out, Workspace(chunks))
+    assert chunks.budget.peak <= limit and chunks.budget.obtainable == limit and not node.reader._array._begun
+    if fault:
+        node.fill(whole(node.shape), out, Workspace(chunks))
+    else:
+        assert len(chunk_requests(web)) == 24
+    np.testing.assert_array_equal(out[0], VALUES)
+
+
+def test_threads_that_want_the_same_chunks_fetch_them_once(web):
+    url = f"{web.url}/{samples.zarr_v3(web.folder, VALUES, (64, 64, 64))}"
+    for _ in range(5):
+        node, chunks = vf.open(url)._node, ChunkCache(Budget(10**8))
+        web.reset()
+        windows = [(slice(0, 1), slice(0, 128), slice(24 * n, 192), slice(0, 256)) for n in range(8)]
+        with ThreadPoolExecutor(8) as threads:
+            found = list(threads.map(node.fetch, windows, [Workspace(chunks) for _ in windows]))
+        assert len(chunk_requests(web)) == 24
+        assert all(np.array_equal(values, VALUES[None][window]) for values, window in zip(found, windows, strict=True))
 
 
 @pytest.mark.parametrize("shards", [None, (128, 192, 256)])

@@ -1,14 +1,16 @@
 """Zarr on a server, through tensorstore's own S3 and HTTP drivers."""
 
 import concurrent.futures
+import contextlib
 import functools
 import http
 import json
 import os
 import re
 import threading
+from collections.abc import Callable, Iterator
 from types import ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -18,6 +20,7 @@ from voxfeed.formats.files import File
 from voxfeed.formats.remote import clients
 from voxfeed.formats.remote.retrying import Failure, retried, timeout
 from voxfeed.formats.remote.urls import address_of, bucket_and_key
+from voxfeed.formats.windows import Window
 from voxfeed.memory.sizes import KIB, MIB
 
 _REQUESTS = 256
@@ -28,27 +31,66 @@ _FAILING_STATUSES = [status for status in http.HTTPStatus if status >= 400]
 _PASSING = ("UNAVAILABLE", "DEADLINE_EXCEEDED", "ABORTED", "RESOURCE_EXHAUSTED", "UNKNOWN", "INTERNAL")
 
 
+class _Request(NamedTuple):
+    values: Any  # tensorstore's future
+    look: concurrent.futures.Future  # at the metadata
+
+
 class RemoteArray:
     """A copy in another process connects again, with that process's credentials."""
 
     def __init__(self, name: str, location: str, metadata: dict[str, Any], file: File) -> None:
         self._name, self._location, self._metadata, self._file = name, location, metadata, file
         self._opened: tuple[Any, Any] = (None, None)
+        self._begun: dict[tuple, _Request] = {}
+        self._beginning = threading.Lock()
         self._checksums: dict[int, int] = {}
         self._checking: concurrent.futures.Future | None = None
 
     def __reduce__(self) -> tuple:
         return RemoteArray, (self._name, self._location, self._metadata, self._file)
 
-    def read_into(self, tensorstore: ModuleType, window: tuple[slice, ...], out: np.ndarray) -> None:
-        checking = self._begin_check()
+    def begin(
+        self, tensorstore: ModuleType, window: Window, is_wanted: Callable[[], bool], until: contextlib.ExitStack
+    ) -> None:
+        key = _key_of(window)
+        with self._beginning, contextlib.suppress(Exception):  # the read meets a fault again, and explains it
+            if key not in self._begun and is_wanted():
+                until.callback(self._drop, key)
+                self._begun[key] = self._request(tensorstore, window)
+
+    def read_into(self, tensorstore: ModuleType, window: Window, out: np.ndarray) -> None:
+        key = _key_of(window)
+        request = None
+
+        def attempt() -> np.ndarray:
+            nonlocal request
+            with _as_failures():
+                request = self._take(key) or self._request(tensorstore, window)
+                try:
+                    return request.values.result(timeout=timeout() + out.nbytes / _SLOWEST_BYTES_A_SECOND)
+                finally:
+                    request.values.cancel()
+
         try:
             # Not straight into `out`: a request that has timed out might still write there.
-            values = retried(self._name, lambda: self._read(tensorstore, window, out.nbytes))
+            values = retried(self._name, attempt)
         finally:
-            checking.result()  # a store that is gone would read as fill values
-        self._require_as_before(window, values)
+            if request:
+                request.look.result()  # a store that is gone would read as fill values
+        self._require_as_before(key, values)
         out[...] = values
+
+    def _take(self, key: tuple) -> _Request | None:
+        with self._beginning:
+            return self._begun.pop(key, None)
+
+    def _drop(self, key: tuple) -> None:
+        if request := self._take(key):
+            request.values.cancel()
+
+    def _request(self, tensorstore: ModuleType, window: Window) -> _Request:
+        return _Request(self._array(tensorstore)[window].read(), self._begin_check())
 
     def _begin_check(self) -> concurrent.futures.Future:
         """Looks at the metadata while the chunk is fetched. Reads that overlap share one look."""
@@ -65,29 +107,15 @@ class RemoteArray:
         except Exception as error:
             outcome.set_exception(error)
 
-    def _require_as_before(self, window: tuple[slice, ...], values: np.ndarray) -> None:
+    def _require_as_before(self, key: tuple, values: np.ndarray) -> None:
         """tensorstore does not show a chunk's ETag, so a chunk that is fetched again is compared by checksum."""
         from isal import isal_zlib
 
         if len(self._checksums) >= _MOST_CHECKSUMS:
             self._checksums = {}
         checksum = isal_zlib.crc32(values.reshape(-1).view(np.uint8).data)
-        if self._checksums.setdefault(hash(tuple([(s.start, s.stop) for s in window])), checksum) != checksum:
+        if self._checksums.setdefault(hash(key), checksum) != checksum:
             raise ReadError(f"{self._name}: a chunk was changed after it was first read. Restore it, or open it again.")
-
-    def _read(self, tensorstore: ModuleType, window: tuple[slice, ...], nbytes: int) -> np.ndarray:
-        try:
-            future = self._array(tensorstore)[window].read()
-            try:
-                return future.result(timeout=timeout() + nbytes / _SLOWEST_BYTES_A_SECOND)
-            finally:
-                future.cancel()
-        except TimeoutError:
-            raise Failure(timed_out=True) from None
-        except ValueError as error:
-            if isinstance(error, ReadError) or not re.match("[A-Z_]+: ", str(error)):
-                raise
-            raise _failure(str(error)) from None
 
     def _array(self, tensorstore: ModuleType) -> Any:
         access = address_of(self._location) if paths.is_web(self._location) else os.getpid()
@@ -104,6 +132,10 @@ class RemoteArray:
             opening = tensorstore.open(spec, open=True, read=True, write=False, assume_metadata=True, context=context)
             self._opened = (access, opening.result())
         return self._opened[1]
+
+
+def _key_of(window: Window) -> tuple:
+    return tuple([(s.start, s.stop) for s in window])
 
 
 def _kvstore(location: str) -> dict[str, Any]:
@@ -134,6 +166,18 @@ def _context(tensorstore: ModuleType, is_sharded: bool) -> Any:
         resources[f"{driver}_request_concurrency"] = {"limit": _REQUESTS}
         resources[f"{driver}_request_retries"] = {"max_retries": 1, "initial_delay": "10ms", "max_delay": "10ms"}
     return tensorstore.Context(resources)
+
+
+@contextlib.contextmanager
+def _as_failures() -> Iterator[None]:
+    try:
+        yield
+    except TimeoutError:
+        raise Failure(timed_out=True) from None
+    except ValueError as error:
+        if isinstance(error, ReadError) or not re.match("[A-Z_]+: ", str(error)):
+            raise
+        raise _failure(str(error)) from None
 
 
 def _failure(text: str) -> Failure:
