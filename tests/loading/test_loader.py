@@ -21,6 +21,7 @@ from hypothesis import strategies as st
 
 import voxfeed as vf
 from voxfeed.formats.reader import Header
+from voxfeed.loading.scheduler import Scheduler
 from voxfeed.volume.opening import from_reader
 
 COUNTS = [100, 1, 57, 200, 3, 90, 80]
@@ -273,6 +274,23 @@ def test_break_and_del_leave_nothing_behind(scans):
         assert not loader_threads() and process.num_fds() <= descriptors
     finally:
         gc.enable()
+
+
+def test_a_task_submitted_after_closing_is_not_kept():
+    scheduler, has_begun, is_closed = Scheduler(1000, 1), threading.Event(), threading.Event()
+
+    def task():
+        has_begun.set()
+        is_closed.wait()
+        with scheduler.lock:
+            scheduler.submit(0, task)
+
+    with scheduler.lock:
+        scheduler.submit(0, task)
+    has_begun.wait()
+    scheduler.close()
+    is_closed.set()
+    assert wait_for(lambda: not loader_threads()) and not scheduler._queued
 
 
 SCRIPT = """

@@ -248,13 +248,7 @@ class Scheduler:
         self._wake_caller()
         if self.budget.is_lock_available(within=0.2):
             with self.lock:
-                self._crash = self._caller_awaits = None
-                self._queued.clear()
-                self._errands.clear()
-                self.buffers.close()
-                self.chunks.close()
-                self.budget.changed.notify_all()
-                self._has_task.notify_all()
+                self._drop_everything()
 
     def join(self) -> None:
         deadline = time.monotonic() + _CLOSING_SECONDS
@@ -262,6 +256,15 @@ class Scheduler:
         if threading.current_thread() not in threads:
             for thread in threads:
                 thread.join(max(0, deadline - time.monotonic()))
+
+    def _drop_everything(self) -> None:
+        self._crash = self._caller_awaits = None
+        self._queued.clear()
+        self._errands.clear()
+        self.buffers.close()
+        self.chunks.close()
+        self.budget.changed.notify_all()
+        self._has_task.notify_all()
 
     def _wake_caller(self) -> None:
         if self._bell.empty():
@@ -326,6 +329,8 @@ class Scheduler:
                     self._dispatch()
                     self.announce()
             self._idle -= 1
+            if self.closed:  # what this thread has queued since would hold its batch until a full collection
+                self._drop_everything()
             self._threads.discard(threading.current_thread())
 
     def _has_news(self) -> bool:
