@@ -55,17 +55,32 @@ def test_meter_counts_each_page_once(code, processes, expected):
 
 
 @linux
-def test_a_peak_in_a_child_that_has_ended_is_kept():
-    script = """
+def test_a_peak_in_a_child_that_has_ended_is_kept(tmp_path, monkeypatch):
+    script = f"""
         import os, time
+        def wait_for(name):
+            while name not in os.listdir({str(tmp_path)!r}):
+                time.sleep(0.01)
         if not os.fork():
             block = b"x" * (64 << 20)
-            time.sleep(1)
+            wait_for("high")
             os._exit(0)
         os.wait()
-        time.sleep(0.5)
+        wait_for("low")
     """
-    samples = run_metered([sys.executable, "-S", "-c", textwrap.dedent(script)], {})
+
+    seen = []
+
+    def noting(pids):
+        """The script goes on after a few readings of each state, since one during an exit is dropped."""
+        if usage := usage_of(pids):
+            seen.append("high" if usage.held >= 64 * MIB else "low" if "high" in seen else "early")
+            if seen[-4:] == seen[-1:] * 4:
+                (tmp_path / seen[-1]).touch()
+        return usage
+
+    monkeypatch.setattr("benchmarks.meter.usage_of", noting)
+    samples = run_metered([sys.executable, "-S", "-c", textwrap.dedent(script)], {}, timeout=60)
     assert 64 <= memory_figures(samples, Usage(0, 0))["peak"] / MIB < 80
     assert min(sample.held for sample in samples[-3:]) < 16 * MIB
 
