@@ -203,6 +203,16 @@ class TestLoading(Loading.TestCase):
     )
 
 
+@pytest.mark.filterwarnings("ignore::voxfeed.VoxfeedWarning")
+def test_a_batch_that_is_made_again_keeps_its_room_from_later_ones():
+    ramps = [Ramp(number, 12, "raw", 0.004, is_broken=number == 1) for number in range(8)]
+    dataset = vf.Dataset([{"image": from_reader(ramp, object(), False)} for ramp in ramps])
+    for seed in range(15):
+        with vf.DataLoader(dataset, 4, on_error="skip", seed=seed, num_workers=4, memory=65 * PLANE_BYTES) as loader:
+            assert len(list(loader)) == 2
+            assert loader.report()["peak_bytes"] <= 65 * PLANE_BYTES
+
+
 @pytest.mark.parametrize("workers", ["threads", "processes"])
 @pytest.mark.parametrize("kind", [KeyboardInterrupt, SystemExit])
 def test_code_that_raises_no_ordinary_exception_does_not_hang_the_loader(workers, kind):

@@ -184,7 +184,8 @@ class RenderingEngine(Engine):
         listed = ", ".join(map(str, job.indices[:8])) + ", ..." * (len(job.indices) > 8)
         job.tile_bytes, job.scratch = self._site.scratch_for(reads, nbytes, f"the batch of sample {listed}")
         with scheduler.lock:
-            scheduler.headroom = nbytes
+            scheduler.budget.give_back(job.nbytes, BATCHES)  # the slot of a try that failed
+            job.nbytes, scheduler.headroom = 0, nbytes
             scheduler.await_room(
                 job.rank, lambda: nbytes + job.scratch, lambda: scheduler.buffers.has_spares_for(layout.sizes)
             )
@@ -212,6 +213,9 @@ class RenderingEngine(Engine):
             if job.lanes:
                 return
             assembly, job.assembly = job.assembly, None
+            if job.failures:  # kept for the next try, or a later batch would take the room for good
+                self.scheduler.budget.take(job.scratch, BATCHES)
+                job.nbytes += job.scratch
         if not job.failures:
             job.batch, job.shapes = assembly.batch, assembly.shapes if self._settings.wants_shapes else None
             self._conclude(job, None)
@@ -221,9 +225,6 @@ class RenderingEngine(Engine):
 
     def _render_again(self, job: _Job) -> None:
         """After a read has failed. A stand-in may have another shape, so the batch is laid out afresh."""
-        with self.scheduler.lock:
-            self.scheduler.budget.give_back(job.nbytes, BATCHES)
-            job.nbytes = 0
         for position in sorted(job.failures):
             if self._replace(job, position, job.failures[position]):
                 del job.failures[position]
