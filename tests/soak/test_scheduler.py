@@ -142,7 +142,7 @@ class Loading(RuleBasedStateMachine):
             is_whole = all(image is not None for image in expected)
             if isinstance(batch, ReadError):
                 assert not is_whole and "a bad sector" in str(batch) and "ramp" in str(batch)
-                assert self.options["on_error"] == "raise" or "gave up" in " ".join([str(batch), *batch.__notes__])
+                assert self.options["on_error"] == "raise" or "gave up" in str(batch)
                 continue
             assert is_whole or self.options["on_error"] == "skip"
             assert not self.broken.intersection(batch["number"].tolist())
