@@ -164,6 +164,8 @@ class RenderingEngine(Engine):
         except (Cancelled, KeyboardInterrupt):
             raise
         except BaseException as error:
+            with self.scheduler.lock:
+                self.scheduler.give_back_kept(job.rank)
             self._conclude(job, error)
             return
         del layout, buffers
@@ -184,8 +186,7 @@ class RenderingEngine(Engine):
         listed = ", ".join(map(str, job.indices[:8])) + ", ..." * (len(job.indices) > 8)
         job.tile_bytes, job.scratch = self._site.scratch_for(reads, nbytes, f"the batch of sample {listed}")
         with scheduler.lock:
-            scheduler.budget.give_back(job.nbytes, BATCHES)  # the slot of a try that failed
-            job.nbytes, scheduler.headroom = 0, nbytes
+            scheduler.headroom = nbytes
             scheduler.await_room(
                 job.rank, lambda: nbytes + job.scratch, lambda: scheduler.buffers.has_spares_for(layout.sizes)
             )
@@ -215,7 +216,8 @@ class RenderingEngine(Engine):
             assembly, job.assembly = job.assembly, None
             if job.failures:  # kept for the next try, or a later batch would take the room for good
                 self.scheduler.budget.take(job.scratch, BATCHES)
-                job.nbytes += job.scratch
+                self.scheduler.keep(job.rank, job.nbytes + job.scratch, BATCHES)
+                job.nbytes = 0
         if not job.failures:
             job.batch, job.shapes = assembly.batch, assembly.shapes if self._settings.wants_shapes else None
             self._conclude(job, None)

@@ -65,6 +65,7 @@ class Scheduler:
         self._crash: BaseException | None = None
         self._idle = 0
         self._wanting_bytes: list[tuple[int, int]] = []
+        self._kept: dict[int, tuple[int, str]] = {}
         self._blocked: list[Callable[[], bool]] = []
         self._caller_awaits: Callable[[], bool] | None = None
         self._threads: set[threading.Thread] = set()
@@ -88,6 +89,14 @@ class Scheduler:
         if self.closed:
             raise Cancelled
 
+    def keep(self, rank: int, nbytes: int, use: str) -> None:
+        """Bytes that are taken stay so until this rank next asks for room. Call with the lock held."""
+        self._kept[rank] = nbytes, use
+
+    def give_back_kept(self, rank: int) -> None:
+        if rank in self._kept:
+            self.budget.give_back(*self._kept.pop(rank))
+
     def await_room(
         self,
         rank: int,
@@ -105,6 +114,7 @@ class Scheduler:
             return self.budget.obtainable >= need() + (0 if rank <= self.head or reuses() else self.headroom)
 
         self.check_open()
+        self.give_back_kept(rank)
         if not (self._wanting_bytes and self._wanting_bytes[0][0] <= rank) and gate() and fits():
             return
         ticket = (rank, next(self._serial))
