@@ -204,13 +204,32 @@ class TestLoading(Loading.TestCase):
 
 
 @pytest.mark.filterwarnings("ignore::voxfeed.VoxfeedWarning")
-def test_a_batch_that_is_made_again_keeps_its_room_from_later_ones():
+def test_a_batch_that_is_made_again_stays_within_the_budget():
     ramps = [Ramp(number, 12, "raw", 0.004, is_broken=number == 1) for number in range(8)]
     dataset = vf.Dataset([{"image": from_reader(ramp, object(), False)} for ramp in ramps])
     for seed in range(15):
         with vf.DataLoader(dataset, 4, on_error="skip", seed=seed, num_workers=4, memory=65 * PLANE_BYTES) as loader:
             assert len(list(loader)) == 2
             assert loader.report()["peak_bytes"] <= 65 * PLANE_BYTES
+
+
+@pytest.mark.filterwarnings("ignore::voxfeed.VoxfeedWarning")
+@pytest.mark.parametrize(("pipeline", "storage"), [("volumes", "raw"), ("patches", "whole")])
+def test_later_batches_make_way_for_a_stand_in_that_needs_more_room(pipeline, storage):
+    """The first read fails slowly, so that the small batches after it have filled the budget by then."""
+    ramps = [Ramp(0, 2, "raw", 0.1, is_broken=True)]
+    ramps += [Ramp(number, 2, "raw", 0, is_broken=False) for number in range(1, 9)]
+    ramps += [Ramp(number, 12, storage, 0, is_broken=False) for number in range(9, 30)]
+    records = [{"image": from_reader(ramp, object(), False), "count": 1, "number": ramp.number} for ramp in ramps]
+    dataset, memory, stand_ins = PIPELINES[pipeline](vf.Dataset(records)), 15 * PLANE_BYTES, []
+    for seed in range(4):
+        expected = list(vf.DataLoader(dataset, on_error="skip", seed=seed, num_workers=0))
+        with vf.DataLoader(dataset, on_error="skip", seed=seed, num_workers=4, memory=memory) as loader:
+            for batch, plain in zip(loader, expected, strict=True):
+                assert batch["number"] == plain["number"] and np.array_equal(batch["image"], plain["image"])
+            assert loader.report()["peak_bytes"] <= memory and loader.report()["skips"] == 1
+        stand_ins.append(expected[0]["number"])
+    assert max(stand_ins) >= 9
 
 
 @pytest.mark.parametrize("workers", ["threads", "processes"])

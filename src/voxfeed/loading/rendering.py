@@ -3,6 +3,7 @@
 Planning and rendering each run on several lanes, which take the batch's samples one by one.
 """
 
+import bisect
 import functools
 from collections import deque
 from collections.abc import Callable
@@ -35,11 +36,11 @@ class _Job(Job):
         self.tries = [0] * count
         self.samples: list[Any] = [None] * count
         self.holdings = Holdings()
-        self.todo: deque[int] = deque()
+        self.todo = deque(range(count))
         self.failures: dict[int, BaseException] = {}
         self.lanes = 0
         self.unopened = 0
-        self.is_planned = False
+        self.is_ready = False  # planned, and yet to ask for its slot
         self.assembly: Any = None
         self.tile_bytes = self.scratch = 0
 
@@ -50,8 +51,8 @@ class RenderingEngine(Engine):
     ) -> None:
         super().__init__(site.scheduler, site.tally, send_off, depth, groups.ahead)
         self._stage, self._site, self._settings, self._groups = stage, site, settings, groups
-        self._without_slot: deque[_Job] = deque()
-        self._is_granting = False
+        self._without_slot: list[_Job] = []  # in delivery order
+        self.scheduler.drop_one = self._drop_latest
 
     def close(self) -> None:
         self._without_slot.clear()
@@ -68,7 +69,8 @@ class RenderingEngine(Engine):
         return job
 
     def _begin(self, job: _Job) -> None:
-        self._without_slot.append(job)
+        """Plans the samples that are to do, once their volumes are open."""
+        bisect.insort(self._without_slot, job, key=lambda other: other.rank)
         unopened = {group for group in job.groups if not group.is_open}
         job.unopened = len(unopened) + 1
         for group in unopened:
@@ -78,7 +80,6 @@ class RenderingEngine(Engine):
     def _count_opened(self, job: _Job) -> None:
         job.unopened -= 1
         if not job.unopened:
-            job.todo.extend(range(len(job.indices)))
             job.lanes = max(1, min(self.scheduler.lanes, len(job.todo)))
             for _ in range(job.lanes):
                 self.scheduler.submit(job.rank, functools.partial(self._plan_samples, job))
@@ -102,7 +103,7 @@ class RenderingEngine(Engine):
         with self.scheduler.lock:
             job.lanes -= 1
             if not job.lanes:
-                job.is_planned = True
+                job.is_ready = True
                 self._grant_next()
 
     def _plan_sample(self, job: _Job, position: int) -> None:
@@ -137,16 +138,12 @@ class RenderingEngine(Engine):
 
     def _grant_next(self) -> None:
         """Slots are granted one at a time, in delivery order. Called with the lock held."""
-        if not self._is_granting and self._without_slot and self._without_slot[0].is_planned:
-            self._is_granting = True
-            job = self._without_slot.popleft()
-            self.scheduler.submit(job.rank, functools.partial(self._render_first, job, self._end_granting))
+        for job in self._without_slot[:1]:
+            if job.is_ready:
+                job.is_ready = False
+                self.scheduler.submit(job.rank, functools.partial(self._render_first, job))
 
-    def _end_granting(self) -> None:
-        self._is_granting = False
-        self._grant_next()
-
-    def _render_first(self, job: _Job, after_grant: Callable[[], None]) -> None:
+    def _render_first(self, job: _Job) -> None:
         try:
             try:
                 if job.failures:
@@ -154,7 +151,9 @@ class RenderingEngine(Engine):
                 layout, buffers = self._take_slot(job)
             finally:
                 with self.scheduler.lock:
-                    after_grant()
+                    self._without_slot = [other for other in self._without_slot if other is not job]
+                    self._grant_next()
+                    self.scheduler.announce()
             try:
                 job.assembly = layout.bind(buffers)
             except Exception:
@@ -164,8 +163,6 @@ class RenderingEngine(Engine):
         except (Cancelled, KeyboardInterrupt):
             raise
         except BaseException as error:
-            with self.scheduler.lock:
-                self.scheduler.give_back_kept(job.rank)
             self._conclude(job, error)
             return
         del layout, buffers
@@ -188,7 +185,10 @@ class RenderingEngine(Engine):
         with scheduler.lock:
             scheduler.headroom = nbytes
             scheduler.await_room(
-                job.rank, lambda: nbytes + job.scratch, lambda: scheduler.buffers.has_spares_for(layout.sizes)
+                job.rank,
+                lambda: nbytes + job.scratch,
+                reuses=lambda: scheduler.buffers.has_spares_for(layout.sizes),
+                in_turn=lambda: self._without_slot[:1] == [job],  # an earlier batch may come back meanwhile
             )
             buffers = scheduler.buffers.lend(layout.sizes, BATCHES)
             job.nbytes = nbytes
@@ -214,10 +214,6 @@ class RenderingEngine(Engine):
             if job.lanes:
                 return
             assembly, job.assembly = job.assembly, None
-            if job.failures:  # kept for the next try, or a later batch would take the room for good
-                self.scheduler.budget.take(job.scratch, BATCHES)
-                self.scheduler.keep(job.rank, job.nbytes + job.scratch, BATCHES)
-                job.nbytes = 0
         if not job.failures:
             job.batch, job.shapes = assembly.batch, assembly.shapes if self._settings.wants_shapes else None
             self._conclude(job, None)
@@ -231,8 +227,24 @@ class RenderingEngine(Engine):
             if self._replace(job, position, job.failures[position]):
                 del job.failures[position]
                 job.todo.append(position)
-        self._drain(job, functools.partial(self._plan_sample, job))
-        self._render_first(job, lambda: None)
+        with self.scheduler.lock:
+            self._begin_again(job)
+
+    def _drop_latest(self) -> bool:
+        """For a stand-in that needs more room than later batches have left. Called with the lock held."""
+        job = next((job for job in list(self.jobs)[:0:-1] if job.is_done and job.nbytes), None)
+        if not isinstance(job, _Job):
+            return False
+        job.is_done, job.batch, job.shapes, job.error = False, None, None, None
+        job.samples = [None] * len(job.indices)
+        job.todo.extend(range(len(job.indices)))
+        self._begin_again(job)  # it has left its groups, and so opens its volumes for itself
+        return True
+
+    def _begin_again(self, job: _Job) -> None:
+        self.scheduler.budget.give_back(job.nbytes, BATCHES)
+        job.nbytes = 0
+        self._begin(job)
 
     def _first_failure(self, job: _Job) -> BaseException:
         position = min(job.failures)

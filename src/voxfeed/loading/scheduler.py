@@ -4,7 +4,7 @@ A task's rank is the number of the batch that needs it, and the head is the batc
 Nothing deadlocks, because:
 
 - a task that waits for bytes holds none, and gives up its lane, so an earlier task can always start;
-- the bytes of batches are granted in order, so the head never waits for a later batch;
+- the bytes of batches are granted in order, and a head that must be made again can have later batches dropped;
 - everything else that is held can be evicted or spilled.
 
 Ctrl-C can stop the caller's thread at any call. So that thread takes the lock only by `with`, never waits on a
@@ -52,6 +52,7 @@ class Scheduler:
         self.lanes = lanes
         self.head = 0
         self.headroom = 0  # what read-ahead leaves free, so that the head and returning buffers find room
+        self.drop_one: Callable[[], bool] | None = None  # frees a finished batch that is not the head, if there is one
         self.closed = False
         self._has_spilled = False
         self._serial = itertools.count()
@@ -65,7 +66,6 @@ class Scheduler:
         self._crash: BaseException | None = None
         self._idle = 0
         self._wanting_bytes: list[tuple[int, int]] = []
-        self._kept: dict[int, tuple[int, str]] = {}
         self._blocked: list[Callable[[], bool]] = []
         self._caller_awaits: Callable[[], bool] | None = None
         self._threads: set[threading.Thread] = set()
@@ -89,32 +89,25 @@ class Scheduler:
         if self.closed:
             raise Cancelled
 
-    def keep(self, rank: int, nbytes: int, use: str) -> None:
-        """Bytes that are taken stay so until this rank next asks for room. Call with the lock held."""
-        self._kept[rank] = nbytes, use
-
-    def give_back_kept(self, rank: int) -> None:
-        if rank in self._kept:
-            self.budget.give_back(*self._kept.pop(rank))
-
     def await_room(
         self,
         rank: int,
         need: Callable[[], int],
         reuses: Callable[[], bool] = lambda: False,
         gate: Callable[[], bool] = lambda: True,
+        in_turn: Callable[[], bool] = lambda: True,
     ) -> None:
         """Returns when `need()` bytes can be taken. Call with the lock held, and take them before releasing it.
 
         Read-ahead also leaves the headroom free, unless it `reuses` a spare buffer. `gate` says whether anything else
-        that the task needs, such as a worker, is free.
+        that the task needs, such as a worker, is free. A task that is not `in_turn` goes only when no other can.
         """
 
         def fits() -> bool:
-            return self.budget.obtainable >= need() + (0 if rank <= self.head or reuses() else self.headroom)
+            headroom = 0 if rank <= self.head or reuses() else self.headroom
+            return in_turn() and self.budget.obtainable >= need() + headroom
 
         self.check_open()
-        self.give_back_kept(rank)
         if not (self._wanting_bytes and self._wanting_bytes[0][0] <= rank) and gate() and fits():
             return
         ticket = (rank, next(self._serial))
@@ -126,11 +119,13 @@ class Scheduler:
                 if stalled and self.budget.obtainable >= need():
                     break
                 # Once the head has had to spill, the batch after it would only have to do so later.
-                if is_first and (stalled or rank <= self.head + self._has_spilled) and self.chunks.spill_one():
+                is_urgent = is_first and in_turn() and rank <= self.head + self._has_spilled
+                if (stalled or is_urgent) and self.chunks.spill_one():
                     self._has_spilled = True
                     self.announce()
                 elif stalled:
-                    break  # only the results of the user's code, which cannot be refused, are in the way
+                    if not (self.drop_one and self.drop_one()):
+                        break  # only the results of the user's code, which cannot be refused, are in the way
                 else:
                     with self._out_of_lane():
                         self.budget.changed.wait(_IDLE_SECONDS)
@@ -254,7 +249,7 @@ class Scheduler:
 
     def close(self) -> None:
         """Drops the tasks that have not begun. The collector may call this inside the lock, so it does not insist."""
-        self.closed = True
+        self.closed, self.drop_one = True, None
         self._wake_caller()
         if self.budget.is_lock_available(within=0.2):
             with self.lock:
