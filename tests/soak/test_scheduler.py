@@ -13,7 +13,10 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, pr
 import voxfeed as vf
 from tests.soak.length import SECONDS, rounds
 from voxfeed.errors import ReadError, WorkerError
+from voxfeed.formats.chunks import ChunkCache
 from voxfeed.formats.reader import Header
+from voxfeed.formats.windows import whole
+from voxfeed.memory.budget import Budget
 from voxfeed.volume.opening import from_reader
 
 PLANE = (96, 96)
@@ -230,6 +233,15 @@ def test_later_batches_make_way_for_a_stand_in_that_needs_more_room(pipeline, st
             assert loader.report()["peak_bytes"] <= memory and loader.report()["skips"] == 1
         stand_ins.append(expected[0]["number"])
     assert max(stand_ins) >= 9
+
+
+def test_reads_that_outlast_a_close_stay_within_the_budget():
+    ramp, budget = Ramp(0, 2, "whole", 0, is_broken=False), Budget(3 * PLANE_BYTES)
+    chunks, unit, out = ChunkCache(budget), whole(ramp.header.shape), np.empty(ramp.header.shape, "f4")
+    chunks.close()
+    for key in range(3):
+        assert chunks.copy(key, ramp, unit, unit, out)
+    assert (budget.peak, budget.used) == (2 * PLANE_BYTES, 0)
 
 
 @pytest.mark.parametrize("workers", ["threads", "processes"])

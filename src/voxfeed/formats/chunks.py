@@ -251,7 +251,7 @@ class ChunkCache:
             self._held.pop(chunk, None)
         if chunk.holders or chunk.readers:
             return
-        if chunk.array is not None and chunk.key is not None:
+        if chunk.array is not None and chunk.key is not None and not self.is_closed:  # then nothing would evict it
             self._idle[chunk] = None
             self.budget.evictable += chunk.nbytes
         else:
