@@ -1,5 +1,7 @@
 """Arrays, geometry and checks that the tests of several formats share."""
 
+import json
+
 import numpy as np
 import pytest
 
@@ -54,3 +56,15 @@ def assert_geometry_is_itks(header, path):
         ras = header.affine @ [*[*index, 0][:3], 1]
         np.testing.assert_allclose((ras[:3] * (-1, -1, 1))[:rank], lps, atol=1e-4)
     np.testing.assert_allclose(header.spacing[::-1][:rank], image.GetSpacing()[:3], rtol=1e-6)
+
+
+def save_without_separator(path, array, separator):
+    """A Zarr v2 array as it was written before its metadata could name the separator."""
+    import zarr
+
+    encoding = {"name": "v2", "separator": separator}
+    zarr.create_array(path, data=array, chunks=(2, 32, 32), zarr_format=2, chunk_key_encoding=encoding)
+    metadata = json.loads((path / ".zarray").read_text())
+    del metadata["dimension_separator"]
+    (path / ".zarray").write_text(json.dumps(metadata))
+    return path

@@ -9,8 +9,9 @@ import numpy as np
 import pytest
 import zarr
 
+import voxfeed as vf
 from tests.formats.conformance import check_reader, fill, read_all
-from tests.formats.samples import noise, opened, refusal
+from tests.formats.samples import noise, opened, refusal, save_without_separator
 from voxfeed.errors import ReadError
 
 VOLUME = noise((20, 70, 90))
@@ -118,13 +119,58 @@ def test_a_truncated_chunk_is_an_error(tmp_path, storage):
     refusal(path, "cannot be read")
 
 
+@pytest.mark.parametrize(("dtype", "fill_value"), [("u2", 7), ("f4", np.nan), ("i8", -(2**62) - 1), ("?", True)])
+@pytest.mark.parametrize(
+    "storage",
+    [
+        {"zarr_format": 2},
+        {"zarr_format": 2, "order": "F", "chunk_key_encoding": {"name": "v2", "separator": "/"}},
+        {},
+        {"chunk_key_encoding": {"name": "default", "separator": "."}},
+        {"chunk_key_encoding": {"name": "v2", "separator": "."}},
+        {"chunk_key_encoding": {"name": "v2", "separator": "/"}},
+        {"shards": (64, 2, 64, 128), "filters": [zarr.codecs.TransposeCodec(order=(2, 0, 3, 1))]},
+    ],
+)
+def test_absent_chunks_hold_the_fill_value_and_are_not_decoded(tmp_path, dtype, fill_value, storage):
+    rng, shape = np.random.default_rng(0), (150, 3, 200, 300)
+    stored = zarr.create_array(
+        tmp_path / "a", shape=shape, dtype=dtype, chunks=(32, 1, 64, 64), fill_value=fill_value, **storage
+    )
+    places = [(0, 0, 0, 0), (149, 2, 199, 299), (64, 1, 63, 128), (31, 2, 128, 64)]
+    for place in places:
+        stored[place] = 0
+    volume = vf.open(tmp_path / "a", axes="ZCYX")
+    expected = stored[...].swapaxes(0, 1).astype(volume.dtype)
+    np.testing.assert_array_equal(volume.read(), expected, strict=True)
+    for z, _, y, x in places * 3:
+        window = np.s_[:, max(0, z - rng.integers(70)) : z + 9, max(0, y - rng.integers(70)) : y + 9, x : x + 99]
+        np.testing.assert_array_equal(vf.open(tmp_path / "a", axes="ZCYX")[window], expected[window], strict=True)
+    blank = opened(tmp_path / "a", axes="ZCYX").blank_value(np.s_[0:3, 128:150, 0:128, 0:256])
+    np.testing.assert_array_equal(blank, expected[0, -1, 0, 0], strict=True)
+
+
+def test_v2_without_a_fill_value_is_blank_with_zeros(tmp_path):
+    zarr.create_array(tmp_path / "a", shape=(9, 9), dtype="f4", chunks=(4, 4), fill_value=None, zarr_format=2)
+    np.testing.assert_array_equal(vf.open(tmp_path / "a").read(), np.zeros((1, 9, 9), "f4"), strict=True)
+
+
+@pytest.mark.parametrize("separator", [".", "/"])
+def test_v2_that_does_not_name_its_separator(tmp_path, separator):
+    array = VOLUME.copy()
+    array[:8] = 0  # so the first chunk is absent
+    check_reader(save_without_separator(tmp_path / "a", array, separator), array[None])
+
+
 def test_a_store_that_is_gone_is_not_read_as_fill(tmp_path):
     reader = opened(path := save(tmp_path / "a.zarr"))
     window = tuple(slice(0, n) for n in reader.header.unit)
     fill(reader, window)
+    volume = vf.open(path)
     shutil.rmtree(path)
-    with pytest.raises(ReadError, match="no such file"):
-        fill(reader, window)
+    for read in (lambda: fill(reader, window), volume.read):
+        with pytest.raises(ReadError, match="no such file"):
+            read()
 
 
 def test_refusals(tmp_path):

@@ -102,6 +102,14 @@ class BackgroundReader(Reader):
         """
 
 
+class SparseReader(Reader):
+    """A reader that can tell cheaply that a window is not stored, so that it is neither decoded nor cached."""
+
+    @abc.abstractmethod
+    def blank_value(self, window: Window) -> np.generic | None:
+        """The value of all its voxels, or None if it has to be read."""
+
+
 def require(module: str, name: str) -> ModuleType:
     """Imports an optional library that is needed to handle the file `name`."""
     try:

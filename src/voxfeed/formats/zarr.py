@@ -20,15 +20,16 @@ from voxfeed.errors import ReadError
 from voxfeed.formats import saved_geometry, tensorstores
 from voxfeed.formats.axes import Axes, value_dtype
 from voxfeed.formats.axis_names import letters_of
-from voxfeed.formats.reader import BackgroundReader, Header, Options, Reader, Source, naming_errors
+from voxfeed.formats.reader import BackgroundReader, Header, Options, Reader, Source, SparseReader, naming_errors
 from voxfeed.formats.units import chunk_bytes, grouped
 from voxfeed.formats.windows import Window
+from voxfeed.formats.zarr_chunks import ChunkFiles, with_separator
 from voxfeed.formats.zarr_tree import Image, Node, find_image, node_at
 
 _SHARD_INDEX_ENTRY_BYTES = 16
 
 
-class ZarrReader(BackgroundReader):
+class ZarrReader(BackgroundReader, SparseReader):
     has_unlisted_files = True
 
     @classmethod
@@ -40,10 +41,13 @@ class ZarrReader(BackgroundReader):
         node = image.array
         self.name = name
         self.files = node.files + (image.group.files if image.group else ())
-        self._array = tensorstores.array_at(name, node.location, node.metadata, node.files[0])
         spec = _describe(name, node)
         dtype = value_dtype(name, spec.dtype.numpy_dtype)
         self._axes = axes = Axes(name, spec.shape, options.axes or _letters(image, spec.rank))
+        metadata = with_separator(image, spec.rank)
+        self._array = tensorstores.array_at(name, node.location, metadata, node.files[0])
+        self._chunk_files = ChunkFiles.of(node.location, metadata, spec.rank)
+        self._fill_value = np.asarray(0 if spec.fill_value is None else spec.fill_value).astype(dtype).flat[0]
 
         chunk, shard = spec.chunk_layout.read_chunk.shape, spec.chunk_layout.write_chunk.shape
         unit = grouped(axes.unit(chunk), axes.shape, dtype.itemsize)
@@ -64,15 +68,24 @@ class ZarrReader(BackgroundReader):
             for stored in self._axes.stored_windows(unit):
                 self._array.begin(tensorstores.started(self.name), stored, is_wanted, until)
 
+    def blank_value(self, window: Window) -> np.generic | None:
+        if not (self._chunk_files and all(map(self._chunk_files.are_absent, self._axes.stored_windows(window)))):
+            return None
+        self._require_the_store()
+        return self._fill_value
+
     def fill(self, window: Window, out: np.ndarray) -> None:
         try:
             with naming_errors(self.name):
                 for stored, target in self._axes.pieces(window, out):
                     tensorstores.read_into(self.name, self._array, stored, target)
         finally:
-            for file in self.files:  # a store that is gone would read as fill values
-                if not file.is_remote:  # there the look overlaps the read
-                    file.check()
+            self._require_the_store()
+
+    def _require_the_store(self) -> None:
+        for file in self.files:  # a store that is gone would read as fill values
+            if not file.is_remote:  # there the look overlaps the read
+                file.check()
 
 
 def _describe(name: str, node: Node) -> Any:

@@ -52,16 +52,16 @@ class Image(NamedTuple):
 
 
 def is_store(location: str) -> bool:
-    return bool(_found(location, *_DESCRIPTIONS))
+    return bool(files_in(location, *_DESCRIPTIONS))
 
 
 def node_at(location: str) -> Node | None:
-    if not (files := _found(location, *_DESCRIPTIONS)[:1]):
+    if not (files := files_in(location, *_DESCRIPTIONS)[:1]):
         return None
     metadata = _load(files[0])
     if metadata.get("zarr_format") == 3:
         return Node(location, metadata, metadata.get("attributes") or {}, tuple(files))
-    files += _found(location, ".zattrs")
+    files += files_in(location, ".zattrs")
     if len(files) == 1 and files[0].is_remote:
         from voxfeed.formats.remote.objects import is_denied
 
@@ -89,7 +89,7 @@ def find_image(name: str, root: Node, key: str | int | None, level: int) -> Imag
     return Image(array, node, level)
 
 
-def _found(location: str, *names: str) -> list[File]:
+def files_in(location: str, *names: str) -> list[File]:
     def found(name: str) -> File | None:
         return File.at(path) if paths.is_file(path := paths.join(location, name)) else None
 

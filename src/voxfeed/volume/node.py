@@ -9,7 +9,7 @@ import numpy as np
 from voxfeed.errors import Cancelled
 from voxfeed.formats.chunks import unit_bytes
 from voxfeed.formats.raw import RAW_SCRATCH
-from voxfeed.formats.reader import Reader, naming_errors
+from voxfeed.formats.reader import Reader, SparseReader, naming_errors
 from voxfeed.formats.windows import Shape, Window, cells, overlap, relative, size_of, tiles, whole
 from voxfeed.memory.sizes import MIB
 from voxfeed.volume.workspace import Workspace
@@ -105,15 +105,26 @@ class Source(Node):
         if work.chunks.is_closed:  # so that a pass over a huge volume does not outlive its loader
             raise Cancelled
         if out.dtype == self.dtype and self.grain:
-            for part in cells(window, self.grain):
-                unit = self._unit_of(part, self.grain)
-                work.read_unit(self.unit_key(unit), self.reader, unit, part, out[relative(part, window)])
+            self._fill_from_units(window, self.grain, out, work)
         elif out.dtype == self.dtype and out.flags.c_contiguous:
             with naming_errors(self.reader.name):
                 self.reader.fill(window, out)
         else:
             for tile in tiles(window, self._staging_bytes(work.tile_bytes) // self.dtype.itemsize, self.grain):
                 out[relative(tile, window)] = self.fetch(tile, work)
+
+    def _fill_from_units(self, window: Window, grain: Shape, out: np.ndarray, work: Workspace) -> None:
+        sparse = self.reader if isinstance(self.reader, SparseReader) else None
+        for number, part in enumerate(cells(window, grain)):
+            unit, target = self._unit_of(part, grain), out[relative(part, window)]
+            key = self.unit_key(unit)
+            if sparse and work.chunks.lacks(key) and (value := sparse.blank_value(part)) is not None:
+                if number == 0 and sparse.blank_value(window) is not None:  # one fill is quicker than many
+                    out[...] = value
+                    return
+                target[...] = value
+            else:
+                work.read_unit(key, self.reader, unit, part, target)
 
     def _unit_of(self, part: Window, grain: Shape) -> Window:
         starts = [s.start - s.start % n for s, n in zip(part, grain, strict=True)]

@@ -8,6 +8,7 @@ import traceback
 import numpy as np
 import pytest
 import tifffile
+import zarr
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import Image
@@ -15,6 +16,7 @@ from PIL import Image
 import voxfeed as vf
 from tests.formats.remote import samples
 from tests.formats.remote.samples import VALUES
+from tests.formats.samples import save_without_separator
 from voxfeed.errors import MissingFileError, ReadError, UsageError
 from voxfeed.formats.remote import retrying, rows
 
@@ -27,6 +29,18 @@ def with_login(web, name):
     web.query = "X-Amz-Credential=HUSH1%2Fa&X-Amz-Signature=HUSH2"
     web.authorization = "Basic " + base64.b64encode(b"HUSH3:HUSH4@").decode()
     return f"{web.url.replace('//', '//HUSH3:HUSH4%40@')}/{name}?{web.query}"
+
+
+@pytest.mark.parametrize(
+    ("version", "separator", "blank"), [("0.1", "/", 0), ("0.2", ".", 0), ("0.2", "/", 2), ("0.4", ".", 2)]
+)
+def test_zarr_v2_that_does_not_name_its_separator(web, version, separator, blank):
+    array = VALUES.copy()
+    array[:blank] = 0
+    multiscale = {"version": version, "axes": list("zyx"), "datasets": [{"path": "0"}]}
+    zarr.open_group(web.folder / "a.zarr", zarr_format=2, attributes={"multiscales": [multiscale]})
+    save_without_separator(web.folder / "a.zarr/0", array, separator)
+    np.testing.assert_array_equal(vf.open(with_login(web, "a.zarr")).read()[0], array)
 
 
 @pytest.mark.parametrize("write", samples.ZARRS + samples.FILES)
