@@ -173,6 +173,16 @@ def test_a_store_that_is_gone_is_not_read_as_fill(tmp_path):
             read()
 
 
+def test_a_chunk_may_be_a_link_but_not_a_broken_one(tmp_path):
+    path = save(tmp_path / "a.zarr", chunks=(8, 32, 32))
+    (path / "c/1/1/1").rename(tmp_path / "annexed")
+    (path / "c/1/1/1").symlink_to(tmp_path / "annexed")
+    np.testing.assert_array_equal(vf.open(path).read()[0], VOLUME)
+    (tmp_path / "annexed").unlink()
+    with pytest.raises(ReadError, match=r"c/1/1/1: this chunk is a link to a file that is not there"):
+        vf.open(path).read()
+
+
 def test_refusals(tmp_path):
     path = save(tmp_path / "bad.zarr", VOLUME[0], zarr_format=2, chunks=(70, 90), compressors=numcodecs.Zlib())
     (path / "0.0").write_bytes(numcodecs.Zlib().encode(bytes(10**7)))

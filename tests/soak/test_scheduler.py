@@ -57,7 +57,7 @@ volumes = st.fixed_dictionaries(
         "depth": st.integers(2, 12),
         "storage": st.sampled_from(["raw", "whole", "whole", "chunks"]),
         "delay": st.sampled_from([0, 0, 0.001, 0.004]),
-        "is_broken": st.sampled_from([False] * 6 + [True]),
+        "is_broken": st.sampled_from([False] * 3 + [True]),
         "count": st.integers(1, 9),
     }
 )
@@ -202,7 +202,7 @@ class TestLoading(Loading.TestCase):
     """Timing is part of a failure, so shrinking would take long and find little."""
 
     settings = settings(
-        max_examples=rounds(40, 500), stateful_step_count=14, derandomize=not SECONDS, phases=[Phase.generate]
+        max_examples=rounds(40, 1500), stateful_step_count=14, derandomize=not SECONDS, phases=[Phase.generate]
     )
 
 

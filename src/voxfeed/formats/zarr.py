@@ -78,6 +78,8 @@ class ZarrReader(BackgroundReader, SparseReader):
         try:
             with naming_errors(self.name):
                 for stored, target in self._axes.pieces(window, out):
+                    if self._chunk_files:
+                        self._chunk_files.refuse_broken_links(stored)
                     tensorstores.read_into(self.name, self._array, stored, target)
         finally:
             self._require_the_store()

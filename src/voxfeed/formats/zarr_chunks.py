@@ -3,8 +3,10 @@
 import itertools
 import os
 import re
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+from voxfeed.errors import MissingFileError
 from voxfeed.formats import paths
 from voxfeed.formats.files import naming_os_errors
 from voxfeed.formats.windows import Shape, Window
@@ -65,8 +67,20 @@ class ChunkFiles(NamedTuple):
         return cls(prefix, separator, tuple(cell)) if is_plain and not paths.is_url(location) else None
 
     def are_absent(self, stored: Window) -> bool:
+        return all(map(_is_absent, self._paths(stored)))
+
+    def refuse_broken_links(self, stored: Window) -> None:
+        """tensorstore takes them for absent chunks, and a DataLad or git-annex clone is full of them."""
+        for path in self._paths(stored):
+            if os.path.islink(path) and not os.path.exists(path):
+                raise MissingFileError(
+                    f"{path}: this chunk is a link to a file that is not there. Fetch the store's content first, "
+                    "as with `datalad get`."
+                )
+
+    def _paths(self, stored: Window) -> Iterator[str]:
         spans = [range(s.start // n, -(-s.stop // n)) for s, n in zip(stored, self.cell, strict=True)]
-        return all(_is_absent(self.prefix + self.separator.join(map(str, at))) for at in itertools.product(*spans))
+        return (self.prefix + self.separator.join(map(str, at)) for at in itertools.product(*spans))
 
 
 def _is_absent(path: str) -> bool:
