@@ -41,7 +41,9 @@ class Moment:
                 raise KeyboardInterrupt
 
     def during(self, function):
-        sys.setprofile(self._look)
+        # Held here: Python 3.11 drops a hook that raises in a finalizer, though the call it broke into still uses it.
+        hook = self._look
+        sys.setprofile(hook)
         try:
             function()
         except KeyboardInterrupt:
