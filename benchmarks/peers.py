@@ -39,7 +39,7 @@ class SpdlLoader:
         builder = builder.add_source(indices()).pipe(dataset.__getitem__, concurrency=CORES)
         if batch_size:
             builder = builder.aggregate(batch_size).pipe(default_collate)
-        # The extra thread collates. Left to itself, SPDL drops the samples that fail, and a broken peer would seem slow.
+        # The extra thread collates. By default SPDL drops samples that fail, and a broken peer would seem slow.
         self._pipeline = builder.add_sink(2).build(num_threads=CORES + 1, max_failures=0)
         self._pipeline.start()
         self._steps = len(dataset) // (batch_size or 1)
