@@ -3,9 +3,6 @@
 import gc
 import os
 import pickle
-import signal
-import subprocess
-import sys
 import threading
 import time
 import tracemalloc
@@ -20,6 +17,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import voxfeed as vf
+from tests.children import errors_after_ctrl_c, running
 from voxfeed.formats.reader import Header
 from voxfeed.loading.scheduler import Scheduler
 from voxfeed.volume.opening import from_reader
@@ -307,14 +305,11 @@ if sys.argv[1] == "interrupt":
 
 @pytest.mark.parametrize("ending", ["exit", "interrupt"])
 def test_exit_and_ctrl_c_are_prompt_and_clean(ending):
-    with subprocess.Popen(
-        [sys.executable, "-c", SCRIPT, ending], stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True
-    ) as child:
+    with running("-c", SCRIPT, ending) as child:
         assert child.stdout.readline() == "running\n"
         if ending == "interrupt":
             time.sleep(0.2)
-            child.send_signal(signal.SIGINT)
-        errors = child.communicate(timeout=30)[1]
+        errors = errors_after_ctrl_c(child) if ending == "interrupt" else child.communicate(timeout=30)[1]
     if ending == "exit":
         assert (child.returncode, errors) == (0, "")
     else:

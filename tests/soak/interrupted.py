@@ -53,7 +53,6 @@ def catch(loaders):
 
 
 def run_until_interrupted(loaders):
-    signal.signal(signal.SIGINT, signal.default_int_handler)  # a job in the background inherits SIG_IGN
     for loader in loaders:
         list(plain_batches(loader, 0))  # nor does the compiler heed an interrupt
     print("running", flush=True)

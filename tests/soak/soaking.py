@@ -17,7 +17,7 @@ import numpy as np
 import psutil
 import torch
 
-from tests.soak.children import descendants
+from tests.children import descendants
 from tests.soak.length import SECONDS
 from tests.soak.pipelines import KINDS, loader_of, plain_batches
 

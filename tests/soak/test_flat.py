@@ -9,8 +9,8 @@ import threading
 import psutil
 import pytest
 
+from tests.children import started, workers
 from tests.loading.workers.waiting import wait_until
-from tests.soak.children import started, workers
 from tests.soak.length import SECONDS, rounds
 from tests.soak.pipelines import KINDS, loader_of
 

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import voxfeed as vf
-from tests.soak.children import started
+from tests.children import started
 from tests.soak.length import rounds
 from tests.soak.pipelines import KINDS, loader_of, plain_batches, same
 from tests.soak.test_scheduler import Ramp

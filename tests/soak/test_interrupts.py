@@ -1,11 +1,8 @@
 """Ctrl-C at any moment: the process ends cleanly or, if it catches it, goes on with the right batches."""
 
-import contextlib
 import gc
-import itertools
 import random
 import signal
-import subprocess
 import sys
 import threading
 import time
@@ -14,8 +11,8 @@ import numpy as np
 import pytest
 
 import voxfeed as vf
+from tests.children import descendants, errors_after_ctrl_c, started
 from tests.loading.workers.waiting import has_ended, wait_until
-from tests.soak.children import descendants, started
 from tests.soak.length import rounds
 from tests.soak.pipelines import plain_batches, same
 from tests.soak.test_scheduler import Ramp, negated
@@ -153,13 +150,7 @@ def test_an_uncaught_interrupt_ends_everything_promptly(files, tmp_path, seed):
         assert child.stdout.readline() == "running\n", child.stderr.read()
         time.sleep(random.Random(seed).uniform(0, 3))  # from starting the workers to the thick of an epoch
         others = descendants(child.pid)
-        for attempt in itertools.count():
-            child.send_signal(signal.SIGINT)
-            with contextlib.suppress(subprocess.TimeoutExpired):
-                errors = child.communicate(timeout=30)[1]
-                break
-            assert not attempt
-    assert not attempt or "Exception ignored" in errors
+        errors = errors_after_ctrl_c(child)
     assert child.returncode == -signal.SIGINT and errors.rstrip().endswith("KeyboardInterrupt"), errors
     wait_until(lambda: all(has_ended(process.pid) for process in others))
     assert not list((tmp_path / "scratch").iterdir()) and not list(tmp_path.rglob("*.part"))

@@ -7,6 +7,7 @@ import sys
 
 import pytest
 
+from tests.children import running
 from tests.loading.workers.waiting import has_ended, wait_until
 
 PRELUDE = """
@@ -83,8 +84,7 @@ def test_a_script_without_a_guard_under_96_descriptors(tmp_path):
 
 
 def test_nothing_outlives_a_killed_trainer():
-    command = [sys.executable, "-c", PRELUDE + BUSY_IN_C]
-    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as trainer:
+    with running("-c", PRELUDE + BUSY_IN_C, stdin=subprocess.PIPE, stderr=None) as trainer:
         pids = [int(pid) for pid in trainer.stdout.readline().split()]
         assert len(pids) == 3 and not any(map(has_ended, pids))
         trainer.kill()
@@ -119,7 +119,7 @@ def test_a_real_jupyter_kernel(tmp_path, monkeypatch):
 @pytest.mark.skipif(sys.platform != "linux", reason="elsewhere the server has to notice by itself")
 def test_even_a_server_that_cannot_react_ends_with_its_trainer():
     script = PRELUDE + "import psutil; print(psutil.Process().children()[0].pid, flush=True); time.sleep(600)"
-    with subprocess.Popen([sys.executable, "-c", script], stdout=subprocess.PIPE) as trainer:
+    with running("-c", script, stderr=None) as trainer:
         server = int(trainer.stdout.readline())
         os.kill(server, signal.SIGSTOP)
         trainer.kill()
