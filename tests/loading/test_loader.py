@@ -18,6 +18,7 @@ from hypothesis import strategies as st
 
 import voxfeed as vf
 from tests.children import errors_after_ctrl_c, running
+from tests.loading.workers.waiting import wait_until
 from voxfeed.formats.reader import Header
 from voxfeed.loading.scheduler import Scheduler
 from voxfeed.volume.opening import from_reader
@@ -212,20 +213,13 @@ def test_what_cannot_fit_names_the_sample_the_need_and_the_budget(workers):
         next(iter(vf.DataLoader(dataset.patches(4, 2), memory="2MiB", num_workers=workers)))
 
 
-def wait_for(condition):
-    deadline = time.monotonic() + 20
-    while not condition() and time.monotonic() < deadline:
-        time.sleep(0.01)
-    return condition()
-
-
 def test_iter_does_nothing_and_the_next_epoch_is_read_ahead():
     probes, dataset = constants([(1, 1, 4, 4)] * 6)
     loader = vf.DataLoader(dataset, 2, num_workers=1)
     iter(loader)
     assert not loader_threads() and not probes[0].windows and loader.state_dict()["epoch"] == 0
     assert len(list(loader)) == 3
-    assert wait_for(lambda: len(probes[0].windows) == 2)
+    wait_until(lambda: len(probes[0].windows) == 2, seconds=20)
     assert [batch["image"][0, 0, 0, 0, 0] for batch in loader] == [0, 2, 4]
     assert len(probes[0].windows) <= 3  # what was read ahead was used
 
@@ -288,7 +282,8 @@ def test_a_task_submitted_after_closing_is_not_kept():
     has_begun.wait()
     scheduler.close()
     is_closed.set()
-    assert wait_for(lambda: not loader_threads()) and not scheduler._queued
+    wait_until(lambda: not loader_threads(), seconds=20)
+    assert not scheduler._queued
 
 
 SCRIPT = """
@@ -309,11 +304,11 @@ def test_exit_and_ctrl_c_are_prompt_and_clean(ending):
         assert child.stdout.readline() == "running\n"
         if ending == "interrupt":
             time.sleep(0.2)
-        errors = errors_after_ctrl_c(child) if ending == "interrupt" else child.communicate(timeout=30)[1]
-    if ending == "exit":
-        assert (child.returncode, errors) == (0, "")
-    else:
-        assert errors.count("Traceback") == 1 and errors.strip().endswith("KeyboardInterrupt")
+            errors = errors_after_ctrl_c(child)
+            assert errors.count("Traceback") == 1 and errors.strip().endswith("KeyboardInterrupt")
+        else:
+            errors = child.communicate(timeout=30)[1]
+            assert (child.returncode, errors) == (0, "")
 
 
 @pytest.fixture

@@ -19,6 +19,7 @@ import torch
 from torch.utils import data
 
 import voxfeed as vf
+from tests.children import descendants
 
 Pair = collections.namedtuple("Pair", "image label")
 
@@ -193,9 +194,9 @@ def test_code_that_cannot_travel_runs_in_the_callers_thread():
 
 
 def test_built_in_steps_start_no_process():
-    before = psutil.Process().children(recursive=True)
+    before = descendants()
     for _ in vf.DataLoader(vf.Dataset([{"image": np.ones((4, 4))}], volumes=["image"]).patches(2, 9), num_workers=2):
-        assert set(psutil.Process().children(recursive=True)) <= set(before)
+        assert set(descendants()) <= set(before)
 
 
 def logged(path):
