@@ -6,13 +6,17 @@ FUZZ_SECONDS ?= 180
 # Modules are compiled on first use, not all at install, and kept: the tests start hundreds of interpreters.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint bench soak bounds package
+.PHONY: demo test lint compat bench soak bounds package
 
 demo: .venv/.has-formats
 	$(BIN)/voxfeed demo
 
 test: lint
 	$(BIN)/pytest -q -n 2
+
+# What the released version stored, and programs written for it, still work. The check lies beside the checkout.
+compat: .venv/.has-dev
+	../shared/compat/check
 
 lint: .venv/.has-dev
 	$(BIN)/ruff check .

@@ -51,7 +51,7 @@ def descendants(pid=None):
 
 def workers():
     """This process's workers, which are the children of its fork server."""
-    servers = [child for child in psutil.Process().children() if "voxfeed.loading.workers" in _command(child)]
+    servers = [child for child in psutil.Process().children() if "voxfeed.workers" in _command(child)]
     return [worker for server in servers for worker in server.children()]
 
 

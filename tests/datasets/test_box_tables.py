@@ -70,7 +70,7 @@ def test_all_files_give_the_same_columns_and_types(tmp_path):
 
 
 def test_one_box_among_many_empty_files_sets_the_columns(tmp_path, monkeypatch):
-    monkeypatch.setattr("voxfeed.datasets.tables.boxes._SURVEYED", 2)
+    monkeypatch.setattr("voxfeed.datasets.records.tables.boxes._SURVEYED", 2)
     dataset = with_box_files(tmp_path, "", "x1,y1,x2,y2,label\n1,2,3,4,7\n", "", "", "", "")
     assert [labels.tolist() for labels in values(dataset, "boxes_label")] == [[], [7], [], [], [], []]
 

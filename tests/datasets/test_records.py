@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 
 import voxfeed as vf
 from tests.datasets.folders import marks, samples, values, write_images, write_text
-from voxfeed.datasets.selection import ConcatStage, SubsetStage
 from voxfeed.datasets.stage import Draw, Stage
+from voxfeed.datasets.stages.selection import ConcatStage, SubsetStage
 
 pytestmark = pytest.mark.filterwarnings("error::voxfeed.VoxfeedWarning")
 

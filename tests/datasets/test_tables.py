@@ -13,8 +13,8 @@ from hypothesis import strategies as st
 
 import voxfeed as vf
 from tests.datasets.folders import samples, values, write_text
-from voxfeed.datasets.columns import BLOCK, Column, natural_ranks
-from voxfeed.formats.listing import natural_key
+from voxfeed.datasets.records.columns import BLOCK, Column, natural_ranks
+from voxfeed.io.listing import natural_key
 
 pytestmark = pytest.mark.filterwarnings("error::voxfeed.VoxfeedWarning")
 

@@ -16,7 +16,7 @@ from voxfeed.errors import VoxfeedError
 from voxfeed.formats.opening import open_reader
 from voxfeed.formats.reader import Options
 from voxfeed.formats.sources import is_path
-from voxfeed.formats.windows import cells, size_of, whole
+from voxfeed.util.windows import cells, size_of, whole
 
 # Python objects, offsets and stream buffers, which no reader counts.
 SLACK = 96 * 1024

@@ -17,9 +17,9 @@ from tests.formats.conformance import check_reader, read_all
 from tests.formats.dicom_files import PATIENT, SERIES, image, item, noise, save, write, write_series
 from voxfeed.errors import ReadError, VoxfeedWarning
 from voxfeed.formats.dicom import elements, reader
-from voxfeed.formats.files import File
 from voxfeed.formats.opening import open_reader
 from voxfeed.formats.reader import Options
+from voxfeed.io.files import File
 
 SYNTAXES = [uid.ImplicitVRLittleEndian, uid.ExplicitVRLittleEndian, uid.ExplicitVRBigEndian]
 

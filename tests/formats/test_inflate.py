@@ -7,8 +7,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from voxfeed.errors import ReadError
-from voxfeed.formats.files import File
-from voxfeed.formats.inflate import inflate_head, inflate_into
+from voxfeed.io.files import File
+from voxfeed.io.inflate import inflate_head, inflate_into
 
 # Noise, then zeros: one needs many reads for a piece, the other gives many pieces for a read.
 DATA = np.random.default_rng(0).bytes(300_000) + bytes(900_000)

@@ -11,7 +11,7 @@ import voxfeed as vf
 from tests.formats.conformance import check_reader
 from voxfeed.errors import ReadError, UsageError
 from voxfeed.formats import opening
-from voxfeed.formats.listing import natural_key
+from voxfeed.io.listing import natural_key
 
 VALUES = np.arange(60, dtype=np.uint8).reshape(3, 4, 5)
 

@@ -9,7 +9,7 @@ from PIL import Image
 import voxfeed as vf
 from tests.formats.conformance import check_reader, fill
 from voxfeed.errors import ReadError
-from voxfeed.formats.raw import RawPlanes
+from voxfeed.io.raw import RawPlanes
 
 VALUES = np.random.default_rng(0).integers(0, 60000, (12, 40, 50), np.uint16)
 WRITERS = {

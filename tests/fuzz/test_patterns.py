@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 import voxfeed as vf
 from tests.fuzz.effort import for_all, untimed_in_a_soak
-from voxfeed.datasets.patterns import Pattern, list_folder
+from voxfeed.datasets.records.patterns import Pattern, list_folder
 
 pytestmark = [*untimed_in_a_soak, pytest.mark.filterwarnings("ignore::voxfeed.VoxfeedWarning")]
 

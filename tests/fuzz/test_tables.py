@@ -11,9 +11,9 @@ from hypothesis import strategies as st
 
 from tests.fuzz.effort import for_all, seeds, untimed_in_a_soak
 from tests.fuzz.mutations import mutated
-from voxfeed.datasets.tables.boxes import BOX_HEADER, BoxTable, is_box_file
-from voxfeed.datasets.tables.reading import read_table
-from voxfeed.datasets.tables.table import Wanted
+from voxfeed.datasets.records.tables.boxes import BOX_HEADER, BoxTable, is_box_file
+from voxfeed.datasets.records.tables.reading import read_table
+from voxfeed.datasets.records.tables.table import Wanted
 from voxfeed.errors import ReadError
 
 pytestmark = [*untimed_in_a_soak, pytest.mark.filterwarnings("ignore::voxfeed.VoxfeedWarning")]

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 import voxfeed as vf
 from voxfeed import kernels
-from voxfeed.formats import raw
+from voxfeed.io import raw
 
 SHAPE = (5, 1100, 700)  # 15 MB, so that windows cross several maps and batches of pieces
 

@@ -18,7 +18,7 @@ from hypothesis import strategies as st
 
 import voxfeed as vf
 from tests.children import errors_after_ctrl_c, running
-from tests.loading.workers.waiting import wait_until
+from tests.workers.waiting import wait_until
 from voxfeed.formats.reader import Header
 from voxfeed.loading.scheduler import Scheduler
 from voxfeed.volume.opening import from_reader

@@ -18,9 +18,9 @@ import zarr
 import voxfeed as vf
 from tests.children import workers
 from tests.formats.dicom_files import write_series
-from tests.loading.workers.waiting import wait_until
 from tests.soak.length import rounds
 from tests.soak.pipelines import loader_of, plain_batches, same
+from tests.workers.waiting import wait_until
 from voxfeed.errors import ReadError, WorkerError
 
 SHAPE = (6, 24, 24)

@@ -10,9 +10,9 @@ import psutil
 import pytest
 
 from tests.children import started, workers
-from tests.loading.workers.waiting import wait_until
 from tests.soak.length import SECONDS, rounds
 from tests.soak.pipelines import KINDS, loader_of
+from tests.workers.waiting import wait_until
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="descriptors are followed through /proc")
 

@@ -14,7 +14,7 @@ from tests.children import started
 from tests.soak.length import rounds
 from tests.soak.pipelines import KINDS, loader_of, plain_batches, same
 from tests.soak.test_scheduler import Ramp
-from voxfeed.datasets.caching.shelves import Lock
+from voxfeed.datasets.cache.shelves import Lock
 from voxfeed.volume.opening import from_reader
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*has reached its max_size", "ignore:.*fork")

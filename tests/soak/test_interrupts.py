@@ -12,10 +12,10 @@ import pytest
 
 import voxfeed as vf
 from tests.children import descendants, errors_after_ctrl_c, started
-from tests.loading.workers.waiting import has_ended, wait_until
 from tests.soak.length import rounds
 from tests.soak.pipelines import plain_batches, same
 from tests.soak.test_scheduler import Ramp, negated
+from tests.workers.waiting import has_ended, wait_until
 from voxfeed.errors import UsageError
 from voxfeed.volume.opening import from_reader
 from voxfeed.volume.workspace import common_cache

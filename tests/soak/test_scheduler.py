@@ -15,8 +15,8 @@ from tests.soak.length import SECONDS, rounds
 from voxfeed.errors import ReadError, WorkerError
 from voxfeed.formats.chunks import ChunkCache
 from voxfeed.formats.reader import Header
-from voxfeed.formats.windows import whole
 from voxfeed.memory.budget import Budget
+from voxfeed.util.windows import whole
 from voxfeed.volume.opening import from_reader
 
 PLANE = (96, 96)

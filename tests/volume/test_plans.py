@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 
 import voxfeed as vf
 from voxfeed.formats.chunks import ChunkCache
-from voxfeed.formats.windows import whole
 from voxfeed.memory.budget import Budget
+from voxfeed.util.windows import whole
 from voxfeed.volume.render import working_bytes
 from voxfeed.volume.workspace import Workspace
 

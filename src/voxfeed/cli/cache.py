@@ -7,7 +7,7 @@ import time
 from typing import Any
 
 from voxfeed.cli import terminal
-from voxfeed.datasets import caching
+from voxfeed.datasets import cache as caching
 from voxfeed.datasets.wording import printable
 from voxfeed.errors import MissingFileError, WriteError
 from voxfeed.memory.folders import cache_folder

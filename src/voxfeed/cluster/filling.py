@@ -8,9 +8,9 @@ import numpy as np
 import ray
 
 from voxfeed.cluster.pieces import group_bounds, made, pieces
-from voxfeed.datasets.caching.filling import _last_caches
-from voxfeed.datasets.caching.lineage import FIXED_DRAW
-from voxfeed.datasets.caching.stage import CacheStage
+from voxfeed.datasets.cache.filling import _last_caches
+from voxfeed.datasets.cache.lineage import FIXED_DRAW
+from voxfeed.datasets.cache.stage import CacheStage
 from voxfeed.datasets.dataset import Dataset
 from voxfeed.datasets.progress import with_progress
 from voxfeed.datasets.runner import Runner

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from voxfeed.datasets.caching.filling import _FillingRunner
+from voxfeed.datasets.cache.filling import _FillingRunner
 from voxfeed.datasets.runner import Runner
 from voxfeed.datasets.stage import Draw, Stage
 

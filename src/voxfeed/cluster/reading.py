@@ -12,7 +12,7 @@ from ray.data.block import BlockAccessor, BlockMetadata
 from ray.data.datasource import Datasource, ReadTask
 
 from voxfeed.cluster.pieces import group_bounds, made, pieces
-from voxfeed.datasets.caching.stage import CacheStage
+from voxfeed.datasets.cache.stage import CacheStage
 from voxfeed.datasets.dataset import Dataset
 from voxfeed.datasets.progress import for_each
 from voxfeed.datasets.runner import Runner

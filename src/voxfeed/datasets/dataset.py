@@ -8,23 +8,23 @@ import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-from voxfeed.datasets.batched import BatchStage
-from voxfeed.datasets.caching.filling import fill
-from voxfeed.datasets.caching.stage import CacheStage
-from voxfeed.datasets.classes import ClassesStage
-from voxfeed.datasets.consecutive import ConsecutiveStage
+from voxfeed.datasets.cache.filling import fill
+from voxfeed.datasets.cache.stage import CacheStage
 from voxfeed.datasets.context import name_origin
-from voxfeed.datasets.expanding import UnbatchStage
-from voxfeed.datasets.files import FilesStage, TableStage
-from voxfeed.datasets.join import JoinStage
-from voxfeed.datasets.mapping import ListStage, OpenStage, TransformStage
 from voxfeed.datasets.opening import Opening
-from voxfeed.datasets.patches import GridStage, PatchStage
 from voxfeed.datasets.runner import Runner
-from voxfeed.datasets.selection import concatenated, filtered, split
-from voxfeed.datasets.slices import SliceStage
 from voxfeed.datasets.stage import Draw, Record, Stage
-from voxfeed.datasets.user_code import Call, UserStage
+from voxfeed.datasets.stages.batched import BatchStage
+from voxfeed.datasets.stages.classes import ClassesStage
+from voxfeed.datasets.stages.consecutive import ConsecutiveStage
+from voxfeed.datasets.stages.expanding import UnbatchStage
+from voxfeed.datasets.stages.files import FilesStage, TableStage
+from voxfeed.datasets.stages.join import JoinStage
+from voxfeed.datasets.stages.mapping import ListStage, OpenStage, TransformStage
+from voxfeed.datasets.stages.patches import GridStage, PatchStage
+from voxfeed.datasets.stages.selection import concatenated, filtered, split
+from voxfeed.datasets.stages.slices import SliceStage
+from voxfeed.datasets.stages.user_code import Call, UserStage
 from voxfeed.errors import OutOfRangeError, UsageError, VoxfeedError
 from voxfeed.transforms.base import Transform
 from voxfeed.volume.opening import forget_opened, open

@@ -3,9 +3,9 @@
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from voxfeed.datasets.columns import Column, plain
+from voxfeed.datasets.records.columns import Column, plain
+from voxfeed.datasets.records.tables.table import find_name, lower_name, unknown_name
 from voxfeed.datasets.stage import Record, Stage
-from voxfeed.datasets.tables.table import find_name, lower_name, unknown_name
 from voxfeed.datasets.wording import counted, listed
 from voxfeed.errors import UsageError
 

@@ -10,8 +10,8 @@ import numpy as np
 from voxfeed.datasets.opening import kinds_of
 from voxfeed.datasets.seeding import globals_restored
 from voxfeed.formats.array import ArrayReader
-from voxfeed.formats.windows import Shape, whole
 from voxfeed.memory.limits import require_memory
+from voxfeed.util.windows import Shape, whole
 from voxfeed.volume.boxes import Boxes
 from voxfeed.volume.node import Source, fill_as
 from voxfeed.volume.render import working_bytes
@@ -21,7 +21,7 @@ from voxfeed.volume.workspace import Workspace, common_cache
 
 if TYPE_CHECKING:
     from voxfeed.datasets.stage import Draw
-    from voxfeed.datasets.user_code import Calls
+    from voxfeed.datasets.stages.user_code import Calls
 
 T = TypeVar("T")
 

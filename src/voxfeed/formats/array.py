@@ -9,8 +9,8 @@ import numpy as np
 from voxfeed.errors import ReadError
 from voxfeed.formats.axes import Axes, value_dtype
 from voxfeed.formats.reader import Header, Reader, naming_errors
-from voxfeed.formats.windows import Window, relative, size_of, tiles
 from voxfeed.memory.sizes import MIB
+from voxfeed.util.windows import Window, relative, size_of, tiles
 
 _SLICE_BYTES = 4 * MIB
 

@@ -6,8 +6,8 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from voxfeed.errors import ReadError
-from voxfeed.formats.windows import Shape, Window, relative, size_of, tiles
 from voxfeed.memory.sizes import KIB
+from voxfeed.util.windows import Shape, Window, relative, size_of, tiles
 
 _BARE = {2: "YX", 3: "ZYX", 4: "CZYX", 5: "TCZYX"}
 _REORDER_BYTES = 512 * KIB

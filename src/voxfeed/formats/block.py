@@ -7,12 +7,12 @@ import numpy as np
 
 from voxfeed.errors import ReadError
 from voxfeed.formats.axes import Axes, value_dtype
-from voxfeed.formats.files import File
-from voxfeed.formats.inflate import Wrapper, inflate_into, inflate_scratch, require_inflatable
-from voxfeed.formats.raw import RAW_SCRATCH, RawArray
 from voxfeed.formats.reader import Header, Reader
-from voxfeed.formats.windows import Window, relative, size_of, tiles
+from voxfeed.io.files import File
+from voxfeed.io.inflate import Wrapper, inflate_into, inflate_scratch, require_inflatable
+from voxfeed.io.raw import RAW_SCRATCH, RawArray
 from voxfeed.memory.sizes import KIB
+from voxfeed.util.windows import Window, relative, size_of, tiles
 
 _PIECE_VALUES = 64 * KIB
 # Covers a piece in float64, and the offsets of a piece whose rows are single values.

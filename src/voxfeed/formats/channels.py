@@ -8,8 +8,8 @@ import numpy as np
 
 from voxfeed.errors import ReadError
 from voxfeed.formats.reader import Reader
-from voxfeed.formats.windows import Window, cells, relative, size_of, tiles
 from voxfeed.memory.sizes import KIB
+from voxfeed.util.windows import Window, cells, relative, size_of, tiles
 
 _TILE_PIXELS = 32 * KIB
 _WORK_BYTES = 64 * _TILE_PIXELS

@@ -11,10 +11,10 @@ from collections.abc import Hashable
 import numpy as np
 
 from voxfeed.formats.reader import Reader, naming_errors
-from voxfeed.formats.windows import Shape, Window, size_of
 from voxfeed.memory.budget import Budget
 from voxfeed.memory.buffers import fresh_bytes
 from voxfeed.memory.spill import SpillFile
+from voxfeed.util.windows import Shape, Window, size_of
 
 _USE = "decoded volumes and chunks"
 

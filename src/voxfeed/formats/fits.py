@@ -19,14 +19,15 @@ import numpy as np
 
 from voxfeed.errors import ReadError
 from voxfeed.formats.axes import Axes
-from voxfeed.formats.files import File
 from voxfeed.formats.fits_tiles import TiledImage
-from voxfeed.formats.inflate import MOST_DEFLATE_RATIO, inflating
 from voxfeed.formats.keys import choose_a_key, no_such_key
 from voxfeed.formats.packed import PackedArray, Part, content_head
-from voxfeed.formats.reader import Header, Options, Reader, Source, require
-from voxfeed.formats.windows import Window
+from voxfeed.formats.reader import Header, Options, Reader, Source
+from voxfeed.io.files import File
+from voxfeed.io.inflate import MOST_DEFLATE_RATIO, inflating
 from voxfeed.memory.sizes import KIB, MIB
+from voxfeed.util.extras import require
+from voxfeed.util.windows import Window
 
 _MAGIC = b"SIMPLE  ="
 _BLOCK, _CARD = 2880, 80

@@ -11,12 +11,13 @@ import numpy as np
 
 from voxfeed.errors import ReadError
 from voxfeed.formats.axes import Axes
-from voxfeed.formats.files import File
-from voxfeed.formats.inflate import MOST_DEFLATE_RATIO
-from voxfeed.formats.reader import naming_errors, require
+from voxfeed.formats.reader import naming_errors
 from voxfeed.formats.units import chunk_bytes, grouped
-from voxfeed.formats.windows import Window
+from voxfeed.io.files import File
+from voxfeed.io.inflate import MOST_DEFLATE_RATIO
 from voxfeed.memory.sizes import MIB
+from voxfeed.util.extras import require
+from voxfeed.util.windows import Window
 
 # astropy loads the whole compressed table for any tile, so an image is cut into few units.
 _MOST_UNITS = 16

@@ -21,15 +21,16 @@ import numpy as np
 from voxfeed.errors import MissingFileError, ReadError
 from voxfeed.formats.axes import Axes, value_dtype
 from voxfeed.formats.axis_names import letters_of
-from voxfeed.formats.files import File
 from voxfeed.formats.hdf5_chunks import Chunks, collector_paused, has_plain_type, load_filters
 from voxfeed.formats.keys import choose_a_key, no_such_key
-from voxfeed.formats.overlap import overlapped
 from voxfeed.formats.packed import PackedArray, Part
-from voxfeed.formats.reader import Header, Options, Reader, Source, naming_errors, require
+from voxfeed.formats.reader import Header, Options, Reader, Source, naming_errors
 from voxfeed.formats.units import chunk_bytes, grouped
-from voxfeed.formats.windows import Window
+from voxfeed.io.files import File
 from voxfeed.memory.sizes import MIB
+from voxfeed.util.extras import require
+from voxfeed.util.threads import overlapped
+from voxfeed.util.windows import Window
 
 _SIGNATURE = b"\x89HDF\r\n\x1a\n"
 _MINC_IMAGE = "minc-2.0/image/0/image"

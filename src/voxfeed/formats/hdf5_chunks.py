@@ -13,10 +13,10 @@ from typing import Any
 import numpy as np
 
 from voxfeed.errors import ReadError
-from voxfeed.formats.files import File
-from voxfeed.formats.reader import require
-from voxfeed.formats.windows import Window, cells, relative
+from voxfeed.io.files import File
 from voxfeed.memory.sizes import KIB
+from voxfeed.util.extras import require
+from voxfeed.util.windows import Window, cells, relative
 
 DEFLATE, SHUFFLE, FLETCHER32, LZF = 1, 2, 3, 32000
 _CHECKSUM_BYTES = 4

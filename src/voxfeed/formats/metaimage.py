@@ -12,12 +12,12 @@ import numpy as np
 
 from voxfeed.errors import ReadError
 from voxfeed.formats.axes import Axes
-from voxfeed.formats.files import File
-from voxfeed.formats.inflate import GZIP_MAGIC
 from voxfeed.formats.packed import PackedArray, Part
 from voxfeed.formats.reader import Header, Options, Reader, Source
 from voxfeed.formats.text_headers import data_files, geometry, header_lines
-from voxfeed.formats.windows import Window
+from voxfeed.io.files import File
+from voxfeed.io.inflate import GZIP_MAGIC
+from voxfeed.util.windows import Window
 
 _START = re.compile(rb"(\xef\xbb\xbf)?([^\0]*?\n)?[ \t]*(NDims[ \t]*=|ObjectType[ \t]*=[ \t]*Image)")
 _TYPES = {"CHAR": "i1", "SHORT": "i2", "INT": "i4", "LONG": "i4", "LONG_LONG": "i8", "FLOAT": "f4", "DOUBLE": "f8"}

@@ -14,12 +14,13 @@ import numpy as np
 
 from voxfeed.errors import ReadError
 from voxfeed.formats.axes import Axes
-from voxfeed.formats.files import File
 from voxfeed.formats.packed import PackedArray, Part, content_head
-from voxfeed.formats.reader import Header, Options, Reader, Source, require
+from voxfeed.formats.reader import Header, Options, Reader, Source
 from voxfeed.formats.text_headers import geometry
-from voxfeed.formats.windows import Window
+from voxfeed.io.files import File
 from voxfeed.memory.sizes import KIB
+from voxfeed.util.extras import require
+from voxfeed.util.windows import Window
 
 _HEADER_BYTES = 1024
 _MODES = {0: "i1", 1: "i2", 2: "f4", 6: "u2", 12: "f2", 16: "u1"}

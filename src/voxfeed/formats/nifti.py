@@ -10,11 +10,11 @@ import numpy as np
 from voxfeed.errors import MissingFileError, ReadError
 from voxfeed.formats.axes import Axes
 from voxfeed.formats.block import BlockReader, Deflated
-from voxfeed.formats.files import File
-from voxfeed.formats.inflate import GZIP_MAGIC, inflate_head
-from voxfeed.formats.paths import is_file, split_mark
 from voxfeed.formats.reader import Options, Reader, Source
 from voxfeed.formats.saved_geometry import PLANAR_MARK
+from voxfeed.io.files import File
+from voxfeed.io.inflate import GZIP_MAGIC, inflate_head
+from voxfeed.io.paths import is_file, split_mark
 
 _SIZE_1, _SIZE_2 = 348, 540
 _SIZES = {size.to_bytes(4, order): size for size in (_SIZE_1, _SIZE_2) for order in ("little", "big")}  # type: ignore[arg-type]

@@ -12,12 +12,12 @@ import numpy as np
 from voxfeed.errors import ReadError
 from voxfeed.formats.axes import Axes
 from voxfeed.formats.block import BlockReader, Deflated
-from voxfeed.formats.files import File
-from voxfeed.formats.inflate import inflate_head
 from voxfeed.formats.keys import choose_a_key, no_such_key
 from voxfeed.formats.reader import Options, Reader, Source
 from voxfeed.formats.saved_geometry import PLANAR_MARK
-from voxfeed.formats.windows import Shape
+from voxfeed.io.files import File
+from voxfeed.io.inflate import inflate_head
+from voxfeed.util.windows import Shape
 
 _MOST_HEADER_BYTES = 12 + 10_000  # NumPy's own limit
 _PARSING_RETRIES = 4

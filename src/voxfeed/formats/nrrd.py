@@ -14,11 +14,12 @@ import numpy as np
 
 from voxfeed.errors import ReadError
 from voxfeed.formats.axes import Axes
-from voxfeed.formats.files import File
 from voxfeed.formats.packed import PackedArray, Part
-from voxfeed.formats.reader import Header, Options, Reader, Source, require
+from voxfeed.formats.reader import Header, Options, Reader, Source
 from voxfeed.formats.text_headers import LPS_SIGNS, data_files, geometry, header_lines
-from voxfeed.formats.windows import Window
+from voxfeed.io.files import File
+from voxfeed.util.extras import require
+from voxfeed.util.windows import Window
 
 _ENCODINGS = {"raw": "raw", "gzip": "gzip", "gz": "gzip", "bzip2": "bzip2", "bz2": "bzip2"}
 _ENCODINGS |= dict.fromkeys(("ascii", "text", "txt"), "text")

@@ -9,7 +9,7 @@ from decimal import Decimal
 from typing import Any
 
 from voxfeed.errors import ReadError
-from voxfeed.formats.listing import some_names
+from voxfeed.io.listing import some_names
 
 _DIGITS = re.compile(r"[0-9]+")
 _DECIMALS = re.compile(r"[0-9]+\.[0-9]+")

@@ -10,8 +10,9 @@ import numpy as np
 
 from voxfeed.errors import ReadError
 from voxfeed.formats.axes import Axes, value_dtype
-from voxfeed.formats.files import File
-from voxfeed.formats.inflate import (
+from voxfeed.formats.reader import Source, naming_errors
+from voxfeed.io.files import File
+from voxfeed.io.inflate import (
     GZIP_MAGIC,
     MOST_DEFLATE_RATIO,
     inflate_head,
@@ -19,10 +20,9 @@ from voxfeed.formats.inflate import (
     inflating,
     require_inflatable,
 )
-from voxfeed.formats.raw import RAW_SCRATCH, RawArray
-from voxfeed.formats.reader import Source, naming_errors
-from voxfeed.formats.windows import Shape, Window, cells, relative
+from voxfeed.io.raw import RAW_SCRATCH, RawArray
 from voxfeed.memory.sizes import KIB, MIB
+from voxfeed.util.windows import Shape, Window, cells, relative
 
 _PIECE_BYTES = 64 * KIB
 _MOST_RATIO = {"gzip": MOST_DEFLATE_RATIO, "zlib": MOST_DEFLATE_RATIO, "bzip2": 2_000_000}

@@ -14,12 +14,12 @@ from typing import Any
 import numpy as np
 
 from voxfeed.errors import ReadError, VoxfeedWarning
-from voxfeed.formats.files import File
 from voxfeed.formats.keys import choose_a_key, no_such_key
-from voxfeed.formats.listing import natural_key
 from voxfeed.formats.reader import Header, Options, Reader, Source, naming_errors
-from voxfeed.formats.windows import Window
+from voxfeed.io.files import File
+from voxfeed.io.listing import natural_key
 from voxfeed.memory.sizes import KIB
+from voxfeed.util.windows import Window
 
 _MAGIC = b"PAR1"
 _TAIL_BYTES = 8  # the footer's length, and the magic again

@@ -11,10 +11,10 @@ import numpy as np
 
 from voxfeed.errors import ReadError
 from voxfeed.formats.channels import BLACK_WHITE, Colours, with_channels
-from voxfeed.formats.files import File
 from voxfeed.formats.reader import Header, Options, Reader, Source, naming_errors
-from voxfeed.formats.windows import Window, tiles, whole
+from voxfeed.io.files import File
 from voxfeed.memory.sizes import KIB
+from voxfeed.util.windows import Window, tiles, whole
 
 _BAND_PIXELS = 64 * KIB
 

@@ -5,10 +5,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from voxfeed.formats.files import File
-from voxfeed.formats.raw import RAW_SCRATCH, RawPlanes
 from voxfeed.formats.reader import Header, Reader
-from voxfeed.formats.windows import Window
+from voxfeed.io.files import File
+from voxfeed.io.raw import RAW_SCRATCH, RawPlanes
+from voxfeed.util.windows import Window
 
 
 class PlanesReader(Reader):

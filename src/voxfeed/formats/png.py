@@ -10,11 +10,11 @@ import numpy as np
 
 from voxfeed.errors import ReadError
 from voxfeed.formats.channels import BLACK_WHITE, Colours, with_channels
-from voxfeed.formats.files import File
-from voxfeed.formats.inflate import require_inflatable
 from voxfeed.formats.reader import Header, Options, Reader, Source, naming_errors
-from voxfeed.formats.windows import Window
+from voxfeed.io.files import File
+from voxfeed.io.inflate import require_inflatable
 from voxfeed.memory.sizes import KIB
+from voxfeed.util.windows import Window
 
 _SIGNATURE = b"\x89PNG\r\n\x1a\n"
 _CHUNK = struct.Struct(">I4s")

@@ -2,17 +2,15 @@
 
 import abc
 import contextlib
-import importlib
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
-from types import ModuleType
 from typing import Any
 
 import numpy as np
 
 from voxfeed.errors import ReadError, VoxfeedError
-from voxfeed.formats.files import File
-from voxfeed.formats.windows import Shape, Window
+from voxfeed.io.files import File
+from voxfeed.util.windows import Shape, Window
 
 
 @dataclass(frozen=True)
@@ -108,14 +106,6 @@ class SparseReader(Reader):
     @abc.abstractmethod
     def blank_value(self, window: Window) -> np.generic | None:
         """The value of all its voxels, or None if it has to be read."""
-
-
-def require(module: str, name: str) -> ModuleType:
-    """Imports an optional library that is needed to handle the file `name`."""
-    try:
-        return importlib.import_module(module)
-    except ImportError as error:
-        raise ReadError(f'{name}: this format needs {module}. Run: pip install "voxfeed[formats]"') from error
 
 
 @contextlib.contextmanager

@@ -8,11 +8,11 @@ from collections.abc import Sequence
 from typing import Any
 
 from voxfeed.errors import MissingFileError, ReadError, UsageError
-from voxfeed.formats.files import File, naming_os_errors
-from voxfeed.formats.listing import is_clutter, natural_key, some_names, visible_files, visible_folders
-from voxfeed.formats.paths import absolute, is_url
 from voxfeed.formats.reader import Source
 from voxfeed.formats.zarr_tree import is_store
+from voxfeed.io.files import File, naming_os_errors
+from voxfeed.io.listing import is_clutter, natural_key, some_names, visible_files, visible_folders
+from voxfeed.io.paths import absolute, is_url
 from voxfeed.memory.sizes import KIB
 
 _HEAD_BYTES = 4 * KIB
@@ -36,7 +36,7 @@ def is_path(value: Any) -> bool:
 def asking_once(typed: Any) -> contextlib.AbstractContextManager:
     """The block in which to open a source, so that a server is not asked the same thing by each reader."""
     if is_url(typed[0] if typed and isinstance(typed, list | tuple) else typed):
-        from voxfeed.formats.remote import objects
+        from voxfeed.io.remote import objects
 
         return objects.opening()
     return contextlib.nullcontext()
@@ -46,9 +46,9 @@ def source_at(typed: Any) -> Source:
     """A file, a folder or a glob. A path that exists is never taken for a glob."""
     path = _path(typed)
     if is_url(path):
-        from voxfeed.formats.remote import folders
+        from voxfeed.formats import remote_sources
 
-        return folders.source_at(path)
+        return remote_sources.source_at(path)
     if not os.path.lexists(path) and glob.has_magic(path):
         return _matches_of(path)
     if os.path.isdir(path):

@@ -10,15 +10,15 @@ from collections.abc import Callable
 import numpy as np
 
 from voxfeed.errors import ReadError
-from voxfeed.formats.files import any_remote
-from voxfeed.formats.listing import natural_key, some_names
 from voxfeed.formats.numbering import check_numbering, name_pattern
-from voxfeed.formats.overlap import overlapped
-from voxfeed.formats.paths import is_url
 from voxfeed.formats.planes import PlanesReader
 from voxfeed.formats.reader import Header, Options, Reader, Source
 from voxfeed.formats.sources import asking_once, file_source, unreadable
-from voxfeed.formats.windows import Window, cells, size_of, whole
+from voxfeed.io.files import any_remote
+from voxfeed.io.listing import natural_key, some_names
+from voxfeed.io.paths import is_url
+from voxfeed.util.threads import overlapped
+from voxfeed.util.windows import Window, cells, size_of, whole
 
 Recognise = Callable[[Source, Options], Reader | None]
 

@@ -13,11 +13,11 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from voxfeed.errors import ReadError
-from voxfeed.formats.files import File
-from voxfeed.formats.reader import require
+from voxfeed.io.files import File
+from voxfeed.util.extras import require
 
 if TYPE_CHECKING:
-    from voxfeed.formats.remote.stores import RemoteArray
+    from voxfeed.io.remote.stores import RemoteArray
 
 _OPEN_ARRAYS = 256
 _started_in: int | None = None
@@ -38,7 +38,7 @@ def describe(name: str, metadata: dict[str, Any]) -> Any:
 def array_at(name: str, location: str, metadata: dict[str, Any], file: File) -> "ArrayAt | RemoteArray":
     metadata = _for_decoding(metadata)
     if file.is_remote:
-        from voxfeed.formats.remote.stores import RemoteArray
+        from voxfeed.io.remote.stores import RemoteArray
 
         return RemoteArray(name, location, metadata, file)
     return ArrayAt(location, json.dumps(metadata))

@@ -8,8 +8,8 @@ from typing import BinaryIO
 import numpy as np
 
 from voxfeed.errors import MissingFileError, ReadError
-from voxfeed.formats import paths
-from voxfeed.formats.files import File
+from voxfeed.io import paths
+from voxfeed.io.files import File
 from voxfeed.memory.sizes import MIB
 
 LPS_SIGNS = (-1, -1, 1)

@@ -3,8 +3,8 @@
 import math
 
 from voxfeed.errors import ReadError
-from voxfeed.formats.windows import Shape
 from voxfeed.memory.sizes import GIB, KIB, format_size
+from voxfeed.util.windows import Shape
 
 _SMALLEST_UNIT = 128 * KIB
 _LARGEST_CHUNK = 2 * GIB

@@ -22,9 +22,9 @@ from voxfeed.formats.axes import Axes, value_dtype
 from voxfeed.formats.axis_names import letters_of
 from voxfeed.formats.reader import BackgroundReader, Header, Options, Reader, Source, SparseReader, naming_errors
 from voxfeed.formats.units import chunk_bytes, grouped
-from voxfeed.formats.windows import Window
 from voxfeed.formats.zarr_chunks import ChunkFiles, with_separator
 from voxfeed.formats.zarr_tree import Image, Node, find_image, node_at
+from voxfeed.util.windows import Window
 
 _SHARD_INDEX_ENTRY_BYTES = 16
 

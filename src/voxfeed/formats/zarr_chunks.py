@@ -7,10 +7,10 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from voxfeed.errors import MissingFileError
-from voxfeed.formats import paths
-from voxfeed.formats.files import naming_os_errors
-from voxfeed.formats.windows import Shape, Window
 from voxfeed.formats.zarr_tree import Image, files_in
+from voxfeed.io import paths
+from voxfeed.io.files import naming_os_errors
+from voxfeed.util.windows import Shape, Window
 
 _DOTTED = re.compile(r"\d+(\.\d+)+")
 _NESTED_OME_VERSIONS = ("0.2", "0.3")

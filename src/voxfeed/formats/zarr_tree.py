@@ -6,12 +6,12 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from voxfeed.errors import ReadError
-from voxfeed.formats import paths
-from voxfeed.formats.files import File
 from voxfeed.formats.keys import choose_a_key, no_such_key
-from voxfeed.formats.listing import visible_folders
-from voxfeed.formats.overlap import overlapped
+from voxfeed.io import paths
+from voxfeed.io.files import File
+from voxfeed.io.listing import visible_folders
 from voxfeed.memory.sizes import MIB
+from voxfeed.util.threads import overlapped
 
 _LONGEST_METADATA = 64 * MIB
 _DEEPEST_SEARCH = 6
@@ -63,7 +63,7 @@ def node_at(location: str) -> Node | None:
         return Node(location, metadata, metadata.get("attributes") or {}, tuple(files))
     files += files_in(location, ".zattrs")
     if len(files) == 1 and files[0].is_remote:
-        from voxfeed.formats.remote.objects import is_denied
+        from voxfeed.io.remote.objects import is_denied
 
         # A denial stands for "not there" only on a server that says it of all that is not there.
         if is_denied(attributes := paths.join(location, ".zattrs")) and not is_denied(

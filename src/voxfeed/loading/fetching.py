@@ -12,7 +12,7 @@ from torch.utils.data import default_convert
 from voxfeed.batching.collate import collate
 from voxfeed.datasets.context import name_origin
 from voxfeed.datasets.seeding import own_generators, seed_globals
-from voxfeed.datasets.user_code import name_of
+from voxfeed.datasets.stages.user_code import name_of
 from voxfeed.errors import Cancelled
 from voxfeed.formats.array import is_tensor
 from voxfeed.loading.engine import BATCHES, MOST_TRIES, Engine, Job, Settings, can_skip, substitute

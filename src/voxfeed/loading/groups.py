@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from voxfeed.datasets.expanding import ExpandingStage, UnbatchStage
 from voxfeed.datasets.stage import Draw, Stage
+from voxfeed.datasets.stages.expanding import ExpandingStage, UnbatchStage
 from voxfeed.errors import Cancelled
 from voxfeed.loading.engine import substitute
 from voxfeed.loading.holdings import Holdings

@@ -12,9 +12,9 @@ from voxfeed.datasets.runner import array_behind
 from voxfeed.formats.array import ArrayReader, is_tensor
 from voxfeed.formats.chunks import Chunk, ChunkCache
 from voxfeed.formats.reader import Header, Reader
-from voxfeed.formats.windows import Shape, Window, whole
 from voxfeed.loading.hosting import USE
 from voxfeed.loading.scheduler import Scheduler
+from voxfeed.util.windows import Shape, Window, whole
 from voxfeed.volume.samples import volumes_in
 from voxfeed.volume.volume import Volume
 

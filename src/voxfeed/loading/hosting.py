@@ -13,8 +13,8 @@ from voxfeed.datasets.seeding import globals_restored, own_generators
 from voxfeed.errors import UsageError
 from voxfeed.loading.scheduler import Scheduler
 from voxfeed.loading.tally import Tally
-from voxfeed.loading.workers import NotPortable, Package, ProcessPool
 from voxfeed.memory.sizes import MIB
+from voxfeed.workers import NotPortable, Package, ProcessPool
 
 USE = "the user's code"
 _FIRST_GUESS = 512 * MIB

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from voxfeed.datasets.dataset import Dataset
-from voxfeed.formats.paths import is_url
+from voxfeed.io.paths import is_url
 from voxfeed.volume.volume import Volume
 
 _REMOTE_LANES = 12

@@ -9,11 +9,11 @@ from typing import Any
 import torch
 
 from voxfeed.batching.device import Transfer, pin
-from voxfeed.datasets.batched import BatchStage
 from voxfeed.datasets.dataset import Dataset
 from voxfeed.datasets.seeding import reachable
 from voxfeed.datasets.stage import Draw
-from voxfeed.datasets.user_code import Calls, UserStage, name_of
+from voxfeed.datasets.stages.batched import BatchStage
+from voxfeed.datasets.stages.user_code import Calls, UserStage, name_of
 from voxfeed.loading.engine import Engine, Settings
 from voxfeed.loading.fetching import END, Fetcher, FetchingEngine, IteratingEngine
 from voxfeed.loading.groups import Groups

@@ -5,7 +5,7 @@ import io
 from collections.abc import Iterator
 from typing import Any
 
-from voxfeed.datasets.caching.stage import CacheStage
+from voxfeed.datasets.cache.stage import CacheStage
 from voxfeed.datasets.dataset import Dataset
 from voxfeed.datasets.wording import SHOWN, counted, printable
 from voxfeed.loading.plant import Plant

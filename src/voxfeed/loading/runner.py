@@ -12,16 +12,16 @@ import numpy as np
 from voxfeed.datasets.opening import kinds_of
 from voxfeed.datasets.runner import Runner, copied_if_plain, render_into, whole_reads
 from voxfeed.datasets.stage import Draw
-from voxfeed.datasets.user_code import Calls
+from voxfeed.datasets.stages.user_code import Calls
 from voxfeed.errors import Cancelled, MemoryBudgetError
 from voxfeed.formats.chunks import Chunk
-from voxfeed.formats.windows import Shape, whole
 from voxfeed.loading.holdings import HeldReader, Holdings, Parked, loose_bytes, plain_array, voxel_arrays
 from voxfeed.loading.hosting import USE, Host
 from voxfeed.loading.scheduler import Scheduler
 from voxfeed.loading.tally import Tally
 from voxfeed.memory.buffers import fresh_bytes
 from voxfeed.memory.sizes import KIB, format_size
+from voxfeed.util.windows import Shape, whole
 from voxfeed.volume.node import Source
 from voxfeed.volume.render import working_bytes
 from voxfeed.volume.samples import leaves, rendered, replaced, volumes_in

@@ -15,7 +15,6 @@ from voxfeed.datasets.progress import with_progress
 from voxfeed.errors import UsageError, VoxfeedWarning
 from voxfeed.formats.chunks import ChunkCache
 from voxfeed.formats.reader import Header
-from voxfeed.formats.windows import whole
 from voxfeed.loading.loader import DataLoader
 from voxfeed.memory.budget import Budget
 from voxfeed.memory.buffers import capacity
@@ -25,6 +24,7 @@ from voxfeed.training.predict_blend import Axis, Blender
 from voxfeed.training.predict_model import Run, running
 from voxfeed.training.predict_output import InMemory, ToFile
 from voxfeed.training.predict_patches import Sweep
+from voxfeed.util.windows import whole
 from voxfeed.volume.grids import common_grid
 from voxfeed.volume.opening import open as open_volume
 from voxfeed.volume.render import working_bytes

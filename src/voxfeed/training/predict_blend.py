@@ -11,8 +11,8 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from voxfeed.formats.windows import Shape, Window, whole
 from voxfeed.memory.spill import SpillFile
+from voxfeed.util.windows import Shape, Window, whole
 
 _SIGMA = 0.125  # of the patch's length, as in nnU-Net and MONAI
 

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from voxfeed.batching.device import resolve_device
-from voxfeed.datasets.batched import Models
+from voxfeed.datasets.stages.batched import Models
 from voxfeed.errors import UsageError
 
 Run = Callable[[torch.Tensor], torch.Tensor]

@@ -13,10 +13,10 @@ import numpy as np
 
 from voxfeed.errors import MemoryBudgetError, WriteError
 from voxfeed.formats.reader import Header
-from voxfeed.formats.windows import Window, overlap, relative, size_of
 from voxfeed.formats.writers import write
 from voxfeed.memory.limits import require_memory
 from voxfeed.memory.spill import scratch_folder
+from voxfeed.util.windows import Window, overlap, relative, size_of
 from voxfeed.volume.opening import open as open_volume
 from voxfeed.volume.volume import Volume
 

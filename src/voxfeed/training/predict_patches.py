@@ -8,14 +8,14 @@ from typing import Any
 import numpy as np
 
 from voxfeed.datasets.dataset import Dataset
-from voxfeed.datasets.expanding import ExpandingStage
-from voxfeed.datasets.patches import Cutter, grid_corners
 from voxfeed.datasets.runner import Runner
-from voxfeed.datasets.slices import slice_of
 from voxfeed.datasets.stage import Draw
+from voxfeed.datasets.stages.expanding import ExpandingStage
+from voxfeed.datasets.stages.patches import Cutter, grid_corners
+from voxfeed.datasets.stages.slices import slice_of
 from voxfeed.errors import UsageError
-from voxfeed.formats.windows import Shape
 from voxfeed.transforms.base import checked_size, per_axis, size_for
+from voxfeed.util.windows import Shape
 from voxfeed.volume.volume import Volume
 
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from voxfeed import kernels
-from voxfeed.formats.windows import Shape, Window, cells, relative, size_of
+from voxfeed.util.windows import Shape, Window, cells, relative, size_of
 from voxfeed.volume.node import FLOAT32, Node
 from voxfeed.volume.workspace import Workspace
 

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from voxfeed.formats.windows import Window
+from voxfeed.util.windows import Window
 
 Bounds = list[tuple[float, float]]
 

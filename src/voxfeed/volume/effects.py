@@ -3,7 +3,7 @@
 import numpy as np
 
 from voxfeed import kernels
-from voxfeed.formats.windows import Shape, Window
+from voxfeed.util.windows import Shape, Window
 from voxfeed.volume.intensity import IDENTITY, VoxelMap, gain_terms
 from voxfeed.volume.measurement import Measurement
 from voxfeed.volume.workspace import Workspace

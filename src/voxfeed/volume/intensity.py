@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from voxfeed import kernels
-from voxfeed.formats.windows import Shape, Window, relative, tiles, whole
+from voxfeed.util.windows import Shape, Window, relative, tiles, whole
 from voxfeed.volume.measurement import Measurement
 from voxfeed.volume.node import FLOAT32, Node, staging_bytes
 from voxfeed.volume.workspace import Workspace

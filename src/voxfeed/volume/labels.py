@@ -6,7 +6,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from voxfeed import kernels
-from voxfeed.formats.windows import Shape, Window, relative, size_of, tiles
+from voxfeed.util.windows import Shape, Window, relative, size_of, tiles
 from voxfeed.volume.node import Node, fill_as, staging_bytes
 from voxfeed.volume.workspace import Workspace
 

@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from voxfeed.formats.windows import Window, size_of, tiles, whole
 from voxfeed.memory.memo import Memo
 from voxfeed.memory.sizes import MIB
+from voxfeed.util.windows import Window, size_of, tiles, whole
 from voxfeed.volume.node import FLOAT32, Node, fill_as
 from voxfeed.volume.statistics import Percentiles, Statistic
 from voxfeed.volume.workspace import Workspace

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from voxfeed.errors import UsageError
-from voxfeed.formats.windows import Shape, overlap, whole
+from voxfeed.util.windows import Shape, overlap, whole
 from voxfeed.volume.boxes import Boxes
 from voxfeed.volume.node import FLOAT32, Node
 from voxfeed.volume.remap import Remap, Shift

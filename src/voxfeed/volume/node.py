@@ -8,10 +8,10 @@ import numpy as np
 
 from voxfeed.errors import Cancelled
 from voxfeed.formats.chunks import unit_bytes
-from voxfeed.formats.raw import RAW_SCRATCH
 from voxfeed.formats.reader import Reader, SparseReader, naming_errors
-from voxfeed.formats.windows import Shape, Window, cells, overlap, relative, size_of, tiles, whole
+from voxfeed.io.raw import RAW_SCRATCH
 from voxfeed.memory.sizes import MIB
+from voxfeed.util.windows import Shape, Window, cells, overlap, relative, size_of, tiles, whole
 from voxfeed.volume.workspace import Workspace
 
 FLOAT32 = np.dtype(np.float32)

@@ -12,10 +12,10 @@ import numpy as np
 
 from voxfeed.errors import ReadError, UsageError, VoxfeedWarning
 from voxfeed.formats.array import as_numpy
-from voxfeed.formats.files import any_remote
 from voxfeed.formats.opening import open_reader
-from voxfeed.formats.paths import absolute
 from voxfeed.formats.reader import Options, Reader
+from voxfeed.io.files import any_remote
+from voxfeed.io.paths import absolute
 from voxfeed.memory.memo import Memo
 from voxfeed.memory.sizes import MIB
 from voxfeed.volume.grids import common_grid

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from voxfeed.formats.windows import Shape, Window, overlap, relative, size_of, whole
+from voxfeed.util.windows import Shape, Window, overlap, relative, size_of, whole
 from voxfeed.volume.node import Node
 from voxfeed.volume.workspace import Workspace
 

@@ -12,12 +12,12 @@ from collections.abc import Generator, Hashable, Iterator
 import numpy as np
 
 from voxfeed.formats.chunks import ChunkCache, unit_bytes
-from voxfeed.formats.files import LONGEST_READ_AHEAD
-from voxfeed.formats.overlap import MOST_AT_ONCE, allowing, overlapped
 from voxfeed.formats.reader import BackgroundReader, Reader
-from voxfeed.formats.windows import Shape, Window, cells, relative, size_of
+from voxfeed.io.files import LONGEST_READ_AHEAD
 from voxfeed.memory.budget import Budget
 from voxfeed.memory.sizes import KIB, MIB
+from voxfeed.util.threads import MOST_AT_ONCE, allowing, overlapped
+from voxfeed.util.windows import Shape, Window, cells, relative, size_of
 from voxfeed.volume.node import Source, staging_bytes
 from voxfeed.volume.workspace import Workspace
 

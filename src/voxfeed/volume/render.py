@@ -3,10 +3,10 @@
 import numpy as np
 
 from voxfeed.formats.chunks import ChunkCache
-from voxfeed.formats.windows import Shape, Window, size_of, whole
 from voxfeed.memory.budget import Budget
 from voxfeed.memory.limits import require_memory
 from voxfeed.memory.sizes import MIB
+from voxfeed.util.windows import Shape, Window, size_of, whole
 from voxfeed.volume.node import Node, fill_as
 from voxfeed.volume.workspace import LARGEST_TILE, Workspace, common_cache
 

@@ -12,8 +12,8 @@ import numpy as np
 from voxfeed.errors import OutOfRangeError, UsageError
 from voxfeed.formats.array import is_tensor
 from voxfeed.formats.reader import Header
-from voxfeed.formats.windows import Window, whole
 from voxfeed.memory.sizes import format_size
+from voxfeed.util.windows import Window, whole
 from voxfeed.volume.node import Node
 from voxfeed.volume.render import render
 

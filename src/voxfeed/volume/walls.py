@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from voxfeed import kernels
-from voxfeed.formats.windows import Window, whole
+from voxfeed.util.windows import Window, whole
 from voxfeed.volume.bounds import centres, grown, moved
 from voxfeed.volume.intensity import Gain
 from voxfeed.volume.waves import STILL, Waves

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from voxfeed import kernels
-from voxfeed.formats.windows import Shape, Window, relative, size_of, whole
+from voxfeed.util.windows import Shape, Window, relative, size_of, whole
 from voxfeed.volume.bounds import Bounds, centres, clipped, grown, moved
 from voxfeed.volume.intensity import Gain, Mapped
 from voxfeed.volume.node import FLOAT32, Node

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from voxfeed.formats.windows import Window, size_of
+from voxfeed.util.windows import Window, size_of
 
 _INVERSION_ROUNDS = 30
 

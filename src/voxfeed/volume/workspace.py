@@ -8,9 +8,9 @@ import numpy as np
 
 from voxfeed.formats.chunks import ChunkCache, decode
 from voxfeed.formats.reader import Reader
-from voxfeed.formats.windows import Window, relative, size_of
 from voxfeed.memory.budget import Budget
 from voxfeed.memory.sizes import MIB
+from voxfeed.util.windows import Window, relative, size_of
 
 LARGEST_TILE = 8 * MIB
 _COMMON_CACHE_BYTES = 256 * MIB

@@ -5,7 +5,7 @@ import os
 import pytest
 
 from tests.formats.remote.servers import Web
-from voxfeed.formats.remote import retrying
+from voxfeed.io.remote import retrying
 
 _bucket_numbers = itertools.count()
 

@@ -18,7 +18,7 @@ from tests.formats.remote import samples
 from tests.formats.remote.samples import VALUES
 from tests.formats.samples import save_without_separator
 from voxfeed.errors import MissingFileError, ReadError, UsageError
-from voxfeed.formats.remote import retrying, rows
+from voxfeed.io.remote import retrying, rows
 
 WINDOW = np.s_[0, 1:5, 20:140, 100:160]
 BOTH_CLIENTS = pytest.mark.parametrize("write", [samples.zarr_v3, samples.tiff])
@@ -262,4 +262,4 @@ def test_importing_voxfeed_imports_no_client():
     script = "import sys, voxfeed; print(*sys.modules)"
     modules = set(subprocess.run([sys.executable, "-c", script], capture_output=True, text=True).stdout.split())
     assert "voxfeed" in modules
-    assert not modules & {"voxfeed.formats.remote", "aiohttp", "s3fs", "botocore", "tensorstore"}
+    assert not modules & {"voxfeed.io.remote", "aiohttp", "s3fs", "botocore", "tensorstore"}

@@ -10,8 +10,8 @@ import voxfeed as vf
 from tests.formats.remote import samples
 from voxfeed.errors import VoxfeedError
 from voxfeed.formats.chunks import ChunkCache
-from voxfeed.formats.windows import whole
 from voxfeed.memory.budget import Budget
+from voxfeed.util.windows import whole
 from voxfeed.volume.render import working_bytes
 from voxfeed.volume.workspace import Workspace
 

@@ -19,8 +19,8 @@ from tests.formats.conformance import read_all
 from tests.formats.samples import assert_geometry_is_itks, noise, opened
 from voxfeed.errors import WriteError
 from voxfeed.formats.reader import Header
-from voxfeed.formats.windows import size_of
 from voxfeed.formats.writers import write
+from voxfeed.util.windows import size_of
 
 VOLUME = noise((2, 5, 20, 30))
 SPACING = (2.5, 0.75, 0.5)

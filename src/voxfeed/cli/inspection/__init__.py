@@ -5,7 +5,7 @@ from typing import Any
 
 from voxfeed.cli import terminal
 from voxfeed.errors import UsageError
-from voxfeed.formats.paths import without_secrets
+from voxfeed.io.paths import without_secrets
 
 
 def run(

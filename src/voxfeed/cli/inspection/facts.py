@@ -9,12 +9,12 @@ from voxfeed.cli.inspection.pairing import suffix_of
 from voxfeed.datasets.progress import for_each, with_progress
 from voxfeed.errors import MemoryBudgetError, ReadError, VoxfeedError
 from voxfeed.formats.chunks import ChunkCache
-from voxfeed.formats.paths import is_url
 from voxfeed.formats.stack import IMAGE_SUFFIXES
-from voxfeed.formats.windows import tiles, whole
+from voxfeed.io.paths import is_url
 from voxfeed.memory.budget import Budget
 from voxfeed.memory.limits import require_memory
 from voxfeed.memory.sizes import GIB, MIB
+from voxfeed.util.windows import tiles, whole
 from voxfeed.volume.grids import common_grid
 from voxfeed.volume.workspace import Workspace
 

@@ -10,16 +10,16 @@ from typing import Any
 import voxfeed as vf
 from voxfeed.cli.inspection.items import Found, Item, Source
 from voxfeed.cli.inspection.pairing import labels_near, pair, suffix_of
-from voxfeed.datasets.locating import discover, locate
-from voxfeed.datasets.patterns import Pattern, list_folder
+from voxfeed.datasets.records.locating import discover, locate
+from voxfeed.datasets.records.patterns import Pattern, list_folder
 from voxfeed.errors import MissingFileError, ReadError, UsageError, VoxfeedError
 from voxfeed.formats.dicom.finding import holds_dicom
-from voxfeed.formats.listing import is_clutter, natural_key, visible_files, visible_folders
 from voxfeed.formats.numbering import name_pattern
-from voxfeed.formats.paths import absolute, is_url
 from voxfeed.formats.sources import source_at
 from voxfeed.formats.stack import is_note
 from voxfeed.formats.zarr_tree import is_store
+from voxfeed.io.listing import is_clutter, natural_key, visible_files, visible_folders
+from voxfeed.io.paths import absolute, is_url
 
 _FIELD = re.compile(r"\{[^{}]+\}")
 _PROBES = 5

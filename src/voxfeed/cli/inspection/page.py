@@ -17,8 +17,8 @@ from voxfeed.cli.inspection.style import STYLE
 from voxfeed.datasets.progress import with_progress
 from voxfeed.datasets.wording import printable
 from voxfeed.errors import MemoryBudgetError, ReadError
-from voxfeed.formats.windows import tiles, whole
 from voxfeed.memory.sizes import MIB, format_size
+from voxfeed.util.windows import tiles, whole
 from voxfeed.volume.drawing.scenes import Scene
 from voxfeed.volume.drawing.views import Panel, View, colour_of, panels_of
 from voxfeed.volume.volume import Volume

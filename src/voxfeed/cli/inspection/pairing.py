@@ -4,8 +4,8 @@ import os
 import re
 
 from voxfeed.cli.inspection.items import Item
-from voxfeed.formats.listing import is_clutter
 from voxfeed.formats.stack import is_note
+from voxfeed.io.listing import is_clutter
 
 _SUFFIX = re.compile(r"(\.ome)?\.[a-z][a-z0-9]{0,6}(\.gz)?$")
 _LABEL = re.compile(

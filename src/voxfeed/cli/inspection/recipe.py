@@ -11,9 +11,9 @@ from typing import Any
 import voxfeed as vf
 from voxfeed.cli.inspection.items import Found, Item, Source, path_of
 from voxfeed.cli.inspection.pairing import suffix_of
-from voxfeed.datasets.patterns import Pattern
+from voxfeed.datasets.records.patterns import Pattern
 from voxfeed.errors import VoxfeedError
-from voxfeed.formats.paths import is_url, split_mark
+from voxfeed.io.paths import is_url, split_mark
 from voxfeed.memory.sizes import MIB
 
 _MOST_LISTED = 20

@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from voxfeed.formats.windows import whole
 from voxfeed.memory.sizes import MIB
+from voxfeed.util.windows import whole
 from voxfeed.volume.drawing.planes import read_window
 from voxfeed.volume.volume import Volume
 

@@ -10,9 +10,9 @@ from voxfeed.formats.dicom import tags
 from voxfeed.formats.dicom.elements import read_elements, text
 from voxfeed.formats.dicom.finding import DICOM_SUFFIXES, name_pattern
 from voxfeed.formats.dicom.headers import Frame, Image, normal_of
-from voxfeed.formats.files import File
-from voxfeed.formats.listing import some_names
 from voxfeed.formats.reader import Options, Source
+from voxfeed.io.files import File
+from voxfeed.io.listing import some_names
 
 LEFT_OUT = {
     "localizer": "left out localizer (scout) images",

@@ -4,10 +4,10 @@ import numpy as np
 
 from voxfeed.formats.dicom.elements import TRUNCATED, Unreadable
 from voxfeed.formats.dicom.encoding import Encoding, check_codestream
-from voxfeed.formats.files import File
-from voxfeed.formats.inflate import inflate_into
-from voxfeed.formats.windows import tiles, whole
+from voxfeed.io.files import File
+from voxfeed.io.inflate import inflate_into
 from voxfeed.memory.sizes import MIB
+from voxfeed.util.windows import tiles, whole
 
 _MOST_AFTER_PIXELS = MIB  # padding and private elements may follow the pixels of a deflated file
 _COLOUR_TILE = 16 * 1024

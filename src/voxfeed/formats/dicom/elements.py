@@ -9,8 +9,8 @@ import struct
 from typing import Any, BinaryIO, NamedTuple
 
 from voxfeed.formats.dicom import tags
-from voxfeed.formats.files import File
-from voxfeed.formats.inflate import inflate_head
+from voxfeed.io.files import File
+from voxfeed.io.inflate import inflate_head
 from voxfeed.memory.sizes import KIB, MIB
 
 HEADER_LIMIT = 128 * MIB

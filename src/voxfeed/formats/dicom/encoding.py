@@ -9,7 +9,7 @@ import numpy as np
 from voxfeed.formats.codestreams import jpeg_2000_size, jpeg_size
 from voxfeed.formats.dicom import tags
 from voxfeed.formats.dicom.elements import TRUNCATED, Elements, PixelData, Unreadable, Values, text
-from voxfeed.formats.inflate import MOST_DEFLATE_RATIO
+from voxfeed.io.inflate import MOST_DEFLATE_RATIO
 from voxfeed.memory.sizes import GIB, KIB, MIB
 
 FRAME_LIMIT = 2 * GIB

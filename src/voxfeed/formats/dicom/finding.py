@@ -6,11 +6,11 @@ import re
 from collections.abc import Iterator, Sequence
 
 from voxfeed.formats.dicom.elements import looks_like_dicom
-from voxfeed.formats.files import File
-from voxfeed.formats.listing import visible_files, visible_folders
-from voxfeed.formats.overlap import overlapped
-from voxfeed.formats.paths import is_url
 from voxfeed.formats.reader import Source
+from voxfeed.io.files import File
+from voxfeed.io.listing import visible_files, visible_folders
+from voxfeed.io.paths import is_url
+from voxfeed.util.threads import overlapped
 
 DICOM_SUFFIXES = (".dcm", ".dicom", ".ima")
 _PICTURE_SUFFIXES = (".tif", ".tiff", ".png", ".jpg", ".jpeg", ".bmp", ".npy", ".webp")

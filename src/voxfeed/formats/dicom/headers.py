@@ -9,7 +9,7 @@ from typing import Any, BinaryIO, NamedTuple
 from voxfeed.formats.dicom import tags
 from voxfeed.formats.dicom.elements import TRUNCATED, Elements, Unreadable, Values, read_elements, text
 from voxfeed.formats.dicom.encoding import Encoding, encoding_of, frame_spans, unsigned
-from voxfeed.formats.files import File
+from voxfeed.io.files import File
 
 FRAME_COUNT_LIMIT = 200_000
 Numbers = tuple[float, ...]

@@ -8,7 +8,7 @@ import threading
 from collections.abc import Sequence
 from typing import Any
 
-from voxfeed.formats.files import File
+from voxfeed.io.files import File
 from voxfeed.memory.folders import cache_folder
 
 VERSION = 1  # raise it whenever what is stored, or how it is worked out, changes

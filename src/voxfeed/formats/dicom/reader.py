@@ -16,13 +16,13 @@ from voxfeed.formats.dicom.encoding import Encoding
 from voxfeed.formats.dicom.finding import find_files
 from voxfeed.formats.dicom.headers import Image, read_image
 from voxfeed.formats.dicom.index import Index
-from voxfeed.formats.files import File
-from voxfeed.formats.inflate import inflate_scratch
-from voxfeed.formats.listing import some_names
-from voxfeed.formats.overlap import overlapped
-from voxfeed.formats.raw import RAW_SCRATCH, RawPlanes
 from voxfeed.formats.reader import Header, Options, Reader, Source, naming_errors
-from voxfeed.formats.windows import Shape, Window, relative, tiles, whole
+from voxfeed.io.files import File
+from voxfeed.io.inflate import inflate_scratch
+from voxfeed.io.listing import some_names
+from voxfeed.io.raw import RAW_SCRATCH, RawPlanes
+from voxfeed.util.threads import overlapped
+from voxfeed.util.windows import Shape, Window, relative, tiles, whole
 
 _PALETTE = "PALETTE COLOR"
 

@@ -6,7 +6,7 @@ from typing import Any
 from xml.etree import ElementTree
 
 from voxfeed.errors import ReadError
-from voxfeed.formats.files import File
+from voxfeed.io.files import File
 
 _MOST_PLANES = 2**21
 _MICROMETRES = {"pm": 1e-6, "Å": 1e-4, "nm": 1e-3, "µm": 1.0, "um": 1.0, "mm": 1e3, "cm": 1e4, "m": 1e6}

@@ -12,13 +12,13 @@ import numpy as np
 
 from voxfeed.errors import ReadError
 from voxfeed.formats.codestreams import jpeg_2000_size, jpeg_size
-from voxfeed.formats.files import File
-from voxfeed.formats.inflate import MOST_DEFLATE_RATIO
 from voxfeed.formats.reader import naming_errors
 from voxfeed.formats.tiff.series import Level
 from voxfeed.formats.units import chunk_bytes
-from voxfeed.formats.windows import Shape, Window, cells, relative
+from voxfeed.io.files import File
+from voxfeed.io.inflate import MOST_DEFLATE_RATIO
 from voxfeed.memory.sizes import KIB
+from voxfeed.util.windows import Shape, Window, cells, relative
 
 _LEAST_BAND_BYTES = 128 * KIB
 _LEAST_TILE_BYTES = 16 * KIB

@@ -14,16 +14,16 @@ from voxfeed.errors import ReadError
 from voxfeed.formats import saved_geometry
 from voxfeed.formats.axes import Axes, value_dtype
 from voxfeed.formats.channels import with_channels
-from voxfeed.formats.files import File
 from voxfeed.formats.planes import PlanesReader
-from voxfeed.formats.raw import RAW_SCRATCH, RawPlanes
 from voxfeed.formats.reader import Header, Options, Reader, Source
 from voxfeed.formats.sources import asking_once
 from voxfeed.formats.tiff import describe
 from voxfeed.formats.tiff.pages import CodedPages, raw_places
 from voxfeed.formats.tiff.series import SIGNATURES, Choice, Level, chosen_image
-from voxfeed.formats.windows import Shape, Window, relative, size_of, tiles
+from voxfeed.io.files import File
+from voxfeed.io.raw import RAW_SCRATCH, RawPlanes
 from voxfeed.memory.sizes import KIB
+from voxfeed.util.windows import Shape, Window, relative, size_of, tiles
 
 _INTERLEAVED_BYTES = 256 * KIB
 _one_remote_parse = threading.Lock()  # or each request for the first window would fetch the directories

@@ -14,12 +14,12 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from voxfeed.errors import ReadError
-from voxfeed.formats.files import File
-from voxfeed.formats.listing import some_names
 from voxfeed.formats.reader import naming_errors
 from voxfeed.formats.sources import file_source
 from voxfeed.formats.tiff import ome
-from voxfeed.formats.windows import Shape
+from voxfeed.io.files import File
+from voxfeed.io.listing import some_names
+from voxfeed.util.windows import Shape
 
 SIGNATURES = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 _SIDE_PICTURES = ("thumbnail", "label", "macro", "overview")

@@ -6,10 +6,10 @@ import numpy as np
 
 from voxfeed.errors import VoxfeedError, WriteError
 from voxfeed.formats.reader import Header
-from voxfeed.formats.windows import Window
 from voxfeed.formats.writers import nifti, npy, png, tiff, zarr
 from voxfeed.formats.writers.atomic import replacing
 from voxfeed.formats.writers.stream import Read
+from voxfeed.util.windows import Window
 
 __all__ = ["write"]
 

@@ -9,8 +9,8 @@ import numpy as np
 
 from voxfeed.errors import WriteError
 from voxfeed.formats.reader import Header
-from voxfeed.formats.windows import Shape, Window, size_of, tiles, whole
 from voxfeed.memory.sizes import MIB
+from voxfeed.util.windows import Shape, Window, size_of, tiles, whole
 
 Read = Callable[[Window], np.ndarray]
 WINDOW_BYTES = 16 * MIB

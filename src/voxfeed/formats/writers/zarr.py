@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 
 from voxfeed.formats import saved_geometry, tensorstores
-from voxfeed.formats.files import File
-from voxfeed.formats.raw import RawArray
 from voxfeed.formats.reader import Header
-from voxfeed.formats.windows import Shape, Window, size_of
 from voxfeed.formats.writers.stream import WINDOW_BYTES, Read, ascending, public_shape, values, write_array
+from voxfeed.io.files import File
+from voxfeed.io.raw import RawArray
+from voxfeed.util.windows import Shape, Window, size_of
 
 _CHUNK_VOXELS = 64**3
 

@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from voxfeed.formats.windows import Window, size_of, tiles
 from voxfeed.memory.sizes import MIB
+from voxfeed.util.windows import Window, size_of, tiles
 from voxfeed.volume.render import render
 from voxfeed.volume.volume import Volume
 

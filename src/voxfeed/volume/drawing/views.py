@@ -11,8 +11,8 @@ import numpy as np
 from PIL import Image, ImageDraw
 
 from voxfeed.errors import OutOfRangeError, UsageError
-from voxfeed.formats.windows import whole
 from voxfeed.memory.sizes import MIB
+from voxfeed.util.windows import whole
 from voxfeed.volume.drawing.planes import label_codes, read_plane, read_window
 from voxfeed.volume.drawing.scenes import Scene
 from voxfeed.volume.volume import Volume

@@ -1,0 +1,228 @@
+"""A digest of plain values, arrays, Volumes and the files that they name, which is the same in every process."""
+
+import datetime
+import decimal
+import enum
+import functools
+import hashlib
+import os
+import re
+import sys
+import uuid
+from collections import deque
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import numpy as np
+
+from voxfeed.datasets.cache.stamps import MOST_GUESSED, Stamp, checksums, dependency, guessed_stamps, source_stamps
+from voxfeed.datasets.cache.values import tensor_bytes
+from voxfeed.formats.array import ArrayReader, is_tensor
+from voxfeed.io.paths import absolute
+from voxfeed.memory.sizes import MIB
+from voxfeed.util.windows import tiles, whole
+from voxfeed.volume.node import Node, Source
+from voxfeed.volume.render import render
+from voxfeed.volume.volume import Volume
+
+_PLAIN = frozenset({type(None), bool, int, float, complex, bytes, type(...), range})
+_BY_REPR = (datetime.date, datetime.time, datetime.timedelta, decimal.Decimal, np.dtype, re.Pattern, uuid.UUID)
+_LONGEST_PATH = 4096
+_DEEPEST = 150
+
+
+class Fingerprint:
+    """Values are added one after another. Objects count by their class's name and their attributes."""
+
+    def __init__(self, *, guesses_paths: bool = False) -> None:
+        self.covered: set[str] = set()  # the files and folders whose state has gone in
+        self._guesses_left = MOST_GUESSED if guesses_paths else 0
+        self._tokens: list[Any] = []
+        self._seen: dict[int, tuple[int, Any]] = {}
+        self._depth = 0
+
+    def digest(self) -> str:
+        return hashlib.blake2b(ascii(self._tokens).encode(), digest_size=16).hexdigest()
+
+    def add_source(self, source: Any) -> None:
+        """Whatever `vf.open` takes."""
+        if isinstance(source, list | tuple):
+            for part in source:
+                self.add_source(part)
+        elif isinstance(source, str | os.PathLike):
+            self._tokens.append(path := absolute(source))
+            self.covered.add(path)
+            self._add_stamps(source_stamps(os.fspath(source)))
+        elif hasattr(source, "shape") and not (isinstance(source, np.ndarray | Volume) or is_tensor(source)):
+            self._add_voxels(Source(ArrayReader(source), None))
+        else:
+            self.add(source)
+
+    def add(self, value: Any) -> None:
+        kind = type(value)
+        if kind is str:
+            self._tokens.append(value)
+            if self._guesses_left and ("." in value or os.sep in value) and len(value) < _LONGEST_PATH:
+                self._guess_path(value)
+        elif kind in _PLAIN:
+            self._tokens.append(value)
+        elif id(value) in self._seen:
+            self._tokens.append(("again", self._seen[id(value)][0]))
+        elif self._depth < _DEEPEST:
+            if kind not in (tuple, frozenset):  # whether equal constants are one object differs from run to run
+                self._seen[id(value)] = (len(self._seen), value)
+            self._depth += 1
+            self._tokens.append((kind.__qualname__,))
+            self._add_contents(value)
+            self._depth -= 1
+
+    def _add_contents(self, value: Any) -> None:
+        if type(value) is dict:
+            self._add_items(value, value.items())
+        elif type(value) in (list, tuple, deque):
+            self._add_sequence(value)
+        elif isinstance(value, set | frozenset):
+            self._tokens.append(sorted(digest_of(member) for member in value))
+        elif isinstance(value, np.ndarray | np.generic):
+            self._add_array(value)
+        elif is_tensor(value):
+            self._add_tensor(value)
+        elif isinstance(value, Volume):
+            self._add_volume(value)
+        elif isinstance(value, os.PathLike):
+            self._tokens.append(path := os.fsdecode(value))
+            if self._guesses_left:
+                self._guess_path(path)
+        elif isinstance(value, enum.Enum):
+            self.add((value.name, value.value))
+        elif isinstance(value, _BY_REPR) or (type(value).__module__ == "torch" and not hasattr(value, "get_state")):
+            self._tokens.append(re.sub(r" at 0x\w+", "", repr(value)))
+        else:
+            self._add_object(value)
+
+    def _add_object(self, value: Any) -> None:
+        for base in (int, float, str, bytes, bytearray):
+            if isinstance(value, base):
+                self._tokens.append(base.__repr__(value))  # type: ignore[arg-type]
+        if isinstance(value, dict | type(type.__dict__)):
+            self._add_items(value, value.items())
+        elif isinstance(value, list | tuple):
+            self._add_sequence(value)
+        elif isinstance(value, slice):
+            self.add((value.start, value.stop, value.step))
+        self._add_items(value, self._attributes(value))
+
+    def _attributes(self, value: Any) -> list[tuple[str, Any]]:
+        lazy = cached_properties(value)
+        return sorted(item for item in attributes_of(value).items() if item[0] not in lazy)
+
+    def _add_items(self, holder: Any, items: Iterable[tuple[Any, Any]]) -> None:
+        for key, value in list(items):
+            if type(key) is str:
+                self._tokens.append(key)
+            else:
+                self.add(key)
+            self.add(value)
+        self._tokens.append(())
+
+    def _add_sequence(self, values: Any) -> None:
+        if len(values) > 16 and _PLAIN.issuperset(map(type, values)):
+            self._tokens.append(list(values))
+        else:
+            self._add_items(values, enumerate(values))
+
+    def _add_array(self, value: Any) -> None:
+        array = np.asarray(value)
+        self._tokens.append((str(array.dtype), array.shape))
+        if array.dtype.hasobject or array.dtype.kind == "U":
+            self._add_sequence(array.reshape(-1).tolist())
+        elif isinstance(value, np.memmap) and value.mode == "r" and value.filename and value.base is not None:
+            root: Any = value
+            while isinstance(root.base, np.memmap):
+                root = root.base
+            self._tokens.append((value.offset, value.strides, value.ctypes.data - root.ctypes.data))
+            self.add_source(value.filename)
+        else:
+            self._tokens.append(checksums(array))
+            self.add(getattr(value, "mask", None))
+
+    def _add_tensor(self, tensor: Any) -> None:
+        torch = sys.modules["torch"]
+        if torch.nn.parameter.is_lazy(tensor) or tensor.is_meta:
+            return
+        self._tokens.append((str(tensor.dtype), tuple(tensor.shape)))
+        dense = tensor.dequantize() if tensor.is_quantized else tensor.detach().to_dense()
+        # In the order of memory, so that channels-last weights are not copied.
+        order = sorted(range(dense.ndim), key=lambda axis: -dense.stride(axis))
+        self._tokens.append((order, checksums(tensor_bytes(dense.permute(order)))))
+
+    def _add_volume(self, volume: Volume) -> None:
+        """By its sources and steps where its key records them, and otherwise by its voxels."""
+        self.add((volume._node.shape, volume.dtype.str, volume._planar, volume._spacing, volume._label_map))
+        self._tokens.append(None if volume._affine is None else volume._affine.tolist())
+        if volume._key is None:
+            self._add_voxels(volume._node)
+            return
+        in_memory: dict[Any, int] = {}  # an array's key is made afresh each time that it is opened
+        for source in volume._node.sources():
+            self.add_source(list(dict.fromkeys(dependency(file.path) for file in source.reader.files)))
+            if not source.reader.files and source.key not in in_memory:
+                in_memory[source.key] = len(in_memory)
+                self._add_voxels(source)
+        self.add(_with_replaced(volume._key, in_memory))
+
+    def _add_voxels(self, node: Node) -> None:
+        reader = getattr(node, "reader", None)
+        stored = reader.as_stored() if isinstance(reader, ArrayReader) else None
+        self._tokens.append((node.shape, node.dtype.str))
+        for tile in tiles(whole(node.shape), MIB, node.grain):
+            values = render(node, tile, "a cached volume", None, node.dtype) if stored is None else stored[tile]
+            self._tokens.append(checksums(values))
+
+    def _guess_path(self, text: str) -> None:
+        if text not in self.covered:
+            self._guesses_left -= 1
+            self._add_stamps(guessed_stamps(text, folders=bool(text.strip("./~"))))
+
+    def _add_stamps(self, stamps: list[Stamp]) -> None:
+        self._tokens.append(stamps)
+        self.covered.update([stamp[0] for stamp in stamps])
+
+
+def digest_of(value: Any) -> str:
+    fingerprint = Fingerprint()
+    fingerprint.add(value)
+    return fingerprint.digest()
+
+
+def attributes_of(value: Any) -> dict[str, Any]:
+    """Its `__dict__` and slots, found without running any of its code."""
+    try:
+        attributes = {str(name): item for name, item in object.__getattribute__(value, "__dict__").items()}
+    except (AttributeError, TypeError):
+        attributes = {}
+    for kind in type(value).__mro__:
+        for name, slot in vars(kind).items() if "__slots__" in vars(kind) else ():
+            if type(slot).__name__ == "member_descriptor":
+                try:
+                    attributes[name] = slot.__get__(value)
+                except AttributeError:  # not assigned yet
+                    continue
+    return attributes
+
+
+def cached_properties(value: Any) -> frozenset[str]:
+    kind: Any = type(value)
+    return _cached_properties_of(kind)
+
+
+@functools.lru_cache(maxsize=1024)
+def _cached_properties_of(kind: type) -> frozenset[str]:
+    members = (item for base in kind.__mro__ for item in vars(base).items())
+    return frozenset(name for name, member in members if isinstance(member, functools.cached_property))
+
+
+def _with_replaced(key: Any, names: Mapping[Any, int]) -> Any:
+    if type(key) is tuple:
+        return tuple([_with_replaced(part, names) for part in key])
+    return names.get(key, key) if type(key) is str else key

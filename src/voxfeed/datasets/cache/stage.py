@@ -1,0 +1,200 @@
+"""The stage that serves samples from disk, and computes and stores those that are not there."""
+
+import contextlib
+import functools
+import os
+import threading
+import weakref
+from collections import Counter
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from voxfeed.datasets.cache.code import CodeState, code_state
+from voxfeed.datasets.cache.fingerprint import digest_of
+from voxfeed.datasets.cache.fresh import files_of, freshened
+from voxfeed.datasets.cache.lineage import FIXED_DRAW, Traced, Tracer, settings, user_code
+from voxfeed.datasets.cache.shelves import ENTRY, default_folder
+from voxfeed.datasets.cache.stamps import dependency
+from voxfeed.datasets.cache.store import MISSING, Shelf, Store
+from voxfeed.datasets.cache.values import as_if_stored
+from voxfeed.datasets.context import name_origin
+from voxfeed.datasets.runner import Runner
+from voxfeed.datasets.stage import Draw, Stage
+from voxfeed.datasets.stages.batched import BatchStage
+from voxfeed.datasets.stages.expanding import ExpandingStage
+from voxfeed.datasets.stages.user_code import UserStage
+from voxfeed.errors import UsageError
+from voxfeed.memory.sizes import parse_size
+
+# The thread that computes a block may itself be waiting for the one that waits for it.
+_LONGEST_WAIT_SECONDS = 30.0
+# Raise this when a wrong result of a reader or a step is corrected, so that stored ones miss. Caches outlive releases.
+_RESULTS_VERSION = 1
+
+
+class View:
+    """The cache as one pass, or one call of `.sample`, sees it: the code is fingerprinted once, at its start."""
+
+    def __init__(self, shelf: Shelf, code: list[CodeState]) -> None:
+        self.shelf, self.code = shelf, code
+        self.tracer = Tracer(bool(code), any(state.draws for state in code))
+
+
+class CacheStage(Stage):
+    """`counts` holds the "hits" and "misses" of this process."""
+
+    def __init__(self, parent: Stage, directory: Any, version: Any, max_size: Any) -> None:
+        _check(parent, directory, version)
+        self.parents, self.version = (parent,), version
+        folder = os.path.abspath(os.path.expanduser(default_folder() if directory is None else directory))
+        self._store = Store(folder, None if max_size is None else parse_size(max_size, "max_size"))
+        self._coded = [stage for stage in parent.walk() if stage.runs_user_code]
+        self._settings = digest_of((_RESULTS_VERSION, _recipe(self)))
+        self._start_afresh()
+
+    def _start_afresh(self) -> None:
+        self.counts: Counter[str] = Counter()
+        self._unserved: set[int] = set()  # computed along with their block, so not hits when they are asked for
+        self._computing: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+        self._lock, self._pid = threading.Lock(), os.getpid()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: vars(self)[name] for name in ("parents", "version", "_store", "_coded", "_settings")}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._start_afresh()
+
+    def __repr__(self) -> str:
+        return "cache()" if self.version is None else f"cache(version={self.version!r})"
+
+    @functools.cached_property
+    def _blocks(self) -> np.ndarray | None:
+        """Where the runs of samples start that `map_batch` computes together. They are stored together too."""
+        has_blocks, has_parts = (any(isinstance(s, kind) for s in self.walk()) for kind in (BatchStage, ExpandingStage))
+        return self.parents[0].group_starts() if has_blocks and not has_parts else None
+
+    @functools.cached_property
+    def _upstream(self) -> Stage:
+        return freshened(self.parents[0], up_to=CacheStage)
+
+    def group_starts(self) -> np.ndarray | None:
+        return self.parents[0].group_starts() if self._blocks is None else None
+
+    def open_group(self, index: int, draw: Draw, runner: Runner) -> None:
+        view = self._view(runner)
+        if self._blocks is None and not view.shelf.has(view.tracer.trace(self.parents[0], index).digest):
+            self._upstream.open_group(index, FIXED_DRAW, runner)
+
+    def make(self, index: int, draw: Draw, runner: Runner) -> Any:
+        if self._pid != os.getpid():  # the threads whose turn it was have not been forked
+            self._start_afresh()
+        view = self._view(runner)
+        name = view.tracer.trace(self.parents[0], index).digest
+        sample = view.shelf.load(name)
+        is_hit = sample is not MISSING
+        if not is_hit and self._blocks is not None and view.shelf.is_writable():
+            number = int(self._blocks.searchsorted(index, side="right"))
+            block = range(*self._blocks[number - 1 : number + 1].tolist())
+            runner.once_a_pass((id(view), block), functools.partial(self._store_block, view, block, runner))
+            sample = view.shelf.load(name)
+        with self._lock:
+            self.counts["hits" if is_hit and index not in self._unserved else "misses"] += 1
+            self._unserved.discard(index)
+        if sample is MISSING:
+            computed = self._save(view, index, name, view.tracer.afresh().trace(self.parents[0], index), runner)
+            if (sample := view.shelf.load(name)) is MISSING:
+                return as_if_stored(computed)
+        return runner.own(sample)
+
+    def _view(self, runner: Runner) -> View:
+        def begin() -> View:
+            # Workers keep the code as it was sent to them. A model is used as it is now.
+            states = [
+                _state_of(stage, runner)
+                if isinstance(stage, BatchStage)
+                else runner.once_a_sending((id(stage), "code"), functools.partial(_state_of, stage, runner))
+                for stage in self._coded
+            ]
+            return View(self._store.shelf(digest_of((self._settings, *[state.digest for state in states]))), states)
+
+        return runner.once_a_pass(id(self), begin)
+
+    def _store_block(self, view: View, block: range, runner: Runner) -> None:
+        with self._alone_at(block.start), runner.apart() as upstream:
+            inputs = view.tracer.afresh().trace(self.parents[0], *block)
+            for index in block:
+                if view.shelf.load(name := view.tracer.trace(self.parents[0], index).digest) is MISSING:
+                    self._unserved.add(index)
+                    self._save(view, index, name, inputs, upstream)
+
+    def _save(self, view: View, index: int, name: str, inputs: Traced, runner: Runner) -> Any:
+        sample = self._upstream.make(index, FIXED_DRAW, runner)
+        if any(state.weights_changed() for state in view.code):
+            self._store.warn_once(
+                "weights", "stores nothing while weights change during a pass. Freeze the model, and call .eval()."
+            )
+            return sample
+        # A header may point to further files, which only opening it shows.
+        further = {file.path for file in inputs.files + files_of(sample) if not file.path.endswith(ENTRY)}
+        depends = set(map(dependency, further - inputs.covered))
+        try:
+            view.shelf.save(name, sample, sorted(depends), self._about, runner)
+        except UsageError as error:
+            name_origin(error, f"in {self!r}, on item {index}")
+            raise
+        return sample
+
+    @functools.cached_property
+    def _about(self) -> str:
+        steps = [repr(stage) for stage in reversed(self.walk())]
+        return ".".join(steps if len(steps) < 4 else [steps[0], ".", *steps[-2:]])[:300]
+
+    @contextlib.contextmanager
+    def _alone_at(self, start: int) -> Iterator[None]:
+        with self._lock:
+            turn = self._computing.setdefault(start, threading.Semaphore())
+        has_turn = turn.acquire(timeout=_LONGEST_WAIT_SECONDS)
+        try:
+            yield
+        finally:
+            if has_turn:
+                turn.release()
+
+
+def _state_of(stage: Stage, runner: Runner) -> CodeState:
+    options = {"in_eval_mode": isinstance(stage, BatchStage), "is_source": not stage.parents}
+    state = runner.in_caller("fingerprinting", lambda: code_state(user_code(stage), **options))
+    takes_rng = isinstance(stage, UserStage) and any(call.takes_rng for call in stage.calls.calls)
+    return state._replace(draws=state.draws or takes_rng)
+
+
+def _recipe(stage: Stage) -> Any:
+    before = [_recipe(parent) for parent in stage.parents]
+    own = (stage.version,) if isinstance(stage, CacheStage) else settings(stage)
+    return before[0] if own is None else (type(stage).__name__, own, *before)
+
+
+def _unversioned(stage: Stage) -> list[Stage]:
+    """The stages with the user's code that no earlier cache answers for."""
+    if isinstance(stage, CacheStage):
+        return []
+    return [stage] * stage.runs_user_code + [each for parent in stage.parents for each in _unversioned(parent)]
+
+
+def _check(parent: Stage, directory: Any, version: Any) -> None:
+    if random := [stage for stage in parent.walk() if stage.is_random]:
+        raise UsageError(
+            f"A cache behind {random[-1]!r} would repeat one random draw in every epoch. Put .cache before it."
+        )
+    if version is None and (code := _unversioned(parent)):
+        raise UsageError(
+            f'A cache behind your own code, {code[0]!r}, needs a version, as in .cache(version="1"). Change it '
+            "whenever that code would give other results."
+        )
+    if not isinstance(version, str | int | float | tuple | None):
+        raise UsageError(f'cache: version={version!r} must be a text or a number, such as "1".')
+    if directory is not None and (not isinstance(directory, str | os.PathLike) or "://" in str(directory)):
+        raise UsageError(f"cache: {directory!r} is not a folder. Give the path of a local or mounted one.")

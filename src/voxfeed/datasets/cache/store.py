@@ -1,0 +1,185 @@
+"""Loading and saving entries, within a size cap, beside other threads and processes."""
+
+import contextlib
+import errno
+import hashlib
+import math
+import os
+import secrets
+import time
+from typing import Any
+
+from voxfeed.datasets.cache import shelves
+from voxfeed.datasets.cache.entry import FORMAT, Damaged, Draft, read_entry
+from voxfeed.datasets.cache.shelves import ENTRY, LEDGER, PART, Lock, removed, stored_in
+from voxfeed.datasets.cache.stamps import source_stamps
+from voxfeed.datasets.runner import Runner
+from voxfeed.datasets.wording import warn
+from voxfeed.errors import VoxfeedError
+from voxfeed.memory.sizes import format_size
+
+MISSING: Any = object()
+_LEDGER_BYTES = 8
+_RETRY_SECONDS = 60.0
+_LONG_UNUSED_SECONDS = 7 * 86_400
+
+
+class Store:
+    """One folder, as one `.cache` sees it."""
+
+    def __init__(self, folder: str, max_size: int | None) -> None:
+        self.folder, self.max_size = folder, max_size
+        self._tidied: set[str] = set()
+        self._warned: set[str] = set()
+        self._has_counted = False
+        self._refusal = (math.inf, 0.0)  # the size that found no room, and until when that stands
+
+    def __reduce__(self) -> tuple[type, tuple[Any, ...]]:
+        return Store, (self.folder, self.max_size)
+
+    def shelf(self, recipe: str) -> "Shelf":
+        path = os.path.join(self.folder, f"voxfeed-v{FORMAT}-{recipe}")
+        if path not in self._tidied:
+            self._tidied.add(path)
+            self._has_counted, self._refusal = False, (math.inf, 0.0)
+            self._tidy(path)
+        return Shelf(self, path)
+
+    def may_take(self, nbytes: float = math.inf) -> bool:
+        """False for a while after an entry no larger than this found no room."""
+        return nbytes < self._refusal[0] or time.monotonic() >= self._refusal[1]
+
+    def refuse(self, nbytes: int, cause: str) -> None:
+        self._refusal = (nbytes, time.monotonic() + _RETRY_SECONDS)
+        self.warn_once("room", f"{cause}. Samples that are not in it are computed each time.")
+
+    def warn_once(self, topic: str, message: str) -> None:
+        if topic not in self._warned:
+            self._warned.add(topic)
+            warn(f"The cache in {self.folder} {message}")
+
+    def reserve(self, path: str, nbytes: int) -> bool:
+        """Makes a file of this size, if the cap allows. A ledger of the total saves counting for each entry."""
+        if self.max_size is None:
+            _create(path, nbytes)
+            return True
+        ledger = Lock(os.path.join(self.folder, LEDGER))
+        try:
+            ledger.take(alone=True)
+            noted = os.read(ledger.descriptor, _LEDGER_BYTES + 1)
+            total, room = int.from_bytes(noted, "little"), self.max_size - _LEDGER_BYTES - nbytes
+            if room < 0:
+                return False
+            if total > room or len(noted) != _LEDGER_BYTES or not self._has_counted:
+                total, self._has_counted = self._evict_down_to(room), True
+            if fits := total <= room:
+                _create(path, nbytes)
+            os.lseek(ledger.descriptor, 0, os.SEEK_SET)
+            os.write(ledger.descriptor, (total + nbytes * fits).to_bytes(_LEDGER_BYTES, "little"))
+            os.ftruncate(ledger.descriptor, _LEDGER_BYTES)
+            return fits
+        finally:
+            ledger.release()
+
+    def _evict_down_to(self, room: int) -> int:
+        """Empties shelves that nobody holds, the longest unused first, and returns the bytes left in the folder."""
+        contents = {shelf: stored_in(shelf) for shelf in shelves.shelves_in(self.folder)}
+        total = sum(file.nbytes for files in contents.values() for file in files)
+        # Going somewhat further saves counting again for the very next entry.
+        target = room * 0.9 if total > room else room
+        for shelf in sorted(filter(contents.get, contents), key=lambda shelf: max(contents[shelf])):
+            if total <= target:
+                break
+            with shelves.unused(shelf) as is_unused:
+                for file in sorted(contents[shelf]) if is_unused else ():
+                    if total > target and removed(file.path):
+                        total -= file.nbytes
+                if is_unused:
+                    shelves.remove_if_empty(shelf)
+        return total
+
+    def _tidy(self, shelf: str) -> None:
+        """Before its first use: what a crash left, and under a cap, what is long unused or lies beyond it."""
+        with shelves.unused(shelf) as is_unused:
+            for file in stored_in(shelf, PART) if is_unused else ():
+                removed(file.path)
+            if is_unused and self.max_size is not None:
+                files = sorted(stored_in(shelf))
+                total = sum(file.nbytes for file in files) + _LEDGER_BYTES
+                for file in files:
+                    is_old = time.time() - file.used > _LONG_UNUSED_SECONDS
+                    if total > self.max_size * (0.9 if is_old else 1) and removed(file.path):
+                        total -= file.nbytes
+
+
+class Shelf:
+    """The entries of one recipe. None is evicted while this, or a Volume that it gave, is alive."""
+
+    def __init__(self, store: Store, path: str) -> None:
+        self._store, self._prefix = store, os.path.join(path, "")
+        self._lease = shelves.lease(path)
+
+    def has(self, name: str) -> bool:
+        return os.path.exists(self._prefix + name + ENTRY)
+
+    def is_writable(self) -> bool:
+        """As far as can be told without trying."""
+        if self._store.may_take() and not os.access(self._prefix, os.W_OK):
+            self._store.refuse(0, "cannot be written. Give .cache a folder that can")
+        return self._store.may_take()
+
+    def load(self, name: str) -> Any:
+        """The sample, or MISSING. An entry that is damaged, or whose further files have changed, is removed."""
+        path = self._prefix + name + ENTRY
+        try:
+            with open(path, "rb", buffering=0) as stream:
+                with contextlib.suppress(Damaged):
+                    sample, header = read_entry(stream, self._lease)
+                    if all(_state(source) == state for source, state in header["depends"].items()):
+                        return sample
+                if os.path.samestat(os.fstat(stream.fileno()), os.stat(path)):
+                    removed(path)
+        except OSError:
+            pass
+        return MISSING
+
+    def save(self, name: str, sample: Any, depends: list[str], about: str, runner: Runner) -> bool:
+        """`depends` lists files that the name does not cover. The first writer wins, so readers are not disturbed."""
+        draft = Draft(sample, {"depends": {source: _state(source) for source in depends}, "about": about})
+        store, part = self._store, f"{self._prefix}{name}.{secrets.token_hex(8)}{PART}"
+        if not store.may_take(draft.nbytes):
+            return False
+        try:
+            if not os.path.isdir(self._prefix):  # removed by hand meanwhile
+                self._lease = shelves.lease(self._prefix)
+            if not store.reserve(part, draft.nbytes):
+                store.refuse(draft.nbytes, f"has reached its max_size of {format_size(store.max_size or 0)}")
+                return False
+            draft.write(part, runner)
+            _publish(part, self._prefix + name + ENTRY)
+        except OSError as error:
+            if isinstance(error, VoxfeedError):  # a source's fault, not the cache's
+                raise
+            size = draft.nbytes if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG) else 0
+            store.refuse(size, f"cannot be written ({error.strerror or error}). Make room, or give another folder")
+            return False
+        finally:
+            removed(part)
+        return True
+
+
+def _state(source: str) -> str:
+    return hashlib.blake2b(ascii(source_stamps(source)).encode(), digest_size=16).hexdigest()
+
+
+def _create(path: str, nbytes: int) -> None:
+    with open(path, "xb") as stream:
+        stream.truncate(nbytes)
+
+
+def _publish(part: str, path: str) -> None:
+    try:
+        os.link(part, path)
+    except OSError:  # another writer was first, or this file system has no links
+        if not os.path.exists(path):
+            os.replace(part, path)

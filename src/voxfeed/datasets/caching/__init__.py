@@ -1,5 +1,0 @@
-"""Keeping a Dataset's samples on disk, under keys that change whenever the samples would."""
-
-from voxfeed.datasets.caching.shelves import Usage, clear, default_folder, usage
-
-__all__ = ["Usage", "clear", "default_folder", "usage"]

@@ -1,0 +1,1 @@
+"""Records from file patterns and tables."""

@@ -1,0 +1,117 @@
+"""Turns a field's values into class numbers."""
+
+import itertools
+from collections.abc import Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+from voxfeed.datasets.fields import (
+    RecordStage,
+    as_dict,
+    column,
+    describe,
+    filled_column,
+    find_fields,
+    names_in,
+    spellings,
+)
+from voxfeed.datasets.records.columns import Column, identity, plain
+from voxfeed.datasets.stage import Draw, Record, Stage
+from voxfeed.datasets.wording import listed, warn
+from voxfeed.errors import UsageError
+
+if TYPE_CHECKING:
+    from voxfeed.datasets.runner import Runner
+
+
+class ClassesStage(RecordStage):
+    """`classes[number]` is the value that became `number`: sorted, or in the order given."""
+
+    def __init__(self, parent: Stage, field: str, classes: Iterable[Any] | None = None) -> None:
+        self.parents = (parent,)
+        if len(names_in(field)) != 1:
+            raise UsageError(f"encode_classes takes one field, not {field!r}. Call it once for each.")
+        (self.field,) = find_fields(parent, names_in(field), "encode_classes")
+        self.names = spellings(parent, self.field)
+        values = filled_column(parent, self.field, "encode_classes")
+        try:
+            present = set(values)
+            self.classes = _sorted(present, self.field) if classes is None else _checked(classes)
+        except TypeError as error:
+            raise UsageError(
+                f"encode_classes: {self.field!r} must hold one text or one number for each sample, and not a mix "
+                f"of the two ({error}). Encode it before .consecutive, or make the values alike."
+            ) from error
+        # A class given as 7 is also the folder "7", but a class given as "07" keeps its own number.
+        by_identity = {identity(value): number for number, value in enumerate(self.classes)}
+        self.numbers = {value: by_identity[identity(value)] for value in present if identity(value) in by_identity}
+        self.numbers |= {value: number for number, value in enumerate(self.classes)}
+        if unknown := present - self.numbers.keys():
+            first = {value: index for index, value in reversed(list(enumerate(values))) if value in unknown}
+            examples = (f"{value!r} in {describe(parent, index)}" for value, index in first.items())
+            raise UsageError(
+                f"encode_classes: {self.field!r} has values that are not in classes=: "
+                f"{listed(examples, len(first), '; ')}. Add them, or .filter those samples out."
+            )
+
+    def __repr__(self) -> str:
+        return f"encode_classes({self.field!r})"
+
+    def _encoded(self, fields: Record, index: int) -> Record:
+        for name in self.names:
+            if name in fields:
+                try:
+                    fields[name] = self.numbers[plain(fields[name])]
+                except (KeyError, TypeError):
+                    raise UsageError(
+                        f"encode_classes: {name}={fields[name]!r} in sample {index} is none of the classes found "
+                        "in the records. Call encode_classes before the step that changes it."
+                    ) from None
+        return fields
+
+    def column(self, name: str) -> Sequence[Any]:
+        if name in self.names:
+            return Column(map(self.numbers.__getitem__, column(self.parents[0], self.field)))
+        return column(self.parents[0], name)
+
+    def record(self, index: int) -> Record:
+        return self._encoded(dict(self.parents[0].record(index)), index)
+
+    def make(self, index: int, draw: Draw, runner: "Runner") -> Record:
+        return self._encoded(as_dict(self.parents[0].make(index, draw, runner), "encode_classes"), index)
+
+
+def require_same_classes(first: Stage, second: Stage) -> None:
+    """In a sum of two datasets, a number must mean one class."""
+    ours, theirs = ([stage for stage in side.walk() if isinstance(stage, ClassesStage)] for side in (first, second))
+    for one, other in itertools.product(ours, theirs):
+        pairs = zip(map(identity, one.classes), map(identity, other.classes), strict=False)
+        if set(one.names) & set(other.names) and any(a != b for a, b in pairs):
+            raise UsageError(
+                f"The two datasets number the classes of {one.field!r} differently: {one.classes[:20]} and "
+                f"{other.classes[:20]}. Add them first and encode the sum, or give both the same classes=."
+            )
+
+
+def _sorted(present: set[Any], field: str) -> list[Any]:
+    classes = sorted(present)
+    seen: dict[str, Any] = {}
+    for value in classes:
+        if (other := seen.setdefault(identity(value).casefold(), value)) != value:
+            warn(f"encode_classes: {other!r} and {value!r} in {field!r} are two classes. Spell them alike if not.")
+    return classes
+
+
+def _checked(classes: Iterable[Any]) -> list[Any]:
+    if isinstance(classes, Mapping):
+        numbered = {plain(number): name for name, number in classes.items()}
+        if numbered.keys() != set(range(len(classes))):
+            raise UsageError(
+                f"classes= as a dict must give the classes the numbers 0, 1, 2 and so on, not {classes!r}."
+            )
+        classes = [numbered[number] for number in range(len(numbered))]
+    if isinstance(classes, set | frozenset):
+        classes = sorted(classes)
+    values = list(map(plain, classes)) if isinstance(classes, Iterable) and not isinstance(classes, str) else None
+    if values is None or len(set(values)) < len(values):
+        raise UsageError(f"classes= must be a list that names each class once, not {classes!r}.")
+    return values

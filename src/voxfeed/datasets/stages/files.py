@@ -1,0 +1,229 @@
+"""Datasets whose samples are found by path patterns: from_files and from_table."""
+
+import os
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from voxfeed.datasets.fields import RecordStage, names_in
+from voxfeed.datasets.records.columns import take
+from voxfeed.datasets.records.locating import Columns, Located, Source, as_discovered, discover, locate
+from voxfeed.datasets.records.patterns import Pattern
+from voxfeed.datasets.records.tables.boxes import Kinds, is_box_file, read_box_file, survey_box_files
+from voxfeed.datasets.records.tables.reading import read_table
+from voxfeed.datasets.records.tables.table import (
+    Wanted,
+    as_fields,
+    find_name,
+    lower_name,
+    unknown_name,
+    warn_of_empty_cells,
+)
+from voxfeed.datasets.stage import Draw, Record
+from voxfeed.datasets.wording import counted, listed, warn
+from voxfeed.errors import MissingFileError, ReadError, UsageError
+from voxfeed.volume.boxes import Boxes
+from voxfeed.volume.opening import concat, open_remembered
+
+if TYPE_CHECKING:
+    from voxfeed.datasets.runner import Runner
+
+PathLike = str | os.PathLike[str]
+Patterns = Mapping[str, PathLike | Sequence[PathLike]]
+Problems = list[tuple[Pattern, dict[int, str]]]
+
+
+class _PatternStage(RecordStage):
+    """Plain fields in columns, and for each key the files to open."""
+
+    columns: Columns
+    count: int
+    source_name: str
+
+    def __init__(self, patterns: Patterns, root: PathLike, label_maps: Iterable[str], options: dict[str, Any]) -> None:
+        if not isinstance(patterns, Mapping) or not patterns:
+            raise UsageError(f"Give the patterns as a dict, such as {{'image': 'scans/{{id}}.nii'}}, not {patterns!r}.")
+        if not isinstance(root, str | os.PathLike):
+            raise UsageError(f"root= must be the path of a folder, not {root!r}.")
+        root = os.fspath(root) if "://" in str(root) else os.path.abspath(os.path.expanduser(root))
+        self.patterns = {
+            key: [Pattern(text, os.path.join(root, "")) for text in _one_or_more(texts)]
+            for key, texts in patterns.items()
+        }
+        self.label_maps = names_in(label_maps)
+        for key in self.label_maps:
+            if key not in patterns:
+                raise UsageError(f"label_maps: there is {unknown_name(key, patterns, 'pattern')}")
+        self.options = dict(options)
+        self.sources: dict[str, list[Located]] = {}
+        self.box_kinds: dict[str, Kinds] = {}
+
+    def __repr__(self) -> str:
+        return f"{self.source_name}({list(self.patterns)})"
+
+    def __len__(self) -> int:
+        return self.count
+
+    def column(self, name: str) -> Sequence[Any]:
+        return self.columns[name] if name in self.columns else super().column(name)
+
+    def record(self, index: int) -> Record:
+        record = {name: column[index] for name, column in self.columns.items()}
+        for key, located in self.sources.items():
+            record[key] = located[0][index] if len(located) == 1 else [each[index] for each in located]
+        return record
+
+    def make(self, index: int, draw: Draw, runner: "Runner") -> Record:
+        sample = {key: self._open(key, [each[index] for each in located]) for key, located in self.sources.items()}
+        return sample | {name: column[index] for name, column in self.columns.items()}
+
+    def _open(self, key: str, sources: list[Source]) -> Any:
+        if key in self.box_kinds:
+            boxes = [read_box_file(_box_path(source), self.box_kinds[key]) for source in sources]
+            return boxes[0] if len(boxes) == 1 else Boxes.concat(boxes)
+        options = self.options
+        if key in self.label_maps:  # channels=3 is meant for the pictures; it would turn labels into colours.
+            options = {name: value for name, value in options.items() if name != "channels"} | {"label_map": True}
+        volumes = [open_remembered(source, **options) for source in sources]
+        return volumes[0] if len(volumes) == 1 else concat(volumes)
+
+    def _locate(self, columns: Columns, discovered: Pattern | None = None) -> Problems:
+        """Sets the sources of each pattern whose fields are all in `columns`."""
+        problems = []
+        for key, patterns in self.patterns.items():
+            self.sources[key] = []
+            for pattern in patterns:
+                if pattern is discovered and pattern.is_exact:
+                    self.sources[key].append(as_discovered(pattern, columns, self.count))
+                elif all(field in columns for field in pattern.fields):
+                    located, missing = locate(pattern, columns, self.count)
+                    self.sources[key].append(located)
+                    if missing:
+                        problems.append((pattern, missing))
+        return problems
+
+    def _report(self, problems: Problems, name: Callable[[int], str], remedy: str) -> list[str]:
+        reports = []
+        for pattern, missing in problems:
+            lines = listed((f"{name(index)}: {why}" for index, why in missing.items()), len(missing), "\n  ")
+            near = pattern.near() if len(missing) == self.count and not pattern.matches_anything() else remedy
+            reports.append(f"{pattern.text!r} fails for {counted(len(missing), 'sample')}:\n  {lines}\n{near}")
+        return reports
+
+    def _check_stacks(self) -> None:
+        """A mask that lies among the slices would become one more slice. The first sample stands for the layout."""
+        every = [(key, each) for key, located in self.sources.items() for each in located]
+        for stack in (each for _, each in every if each.pattern.is_wild):
+            paths = stack.matched(0)
+            suffixes = [os.path.splitext(path)[1] for path in paths]
+            for key, path in ((key, each[0]) for key, each in every if each is not stack):
+                if isinstance(path, str) and path in paths and suffixes.count(os.path.splitext(path)[1]) > 1:
+                    message = (
+                        f"The pattern {stack.pattern.text!r} takes {path!r} for one of its slices, but that file is "
+                        f"the sample's {key!r}. To leave it out, narrow the pattern, as in 'slice_*.png'."
+                    )
+                    if key in self.label_maps:
+                        raise UsageError(message)
+                    warn(message)
+
+    def _survey_boxes(self) -> None:
+        problems = []
+        for key, located in self.sources.items():
+            first = located[0][0]
+            if is_box_file(first if isinstance(first, str) else first[0]):
+
+                def path_of(number: int, located: list[Located] = located) -> str:
+                    return _box_path(located[number // self.count][number % self.count])
+
+                self.box_kinds[key], unreadable = survey_box_files(path_of, self.count * len(located))
+                problems += unreadable
+        if problems:
+            raise ReadError(listed(problems, len(problems), "\n"))
+
+
+class FilesStage(_PatternStage):
+    """One sample for each distinct set of fields in the first pattern."""
+
+    source_name = "from_files"
+
+    def __init__(self, patterns: Patterns, root: PathLike, label_maps: Iterable[str], options: dict[str, Any]) -> None:
+        super().__init__(patterns, root, label_maps, options)
+        first, *partners = (pattern for patterns in self.patterns.values() for pattern in patterns)
+        for pattern in partners:
+            if unknown := [field for field in pattern.fields if field not in first.fields]:
+                raise UsageError(
+                    f"The pattern {pattern.text!r} has the fields {unknown}, which the first one, {first.text!r}, "
+                    "lacks. Put the pattern with the most fields first, or write * for the part that varies."
+                )
+        if doubled := [field for field in first.fields if field in self.patterns]:
+            raise UsageError(f"{doubled[0]!r} names both a pattern and one of its fields. Rename one of them.")
+        self._take(discover(first))
+        problems = self._locate(self.columns, first)
+        if problems and len(kept := self._without_partners(problems)) < self.count:
+            self._take({name: take(column, kept) for name, column in self.columns.items()})
+            problems = self._locate(self.columns, first)
+        if problems:
+            remedy = "Add the files, correct the pattern, or list the samples to use with vf.from_table."
+            raise MissingFileError("\n".join(self._report(problems, self._name, remedy)))
+        self._check_stacks()
+        self._survey_boxes()
+
+    def _take(self, columns: Columns) -> None:
+        self.columns = columns
+        self.count = min(map(len, columns.values()), default=1)
+
+    def _name(self, index: int) -> str:
+        return ", ".join(f"{name}={column[index]!r}" for name, column in self.columns.items()) or "the sample"
+
+    def _without_partners(self, problems: Problems) -> np.ndarray:
+        """The pattern "{id}.png" also matches 7_mask.png, which is a partner and not a sample that lacks one."""
+        first, *others = (each for located in self.sources.values() for each in located)
+        suspects = {first[index]: index for _, missing in problems for index in missing}
+        kept = np.ones(self.count, bool)
+        for partner in others:
+            for index in range(self.count):
+                found = suspects.get(partner[index], index)
+                kept[found] &= found == index
+        return np.flatnonzero(kept)
+
+
+class TableStage(_PatternStage):
+    """One sample for each row of a table."""
+
+    source_name = "from_table"
+
+    def __init__(
+        self, table: Any, patterns: Patterns, root: PathLike, label_maps: Iterable[str], options: dict[str, Any]
+    ) -> None:
+        super().__init__(patterns, root, label_maps, options)
+        fields = dict.fromkeys(field for each in self.patterns.values() for one in each for field in one.fields)
+        table = read_table(table, Wanted.all_of(fields))
+        self.count = len(table.lines)
+        if not self.count:
+            raise ReadError(f"{table.name} has no rows, so there are no samples. Check that it was saved in full.")
+        titles = {field: find_name(field, table.columns) for field in fields}
+        unknown = [table.no_column(field) for field, title in titles.items() if title is None]
+        problems = self._locate({field: table.columns[title] for field, title in titles.items() if title is not None})
+        remedy = "Add the files, correct the pattern or the root, or remove those rows."
+        reports = self._report(problems, lambda row: f"{table.name}, {table.place(row)}", remedy)
+        if unknown or reports:
+            raise (UsageError if unknown else MissingFileError)("\n".join(unknown + reports))
+        # A column that holds a key's paths gives way to the key.
+        plain = {title: cells for title, cells in table.columns.items() if lower_name(title) not in self.patterns}
+        self.columns = {name: cells for name, cells in as_fields(plain).items() if name not in self.patterns}
+        if hidden := [title for title in table.columns if title not in plain and title not in titles.values()]:
+            warn(f"{table.name}: the columns {hidden} are left out, since patterns have their names. Rename either.")
+        warn_of_empty_cells(table, plain, range(self.count))
+        self._check_stacks()
+        self._survey_boxes()
+
+
+def _one_or_more(texts: Any) -> list[Any]:
+    return list(texts) if isinstance(texts, list | tuple) and texts else [texts]
+
+
+def _box_path(source: Source) -> str:
+    if not isinstance(source, str) or ("*" in source and not os.path.exists(source)):
+        raise ReadError(f"{source!r}: several tables of boxes match one sample. Give a list of patterns, one for each.")
+    return source

@@ -1,0 +1,140 @@
+"""Drawing a voxel of a mask uniformly, from a count for each cell rather than a map or a list of voxels.
+
+A draw picks a cell by its count, then reads that one cell. Cells follow from the shape alone, so the same mask
+gives the same draws in any format.
+"""
+
+import functools
+import math
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager
+from typing import Any
+
+import numpy as np
+
+from voxfeed import kernels
+from voxfeed.datasets.runner import Runner
+from voxfeed.memory.memo import Memo
+from voxfeed.memory.sizes import MIB
+from voxfeed.util.windows import Shape, Window, size_of, tiles, whole
+from voxfeed.volume.volume import Volume
+from voxfeed.volume.workspace import Workspace
+
+_MOST_CELLS = 1 << 17
+_BLOCK_VOXELS = 1 << 18
+_remembered = Memo(24 * MIB)
+
+
+class Mask:
+    """Reads which voxels of a volume have a label (None stands for any but 0) and lie `within` another."""
+
+    def __init__(self, volume: Volume, within: Volume | None = None) -> None:
+        self._volume, self._within = volume, within
+        self._volumes = [volume] if within is None else [volume, within]
+        self.is_planar = all(part._planar for part in self._volumes)
+        self.size = max(part._node.shape[1:] for part in self._volumes)
+        keys = tuple(part._key for part in self._volumes)
+        self.key = None if None in keys else keys
+
+    def marked(self, window: Window, labels: Sequence[Any], work: Workspace) -> Iterator[np.ndarray]:
+        """For each label, a (Z, Y, X) array that is True where any channel has it."""
+        values = _fetch(self._volume, window, work)
+        allowed = None if self._within is None else _has(_fetch(self._within, window, work), None)
+        for label in labels:
+            yield _has(values, label) if allowed is None else _has(values, label) & allowed
+
+    def workspace(self, runner: Runner, size: Shape, nbytes: int = 0) -> AbstractContextManager[Workspace]:
+        bytes_a_voxel = 3 + sum(part.shape[0] * (part.dtype.itemsize + 1) for part in self._volumes)
+        reads = [(part, (part.shape[0], *size)) for part in self._volumes]
+        return runner.workspace(reads, nbytes + math.prod(size) * bytes_a_voxel)
+
+    def scan(self, labels: Sequence[Any], runner: Runner, visit: Callable[[Window, int, np.ndarray], None]) -> None:
+        """Calls `visit(block, label number, marked)` over the whole mask."""
+        grain = self._volume._node.grain
+        blocks = functools.partial(tiles, whole(self.size), _BLOCK_VOXELS, grain and grain[1:])
+        with self.workspace(runner, size_of(next(blocks()))) as work:
+            for block in blocks():
+                for number, marked in enumerate(self.marked(block, labels, work)):
+                    visit(block, number, marked)
+
+    def contains(self, voxel: Sequence[int], runner: Runner) -> bool:
+        voxel = [0, *voxel[1:]] if self.is_planar else voxel
+        if any(i >= n for i, n in zip(voxel, self.size, strict=True)):
+            return False
+        with self.workspace(runner, (1, 1, 1)) as work:
+            return bool(next(self.marked(tuple([slice(i, i + 1) for i in voxel]), [None], work)).any())
+
+    def slices_with_any(self, axis: int, runner: Runner) -> list[int]:
+        key = self.key and (self.key, "slices", axis)
+        if (positions := _remembered.get(key)) is None:
+            found = np.zeros(self.size[axis], bool)
+
+            def visit(block: Window, number: int, marked: np.ndarray) -> None:
+                found[block[axis]] |= marked.any(axis=tuple({0, 1, 2} - {axis}))
+
+            self.scan([None], runner, visit)
+            positions = np.flatnonzero(found).tolist()
+            _remembered.put(key, positions, 40 * len(positions))
+        return positions
+
+
+class MaskIndex:
+    def __init__(self, mask: Mask, labels: Sequence[Any], runner: Runner) -> None:
+        self.mask, self._labels = mask, tuple(labels)
+        self._cell = _cell_for(mask.size)
+        self._cells = tuple(-(-n // c) for n, c in zip(mask.size, self._cell, strict=True))
+        key = mask.key and (mask.key, self._labels)
+        # For each label: the cells that hold it, and the running sum of their counts.
+        self._tables: list[tuple[np.ndarray, np.ndarray]] = _remembered.get(key) or self._count(runner)
+        _remembered.put(key, self._tables, sum(cells.nbytes + running.nbytes for cells, running in self._tables))
+        self.totals = [int(running[-1]) if len(running) else 0 for _, running in self._tables]
+
+    def draw(self, label_number: int, rng: np.random.Generator, runner: Runner) -> list[int]:
+        """The (z, y, x) of one voxel."""
+        cells, running = self._tables[label_number]
+        rank = int(rng.integers(running[-1]))
+        position = int(running.searchsorted(rank, side="right"))
+        rank -= int(running[position - 1]) if position else 0
+        corner = [int(i) * n for i, n in zip(np.unravel_index(cells[position], self._cells), self._cell, strict=True)]
+        window = tuple(
+            [slice(a, min(a + n, end)) for a, n, end in zip(corner, self._cell, self.mask.size, strict=True)]
+        )
+        with self.mask.workspace(runner, self._cell, 8 * math.prod(self._cell)) as work:
+            (marked,) = self.mask.marked(window, [self._labels[label_number]], work)
+            voxel = np.unravel_index(np.flatnonzero(marked)[rank], marked.shape)
+        return [a + int(i) for a, i in zip(corner, voxel, strict=True)]
+
+    def _count(self, runner: Runner) -> list[tuple[np.ndarray, np.ndarray]]:
+        counts = np.zeros((len(self._labels), *self._cells), np.uint32)
+        cell = np.array(self._cell)
+
+        def visit(block: Window, number: int, marked: np.ndarray) -> None:
+            origin = np.array([s.start for s in block])
+            kernels.foreground.count_cells(np.ascontiguousarray(marked).view(np.uint8), origin, cell, counts[number])
+
+        self.mask.scan(self._labels, runner, visit)
+        flat = counts.reshape(len(counts), -1)
+        return [(np.flatnonzero(row).astype(np.int32), np.cumsum(row[row > 0], dtype=np.int64)) for row in flat]
+
+
+def _fetch(volume: Volume, window: Window, work: Workspace) -> np.ndarray:
+    depth = slice(0, 1) if volume._planar else window[0]
+    return volume._node.fetch((slice(0, volume.shape[0]), depth, *window[1:]), work)
+
+
+def _has(values: np.ndarray, label: Any) -> np.ndarray:
+    if label is not None:
+        matches = values == label
+    elif values.dtype.kind == "f":
+        matches = np.abs(values) > 0  # NaN is not foreground
+    else:
+        matches = values != 0
+    return matches[0] if len(matches) == 1 else matches.any(axis=0)
+
+
+def _cell_for(size: Shape) -> Shape:
+    cell = [1, min(size[1], 64), min(size[2], 256)]
+    while math.prod(-(-n // c) for n, c in zip(size, cell, strict=True)) > _MOST_CELLS:
+        axis = min((a for a in range(3) if cell[a] < size[a]), key=cell.__getitem__)
+        cell[axis] *= 2
+    return tuple(cell)

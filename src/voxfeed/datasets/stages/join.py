@@ -1,0 +1,167 @@
+"""Adds a table's columns, or its boxes, to the samples that its rows belong to."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from voxfeed.datasets.fields import RecordStage, as_dict, column, fields_of, look_for_fields, names_in
+from voxfeed.datasets.records.columns import fingerprints, identity, take
+from voxfeed.datasets.records.tables.boxes import BOX_HEADER, BoxTable
+from voxfeed.datasets.records.tables.reading import read_table
+from voxfeed.datasets.records.tables.table import Table, Wanted, as_fields, find_name, lower_name, warn_of_empty_cells
+from voxfeed.datasets.stage import Draw, Record, Stage
+from voxfeed.datasets.wording import counted, listed, warn
+from voxfeed.errors import UsageError
+
+if TYPE_CHECKING:
+    from voxfeed.datasets.runner import Runner
+
+
+class _Matches:
+    """Sample i has the rows `rows[starts[i] : stops[i]]`, in the table's order."""
+
+    def __init__(self, parent: Stage, table: Table, fields: list[str], titles: list[str]) -> None:
+        self.table = table
+        self.sample_keys = {field: column(parent, field) for field in fields}
+        self.row_keys = {title: table.columns[title] for title in titles}
+        keys = fingerprints(list(self.row_keys.values()))
+        # An empty key matches nothing, not even another empty one.
+        self.keyed = np.ones(len(keys), bool)
+        for cells in self.row_keys.values():
+            self.keyed &= np.fromiter((cell is not None for cell in cells), bool, len(keys))
+        rows = np.argsort(keys, kind="stable")
+        self.rows = rows[self.keyed[rows]]
+        keys = keys[self.rows]
+        wanted = fingerprints(list(self.sample_keys.values()))
+        self.starts, self.stops = np.searchsorted(keys, wanted), np.searchsorted(keys, wanted, side="right")
+
+    def single_rows(self) -> np.ndarray:
+        counts = self.stops - self.starts
+        problems = []
+        if len(missing := np.flatnonzero(counts == 0).tolist()):
+            samples = listed((_key(self.sample_keys, index) for index in missing), len(missing), "; ")
+            problems.append(
+                f"{self.table.name} has no row for {counted(len(missing), 'sample')}: {samples}. {self.example()}"
+                "Add the rows, or .filter those samples out before the join."
+            )
+        if len(doubled := np.flatnonzero(counts > 1).tolist()):
+            samples = listed(map(self._with_places, doubled), len(doubled), "; ")
+            problems.append(
+                f"{self.table.name} has several rows for {counted(len(doubled), 'sample')}: {samples}. Remove the "
+                "extra rows, join on more fields, or, if each row is a box, pass boxes='name'."
+            )
+        if problems:
+            raise UsageError("\n".join(problems))
+        return self.rows[self.starts]
+
+    def example(self) -> str:
+        """A row that no sample has, since it often shows how the two spellings differ."""
+        used = np.zeros(len(self.rows) + 1, np.int64)
+        np.add.at(used, self.starts, 1)
+        np.add.at(used, self.stops, -1)
+        rows = self.rows[np.cumsum(used)[:-1] == 0]
+        if not len(rows):
+            return ""
+        row = rows.min()
+        return f"No sample has, for example, {_key(self.row_keys, row)} ({self.table.place(row)}). "
+
+    def _with_places(self, index: int) -> str:
+        rows = self.rows[self.starts[index] : self.stops[index]]
+        return f"{_key(self.sample_keys, index)} ({listed(map(self.table.place, rows), len(rows))})"
+
+
+def _key(columns: Mapping[str, Sequence[Any]], index: int) -> str:
+    return ", ".join(f"{name}={cells[index]!r}" for name, cells in columns.items())
+
+
+class JoinStage(RecordStage):
+    def __init__(
+        self, parent: Stage, table: Any, on: str | Iterable[str] | Mapping[str, str], boxes: str | None = None
+    ) -> None:
+        self.parents = (parent,)
+        self.columns: dict[str, Sequence[Any]] = {}
+        self.box_field = boxes
+        if not isinstance(boxes, str | None):
+            raise UsageError(f"join: boxes= is the name of the new field, such as boxes='boxes', not {boxes!r}.")
+        names = names_in(on)
+        if not names:
+            raise UsageError("join needs on=, the field that samples and rows share, such as on='id'.")
+        headers = names_in(on.values()) if isinstance(on, Mapping) else names
+        wanted = Wanted.all_of(headers)
+        if boxes is not None:
+            wanted = Wanted(wanted.names | BOX_HEADER.names, wanted.enough + BOX_HEADER.enough)
+        table = read_table(table, wanted)
+        if boxes is not None and not table.columns:  # An empty file holds no boxes, as a bare header does.
+            table = table._replace(columns=dict.fromkeys([*headers, "x1", "y1", "x2", "y2"], ()))
+        fields, problems = look_for_fields(parent, names)
+        titles = [title for header in headers if (title := find_name(header, table.columns)) is not None]
+        problems += [table.no_column(header) for header in headers if find_name(header, table.columns) is None]
+        if problems:
+            hint = ["Where the two names differ, write on={'field': 'column'}."] if table.columns else []
+            raise UsageError("\n".join(problems + hint))
+        matches = _Matches(parent, table, fields, titles)
+        if boxes is None:
+            self._add_columns(table, titles, matches.single_rows())
+        else:
+            self._add_boxes(table, titles, matches)
+
+    def __repr__(self) -> str:
+        return f"join({list(self.columns) if self.box_field is None else [self.box_field]})"
+
+    def _add_columns(self, table: Table, titles: list[str], rows: np.ndarray) -> None:
+        parent = self.parents[0]
+        existing = {lower_name(str(name)): name for name in parent.record(0)} if len(parent) else {}
+        added: dict[str, Sequence[Any]] = {}
+        for title, cells in table.columns.items():
+            if title in titles:
+                continue
+            if (field := existing.get(lower_name(title))) is None:
+                added[title] = take(cells, rows)
+                continue
+            for index, (own, row) in enumerate(zip(column(parent, field), rows, strict=True)):
+                if identity(own) != identity(cells[row]):
+                    raise UsageError(
+                        f"{table.name}, {table.place(row)}, column {title!r}: {cells[row]!r} would replace the field "
+                        f"{field}={own!r} of sample {index}. Rename the column or the field."
+                    )
+        self.columns = as_fields(added)
+        warn_of_empty_cells(table, added, rows)
+
+    def _add_boxes(self, table: Table, titles: list[str], matches: _Matches) -> None:
+        parent = self.parents[0]
+        if len(parent) and self.box_field in parent.record(0):
+            raise UsageError(f"The samples have a field {self.box_field!r} already. Give boxes= another name.")
+        self.box_table = BoxTable(table, titles)
+        filled = self.box_table.filled_rows()
+        if len(keyless := filled[~matches.keyed[filled]]):
+            raise UsageError(
+                f"{table.name}: the boxes on {listed(map(table.place, keyless), len(keyless))} belong to no image, "
+                f"since {' or '.join(map(repr, titles))} is empty there. Fill it in on every row."
+            )
+        if len(parent) and len(matches.rows) and not (matches.stops > matches.starts).any():
+            raise UsageError(
+                f"No row of {table.name} belongs to any sample. The first sample has {_key(matches.sample_keys, 0)}. "
+                f"{matches.example()}Make the pattern's field cover the same text, suffix included."
+            )
+        if any(stage.parents and not isinstance(stage, RecordStage) for stage in parent.walk()):
+            warn("Boxes do not follow the steps before their join. Put .join(..., boxes=) before .map and .patches.")
+        warn_of_empty_cells(table, self.box_table.titles, filled)
+        self.rows, self.starts, self.stops = matches.rows, matches.starts, matches.stops
+
+    def _fields(self, index: int) -> Record:
+        if self.box_field is None:
+            return {name: cells[index] for name, cells in self.columns.items()}
+        rows = self.rows[self.starts[index] : self.stops[index]]
+        return {self.box_field: self.box_table.boxes(rows[~np.isnan(self.box_table.xyxy[rows, 0])])}
+
+    def column(self, name: str) -> Sequence[Any]:
+        if name == self.box_field:
+            return super().column(name)
+        return self.columns[name] if name in self.columns else column(self.parents[0], name)
+
+    def record(self, index: int) -> Record:
+        return fields_of(self.parents[0], index) | self._fields(index)
+
+    def make(self, index: int, draw: Draw, runner: "Runner") -> Record:
+        return as_dict(self.parents[0].make(index, draw, runner), "join") | self._fields(index)

@@ -1,0 +1,77 @@
+"""2D samples from volumes."""
+
+import dataclasses
+import numbers
+from collections.abc import Sequence
+from typing import Any
+
+from voxfeed.datasets.runner import Runner
+from voxfeed.datasets.stage import Draw, Stage
+from voxfeed.datasets.stages.expanding import ExpandingStage
+from voxfeed.datasets.stages.foreground import Mask
+from voxfeed.datasets.stages.patches import field_of
+from voxfeed.errors import UsageError
+from voxfeed.volume.boxes import Boxes
+from voxfeed.volume.moves import Move
+from voxfeed.volume.node import Concat
+from voxfeed.volume.remap import Shift
+from voxfeed.volume.volume import Volume
+
+
+def slice_of(volume: Volume, axis: int, position: int, context: int = 0) -> Volume:
+    """One slice as a 2D image, with `context` neighbours to each side in C. Past an end, the last slice repeats."""
+    space = volume._node.shape[1:]
+    axes = (axis, *[other for other in range(3) if other != axis])
+    size = (1, space[axes[1]], space[axes[2]])
+    planes = [
+        Move(Shift((min(max(at, 0), space[axis] - 1), 0, 0), axes=axes), size, "wall").volume(volume)
+        for at in range(position - context, position + context + 1)
+    ]
+    node = Concat([plane._node for plane in planes]) if context else planes[0]._node
+    return dataclasses.replace(planes[context], _node=node, _planar=True)
+
+
+class SliceStage(ExpandingStage):
+    def __init__(self, parent: Stage, axis: str, context: int, foreground: Any) -> None:
+        if axis not in ("z", "y", "x"):
+            raise UsageError(f'slices: axis={axis!r} must be "z", "y" or "x".')
+        if not isinstance(context, numbers.Integral) or context < 0:
+            raise UsageError(f"slices: context={context!r} must be an int from 0 up.")
+        self.parents = (parent,)
+        self._axis: int = "zyx".index(axis)
+        self._context: int = int(context)
+        self._foreground: Any = foreground
+
+    def __repr__(self) -> str:
+        return f"slices({'zyx'[self._axis]!r}, context={self._context}, foreground={self._foreground!r})"
+
+    def _positions(self, sample: Any, runner: Runner) -> Sequence[int]:
+        grid = self._grid(sample)
+        flat = [k for k, v in sample.items() if isinstance(v, Boxes) or (isinstance(v, Volume) and v._planar)]
+        if grid._planar or (flat and self._axis):
+            raise UsageError(f'{self!r} cannot cut the 2D fields {flat}. Beside a 3D field they go with axis="z".')
+        if self._foreground is not None:
+            mask = field_of(sample, self._foreground, "foreground", Volume)
+            if not mask._planar:
+                return Mask(mask).slices_with_any(self._axis, runner)
+            raise UsageError(f"{self!r}: foreground={self._foreground!r} is 2D, so it cannot tell slices apart.")
+        return range(grid.shape[1 + self._axis])
+
+    def _counts(self) -> list[int]:
+        return self._survey(lambda sample, runner: len(self._positions(sample, runner)))
+
+    def _open(self, sample: Any, item: int, runner: Runner) -> tuple[Any, Sequence[int]]:
+        positions = self._positions(sample, runner)
+        if len(positions) != self._count(item):
+            raise UsageError(f"{self!r}: the slices of item {item} change at random. Put such steps after .slices.")
+        return sample, positions
+
+    def _part(self, opened: Any, number: int, index: int, draw: Draw, runner: Runner) -> Any:
+        sample, positions = opened
+        position = int(positions[number])
+        cut = {
+            key: slice_of(value, self._axis, position, 0 if value._label_map else self._context)
+            for key, value in sample.items()
+            if isinstance(value, Volume) and not value._planar
+        }
+        return {**sample, **cut, "slice": position}

@@ -1,0 +1,1 @@
+"""Bytes from local files and servers, and the cache of decoded chunks."""

@@ -1,0 +1,105 @@
+"""A file as it was when first seen. Readers reach bytes only through it."""
+
+import contextlib
+import os
+from collections.abc import Iterable, Iterator
+from typing import Any, BinaryIO, NamedTuple
+
+from voxfeed.errors import MissingFileError, ReadError
+from voxfeed.io.paths import is_url
+from voxfeed.memory.sizes import MIB
+
+LONGEST_READ_AHEAD = 4 * MIB  # of a remote file's stream
+
+
+class File(NamedTuple):
+    """No descriptor stays open between reads, so any number of files can be in use, from any thread or fork."""
+
+    path: str
+    size: int
+    modified_ns: int
+
+    @property
+    def is_remote(self) -> bool:
+        return False
+
+    @classmethod
+    def at(cls, path: str | os.PathLike[str]) -> "File":
+        if is_url(path):
+            from voxfeed.io.remote import objects, urls
+
+            return objects.file_at(urls.name_of(str(path)))
+        path = os.path.abspath(path)
+        with naming_os_errors(path):
+            status = os.stat(path)
+        return cls(path, status.st_size, status.st_mtime_ns)
+
+    @contextlib.contextmanager
+    def open(self, buffering: int = -1) -> Iterator[BinaryIO]:
+        """A binary stream. If the file is not as it was, before or after the block, that is the error raised."""
+        with naming_os_errors(self.path), open(self.path, "rb", buffering=buffering) as stream:
+            self._compare(os.fstat(stream.fileno()))
+            try:
+                yield stream  # type: ignore[misc]
+            except Exception:
+                self.check()
+                raise
+            self.check()
+
+    def read(self, offset: int, count: int) -> bytes:
+        """Up to `count` bytes; fewer at the end of the file."""
+        with self.open() as stream:
+            stream.seek(offset)
+            return stream.read(max(0, min(count, self.size - offset)))
+
+    def read_exactly(self, stream: BinaryIO, offset: int, buffer: Any) -> None:
+        """Fills a contiguous buffer from a stream that `open` gave."""
+        view = memoryview(buffer).cast("B")
+        self.require(offset + len(view))
+        stream.seek(offset)
+        while len(view):
+            count = stream.readinto(view)  # type: ignore[attr-defined]
+            if not count:
+                raise ReadError(f"{self.path}: the file is truncated. Copy or download it again.")
+            view = view[count:]
+
+    def expect(self, stream: BinaryIO, start: int, stop: int) -> None:
+        """Says that this range of a stream is about to be read in parts, so that one request can fetch it."""
+
+    def require(self, end: int) -> None:
+        """Refuses a header that declares bytes up to `end` when the file is shorter."""
+        if end > self.size:
+            raise ReadError(
+                f"{self.path}: the file is truncated: its header declares {end:,} bytes and it has {self.size:,}. "
+                "Copy or download it again."
+            )
+
+    def check(self) -> None:
+        """Raises if the file has gone or changed since it was first seen."""
+        with naming_os_errors(self.path):
+            self._compare(os.stat(self.path))
+
+    def _compare(self, status: os.stat_result) -> None:
+        if status.st_size < self.size:
+            change = f"was truncated from {self.size:,} to {status.st_size:,} bytes"
+        elif (status.st_size, status.st_mtime_ns) != (self.size, self.modified_ns):
+            change = "was changed"
+        else:
+            return
+        raise ReadError(f"{self.path}: the file {change} after it was opened. Restore it, or open it again.")
+
+
+def any_remote(files: Iterable[File]) -> bool:
+    return not {File}.issuperset(map(type, files))  # every open asks this of every file
+
+
+@contextlib.contextmanager
+def naming_os_errors(path: str) -> Iterator[None]:
+    try:
+        yield
+    except ReadError:
+        raise
+    except FileNotFoundError as error:
+        raise MissingFileError(f"{path}: no such file or folder. Check the path.") from error
+    except OSError as error:
+        raise ReadError(f"{path}: cannot be read: {error.strerror or error}.") from error

@@ -1,0 +1,14 @@
+"""The libraries that only an extra installs."""
+
+import importlib
+from types import ModuleType
+
+from voxfeed.errors import ReadError
+
+
+def require(module: str, name: str) -> ModuleType:
+    """Imports an optional library that is needed to handle the file `name`."""
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise ReadError(f'{name}: this format needs {module}. Run: pip install "voxfeed[formats]"') from error

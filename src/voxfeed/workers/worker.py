@@ -1,0 +1,132 @@
+"""What a worker process does: answer the trainer's requests, one at a time."""
+
+import faulthandler
+import os
+import pickle
+import random
+import socket
+import sys
+import time
+import warnings
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data._utils import worker as torch_worker
+
+from voxfeed.errors import WorkerError
+from voxfeed.workers import arrays, failures
+from voxfeed.workers.channel import Channel, Kind, Message
+from voxfeed.workers.growth import Gauge, Growth, GrowthWatch, release_free_memory
+from voxfeed.workers.package import Contents, unpack
+from voxfeed.workers.pickling import TO_TRAINER, dumps
+from voxfeed.workers.relay import Relay
+
+_NO_CONTENTS = Contents(None, None, None, 0)
+
+
+class Worker:
+    def __init__(self, connection: socket.socket) -> None:
+        sys.modules["__main__"] = ModuleType("__main__")
+        faulthandler.enable(2, all_threads=False)
+        torch.set_num_threads(1)
+        self._channel = Channel(connection)
+        self._relay = Relay(self._channel)
+        self._gauge = Gauge()
+        self._watch = GrowthWatch(self._gauge)
+        self._growth: Growth | None = None
+        self._contents = _NO_CONTENTS
+        self._watched_call: tuple[str, int, float] | None = None
+
+    def serve(self) -> None:
+        """Returns when the trainer hangs up."""
+        try:
+            self._channel.send(Kind.RESULT, pickle.dumps(os.getpid()))
+            while True:
+                self._handle(self._channel.receive())
+                if self._watched_call:  # now, while the trainer is busy with the result
+                    self._growth, self._watched_call = self._watch.note_call(*self._watched_call), None
+        except (EOFError, ConnectionError):
+            return
+
+    def _handle(self, request: Message) -> None:
+        buffers = [np.empty(size, np.uint8) for size in request.sizes]
+        if buffers:
+            self._channel.fill(buffers)
+        if request.kind == Kind.DROP:
+            self._drop()
+        elif request.kind == Kind.LOAD:
+            self._answer(self._load)
+        elif request.kind == Kind.INITIALIZE:
+            self._answer(self._initialize, *pickle.loads(request.payload))
+            self._watch.note_new_code()
+        else:
+            self._answer(self._call, request.payload, buffers)
+
+    def _answer(self, action: Callable[..., tuple[Kind, Any]], *arguments: Any) -> None:
+        self._gauge.start()
+        started = time.perf_counter()
+        with self._relay:
+            try:
+                kind, value = action(*arguments)
+                seconds = time.perf_counter() - started
+                payload, buffers = _dump_result(value)
+            except SystemExit:
+                raise
+            except BaseException as error:
+                kind, payload, buffers, seconds = Kind.FAILURE, failures.pack(error), [], 0.0
+        self._channel.send(kind, payload, buffers, peak_bytes=self._gauge.peak(), seconds=seconds)
+
+    def _drop(self) -> None:
+        if self._contents is not _NO_CONTENTS:
+            self._contents, torch_worker._worker_info = _NO_CONTENTS, None
+            arrays.open_maps.clear()
+            release_free_memory()
+
+    def _load(self) -> tuple[Kind, Any]:
+        self._drop()
+        warnings.simplefilter("default")  # the trainer's own filters decide
+        descriptor = self._channel.descriptors.pop()
+        try:
+            self._contents = unpack(descriptor)
+        except (Exception, SystemExit) as error:
+            return Kind.REFUSED, f"it cannot be unpickled in a worker ({type(error).__name__}: {error})"
+        finally:
+            os.close(descriptor)
+        return Kind.RESULT, None
+
+    def _initialize(self, number: int, workers: int) -> tuple[Kind, Any]:
+        """Seed and describe this worker exactly as torch's DataLoader does."""
+        _, dataset, worker_init_fn, base_seed = self._contents
+        seed = base_seed + number
+        torch.set_num_threads(1)
+        random.seed(seed)
+        torch.manual_seed(seed)
+        np.random.seed(torch_worker._generate_state(base_seed, number))
+        torch_worker._worker_info = torch_worker.WorkerInfo(id=number, num_workers=workers, seed=seed, dataset=dataset)
+        if worker_init_fn is not None:
+            worker_init_fn(number)
+        return Kind.RESULT, None
+
+    def _call(self, payload: bytes, buffers: list[np.ndarray]) -> tuple[Kind, Any]:
+        try:
+            function, argument, step, samples, growth_limit = pickle.loads(payload, buffers=buffers)
+        except Exception as error:
+            return Kind.REFUSED, f"its argument cannot be unpickled in a worker ({type(error).__name__}: {error})"
+        if growth_limit is not None:
+            if self._growth:
+                return Kind.GROWN, tuple(self._growth)
+            self._watched_call = step, samples, growth_limit
+        return Kind.RESULT, function(self._contents.code, argument)
+
+
+def _dump_result(value: Any) -> tuple[bytes, list[np.ndarray]]:
+    try:
+        return dumps(value, TO_TRAINER)
+    except Exception as error:
+        raise WorkerError(
+            f"The result cannot be sent back from its worker process ({type(error).__name__}: {error}). "
+            'Return arrays, tensors and plain values, or pass workers="threads".'
+        ) from error

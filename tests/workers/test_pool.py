@@ -1,0 +1,157 @@
+"""Lending workers, and what happens when they die, hang or grow."""
+
+import ctypes
+import operator
+import os
+import signal
+import sys
+import time
+import warnings
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+from tests.workers.waiting import has_ended, wait_until
+from voxfeed.errors import VoxfeedWarning, WorkerError
+from voxfeed.memory.sizes import MIB
+from voxfeed.workers import Package, ProcessPool
+
+
+def pid(_):
+    return os.getpid()
+
+
+def test_threads_get_their_own_results_and_pinned_calls_their_worker(make_pool):
+    pool, package = make_pool(3), Package(lambda n: (np.full(n * 100, n), os.getpid()))
+
+    def call(n):
+        return pool.call(package, operator.call, n, worker=n % 3 if n % 2 else None).value
+
+    with ThreadPoolExecutor(8) as threads:
+        results = list(threads.map(call, range(300)))
+    assert all(np.array_equal(array, np.full(n * 100, n)) for n, (array, _) in enumerate(results))
+    pinned = {(n % 3, worker) for n, (_, worker) in enumerate(results) if n % 2}
+    assert len(pinned) == len({worker for _, worker in results}) == 3
+
+
+@pytest.mark.parametrize(
+    ("die", "cause"),
+    [
+        (lambda _: os.kill(os.getpid(), signal.SIGKILL), "SIGKILL"),
+        (lambda _: ctypes.string_at(0), "SIGSEGV"),
+        (lambda _: sys.exit(3), "exit code 3"),
+        (lambda _: (os.fork() or time.sleep(600), os._exit(4)), "exit code 4"),  # its child holds the connection open
+    ],
+)
+def test_a_dead_worker_is_an_error_that_names_the_sample_and_the_cause(run, die, cause):
+    with pytest.raises(WorkerError, match=f"{cause}.* during sample 7"):
+        run(die, label="sample 7")
+    assert run(abs, -1) == 1
+
+
+def test_a_worker_killed_while_idle_is_reported(run):
+    os.kill(worker := run(pid), signal.SIGKILL)
+    wait_until(lambda: has_ended(worker))
+    with pytest.raises(WorkerError, match="SIGKILL"):
+        run(pid)
+
+
+def test_a_call_past_the_timeout_ends_its_worker_even_if_it_prints(make_pool):
+    def chatter(_):
+        while True:
+            print("still here")
+
+    pool = make_pool(1, timeout=1.0)
+    for code in (time.sleep, chatter):
+        worker = pool.call(Package(pid), operator.call, None).value
+        with pytest.raises(WorkerError, match="timed out after 1 seconds on sample 7"):
+            pool.call(Package(code), operator.call, 600, label="sample 7")
+        wait_until(lambda worker=worker: has_ended(worker))
+
+
+def test_close_ends_running_and_waiting_calls(pool, run, tmp_path):
+    worker = run(pid)
+    package = Package(lambda path: (path.touch(), time.sleep(600)))
+    with ThreadPoolExecutor(2) as threads:
+        calls = [threads.submit(pool.call, package, operator.call, tmp_path / "busy") for _ in range(2)]
+        wait_until((tmp_path / "busy").exists)
+        pool.close()
+        pool.close()
+    assert all(isinstance(call.exception(), WorkerError) and "closed" in str(call.exception()) for call in calls)
+    wait_until(lambda: has_ended(worker))
+
+
+def test_a_forgotten_pool_takes_its_workers_with_it():
+    worker = ProcessPool(1).call(Package(pid), operator.call, None).value
+    wait_until(lambda: has_ended(worker))
+
+
+def test_workers_ignore_ctrl_c(run):
+    assert run(lambda _: (os.kill(os.getpid(), signal.SIGINT), time.sleep(0.01), "alive"))[2] == "alive"
+
+
+def test_pools_share_one_server_which_is_restarted_if_it_dies(make_pool):
+    package = Package(lambda _: (os.getppid(), os.getpid()))
+    first, second = make_pool(1), make_pool(1)
+    server, worker = first.call(package, operator.call, None).value
+    assert second.call(package, operator.call, None).value[0] == server != os.getpid()
+    os.kill(server, signal.SIGKILL)
+    wait_until(lambda: has_ended(server))
+    assert make_pool(1).call(package, operator.call, None).value[0] != server
+    assert first.call(package, operator.call, None).value[1] == worker
+    first.close()
+    wait_until(lambda: has_ended(worker))
+
+
+def test_peak_bytes_sees_memory_that_was_freed_again(pool):
+    package = Package(lambda size: int(np.ones(size, np.uint8).sum()))
+    assert 95 * MIB < pool.call(package, operator.call, 100 * MIB).peak_bytes < 110 * MIB
+    assert pool.call(package, operator.call, 10).peak_bytes < 5 * MIB
+
+
+def keeper():
+    kept = []
+    return Package(lambda size: kept.append(np.ones(size, np.uint8)) or (size, len(kept)))
+
+
+def test_a_leaking_worker_is_replaced_with_one_warning_about_the_right_step(pool):
+    pool.growth_limit = 40 * MIB
+    package, kept = keeper(), []
+    with pytest.warns(VoxfeedWarning, match=r"about 2\.[456] MiB a sample, in map\(leaky\)") as caught:
+        for index in range(40):
+            assert pool.call(package, operator.call, index, step="map(clean)").value[0] == index
+            kept.append(pool.call(package, operator.call, 5 * MIB, step="map(leaky)", samples=2).value[1] // 2)
+    assert len(caught) == 1
+    assert pool.replaced in (3, 4) and max(kept) <= 11
+
+
+def test_a_leak_outside_the_code_adds_up_over_packages(pool):
+    def leak(_):
+        vars(sys).setdefault("kept", []).append(np.ones(3 * MIB, np.uint8))
+
+    pool.growth_limit = 40 * MIB
+    with pytest.warns(VoxfeedWarning):
+        for package in (Package(leak) for _ in range(4)):
+            for _ in range(6):
+                pool.call(package, operator.call, None)
+    assert pool.replaced == 1
+
+
+def test_one_off_growth_and_large_results_are_not_leaks(pool):
+    pool.growth_limit = 20 * MIB
+    package = keeper()
+    with warnings.catch_warnings(action="error"):
+        for size in [50 * MIB, 1, 1, 30 * MIB, 1, 1, 30 * MIB, *[1] * 20]:
+            pool.call(package, operator.call, size)
+        package = Package(np.ones)
+        for size in range(1, 8):
+            pool.call(package, operator.call, size * MIB)
+    assert pool.replaced == 0
+
+
+def test_a_worker_with_irreplaceable_state_stays(pool):
+    pool.growth_limit = 10 * MIB
+    package = keeper()
+    counts = [pool.call(package, operator.call, 5 * MIB, replaceable=index > 0).value[1] for index in range(10)]
+    assert counts == list(range(1, 11))
