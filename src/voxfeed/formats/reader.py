@@ -21,9 +21,12 @@ class Header:
     dtype: of the values that `fill` gives: an integer or float type in native byte order, never bool.
     spacing: (z, y, x), with 1.0 where unknown.
     affine: index (x, y, z) to RAS+ world, or None.
-    meta: small plain values. "format" names the format.
+    meta: small plain values. "format" names the format, and "unit" the unit of `spacing` and `affine`, if known.
     unit: the (C, Z, Y, X) block that must be decoded whole, or None if any window can be read at its own cost.
     scratch: the most bytes that one `fill` allocates beside `out`.
+    doubt: why the affine is no evidence of where the voxels are, as a clause: "its header gives no orientation".
+
+    Where there is an affine, the lengths of its first three columns are `spacing`, in reverse.
     """
 
     shape: Shape
@@ -34,6 +37,7 @@ class Header:
     meta: Mapping[str, Any] = field(default_factory=dict)
     unit: Shape | None = None
     scratch: int = 0
+    doubt: str | None = None
 
 
 @dataclass(frozen=True)
