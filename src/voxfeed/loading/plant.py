@@ -10,7 +10,6 @@ import torch
 
 from voxfeed.batching.device import Transfer, pin
 from voxfeed.datasets.dataset import Dataset
-from voxfeed.datasets.seeding import reachable
 from voxfeed.datasets.stage import Draw
 from voxfeed.datasets.stages.batched import BatchStage
 from voxfeed.datasets.stages.user_code import Calls, UserStage, name_of
@@ -25,6 +24,7 @@ from voxfeed.loading.rendering import RenderingEngine
 from voxfeed.loading.runner import Site
 from voxfeed.loading.scheduler import Scheduler
 from voxfeed.loading.tally import Tally
+from voxfeed.util.introspect import reachable
 
 _MOST_GROUPS_AHEAD = 16
 _SHARING_MODULES = ("multiprocessing.", "ctypes")

@@ -19,7 +19,7 @@ from typing import Any, NamedTuple
 
 import psutil
 
-from voxfeed.datasets.code_origin import is_library_file, names_used
+from voxfeed.util.introspect import is_library_file, names_used
 
 _SETTING_TYPES = (bool, int, float, str, type(None), PurePath)
 

@@ -15,8 +15,8 @@ from voxfeed.datasets.cache.fingerprint import Fingerprint, attributes_of
 from voxfeed.datasets.cache.methods import constructors, function_of, is_parameter, methods_of, reached_methods
 from voxfeed.datasets.cache.own_state import ANY, Place, uses_of
 from voxfeed.datasets.cache.stamps import guessed_stamps
-from voxfeed.datasets.code_origin import is_library_file, names_used
 from voxfeed.formats.array import is_tensor
+from voxfeed.util.introspect import is_library_file, names_used
 
 _ENTRY_POINTS = frozenset({"__call__", "__getitem__", "__getattr__", "__enter__", "__exit__", "forward"})
 # Objects of these packages hold the state of a process, and nothing that decides a value.

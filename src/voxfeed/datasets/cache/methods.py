@@ -4,7 +4,7 @@ import functools
 import types
 from typing import Any
 
-from voxfeed.datasets.code_origin import is_library_file, names_used
+from voxfeed.util.introspect import is_library_file, names_used
 
 _CONSTRUCTORS = ("__init__", "__post_init__")
 # Any other special method may be called without being named.

@@ -12,11 +12,12 @@ import numpy as np
 from voxfeed.datasets.context import name_origin
 from voxfeed.datasets.opening import Opening, kinds_of
 from voxfeed.datasets.runner import Runner, render_into, whole_reads
-from voxfeed.datasets.seeding import globals_restored, reachable, seed_globals
+from voxfeed.datasets.seeding import globals_restored, seed_globals
 from voxfeed.datasets.stage import Draw, Stage
 from voxfeed.datasets.stages.user_code import name_of
 from voxfeed.errors import MemoryBudgetError, UsageError, WorkerError
 from voxfeed.formats.array import as_numpy, is_tensor
+from voxfeed.util.introspect import reachable
 from voxfeed.volume.samples import replaced
 
 
