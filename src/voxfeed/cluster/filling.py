@@ -9,11 +9,11 @@ import ray
 
 from voxfeed.cluster.pieces import group_bounds, made, pieces
 from voxfeed.datasets.cache.filling import _last_caches
-from voxfeed.datasets.cache.lineage import FIXED_DRAW
 from voxfeed.datasets.cache.stage import CacheStage
 from voxfeed.datasets.dataset import Dataset
 from voxfeed.datasets.progress import with_progress
 from voxfeed.datasets.runner import Runner
+from voxfeed.datasets.stage import FIXED_DRAW
 from voxfeed.datasets.wording import warn
 from voxfeed.errors import UsageError, WriteError
 

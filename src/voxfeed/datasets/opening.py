@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from voxfeed.errors import UsageError
+from voxfeed.util.tags import Tag
 from voxfeed.volume.boxes import Boxes
 from voxfeed.volume.opening import open, open_remembered
 from voxfeed.volume.volume import Volume
@@ -54,6 +55,7 @@ class Opening:
     volumes: tuple[Any, ...] = ()
     label_maps: tuple[Any, ...] = ()
     options: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    _tag = Tag("Opening", "volumes", "label_maps", "options")
 
     @classmethod
     def of(cls, volumes: Any, label_maps: Any, options: Mapping[str, Any] | None = None) -> "Opening":
@@ -62,6 +64,10 @@ class Opening:
         )
         return cls(volumes, label_maps, dict(options or {}))
 
+    @property
+    def keys(self) -> tuple[Any, ...]:
+        return (*self.volumes, *self.label_maps)
+
     def lazy(self, sample: Any, kinds: Kinds | None = None) -> Any:
         """Opens the named fields, and makes arrays under the keys of `kinds` what they were before."""
         if not (kinds or self.volumes or self.label_maps):
@@ -69,7 +75,7 @@ class Opening:
         if isinstance(sample, list | tuple) and sample and all(isinstance(part, Mapping) for part in sample):
             return [self.lazy(part, kinds) for part in sample]  # on its way to .unbatch
         fields = dict(_entries(sample))
-        named = dict.fromkeys((*self.volumes, *self.label_maps))
+        named = dict.fromkeys(self.keys)
         if missing := [key for key in named if key not in fields]:
             raise UsageError(f"volumes= or label_maps= names {missing}, but the sample has the fields {list(fields)}.")
         for key, kind in (kinds or {}).items():

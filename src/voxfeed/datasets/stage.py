@@ -2,7 +2,8 @@
 
 import abc
 import hashlib
-from typing import TYPE_CHECKING, Any, NamedTuple
+from collections.abc import Collection
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 import numpy as np
 
@@ -28,8 +29,28 @@ class Draw(NamedTuple):
         return np.random.Generator(np.random.PCG64(self.number(*context)))
 
 
+FIXED_DRAW = Draw(0, 0)  # under which a cache makes its samples
+
+
+class Inputs(Protocol):
+    """Collects what one sample depends on, for its name in a cache."""
+
+    draws: bool  # whether the user's code takes random numbers, whose seeds depend on the index
+
+    def add(self, value: Any) -> None: ...
+
+    def add_record(self, stage: "Stage", index: int, opened: Collection[Any]) -> None:
+        """A record of a stage that opens the fields `opened`, and the state of their files."""
+
+    def shared(self, stage: "Stage", items: range) -> str:
+        """A digest of these samples of the stage's parent, which is found once for all that share them."""
+
+
 class Stage(abc.ABC):
-    """Immutable and picklable. The defaults are those of a stage that turns one sample into one sample."""
+    """Immutable and picklable. The defaults are those of a stage that turns one sample into one sample.
+
+    A cache knows it by its `_tag`, `parameters`, `trace` and `user_code` alone.
+    """
 
     parents: tuple["Stage", ...] = ()
     is_random = False  # a built-in step whose result changes with the draw
@@ -55,6 +76,20 @@ class Stage(abc.ABC):
         """Does, ahead of need, the work that this sample shares with its group."""
         if self.parents:
             self.parents[0].open_group(index, draw, runner)
+
+    def parameters(self) -> Any:
+        """What it does to every sample, the user's code aside. None if it only chooses samples or adds to each.
+
+        Stored keys hold this, so its form is fixed. A new parameter joins it through `unless_default`.
+        """
+        raise NotImplementedError(f"{self!r} does not declare its parameters to the cache.")
+
+    def trace(self, index: int, inputs: Inputs) -> None:
+        """Adds what sample `index` depends on beside the parameters. Its form is fixed too."""
+        self.parents[0].trace(index, inputs)
+
+    def user_code(self) -> list[Any]:
+        return []
 
     def walk(self) -> list["Stage"]:
         """This stage and all before it."""

@@ -12,6 +12,7 @@ from voxfeed.io.files import File
 from voxfeed.io.inflate import Wrapper, inflate_into, inflate_scratch, require_inflatable
 from voxfeed.io.raw import RAW_SCRATCH, RawArray
 from voxfeed.memory.sizes import KIB
+from voxfeed.util.tags import Tag
 from voxfeed.util.windows import Window, relative, size_of, tiles
 
 _PIECE_VALUES = 64 * KIB
@@ -33,6 +34,8 @@ class Deflated(NamedTuple):
 
 
 class BlockReader(Reader):
+    _tag = Tag("BlockReader")
+
     def __init__(
         self,
         file: File,

@@ -9,6 +9,7 @@ import numpy as np
 from voxfeed.errors import ReadError
 from voxfeed.formats.reader import Reader
 from voxfeed.memory.sizes import KIB
+from voxfeed.util.tags import Tag
 from voxfeed.util.windows import Window, cells, relative, size_of, tiles
 
 _TILE_PIXELS = 32 * KIB
@@ -42,6 +43,8 @@ def with_channels(reader: Reader, wanted: int | None, colours: Colours | None = 
 
 
 class _Repeated(Reader):
+    _tag = Tag("_Repeated")
+
     def __init__(self, grey: Reader, count: int) -> None:
         self._grey = grey
         self.name, self.files = grey.name, grey.files
@@ -54,6 +57,8 @@ class _Repeated(Reader):
 
 
 class _Converted(Reader):
+    _tag = Tag("_Converted")
+
     def __init__(self, picture: Reader, count: int, colours: Colours) -> None:
         self._picture, self._colours = picture, colours
         self.name, self.files = picture.name, picture.files

@@ -27,6 +27,7 @@ from voxfeed.io.files import File
 from voxfeed.io.inflate import MOST_DEFLATE_RATIO, inflating
 from voxfeed.memory.sizes import KIB, MIB
 from voxfeed.util.extras import require
+from voxfeed.util.tags import Tag
 from voxfeed.util.windows import Window
 
 _MAGIC = b"SIMPLE  ="
@@ -60,6 +61,8 @@ class _Hdu(NamedTuple):
 
 
 class FitsReader(Reader):
+    _tag = Tag("FitsReader")
+
     @classmethod
     def open(cls, source: Source, options: Options) -> Reader | None:
         head, gzipped = content_head(source, len(_MAGIC))

@@ -29,6 +29,7 @@ from voxfeed.formats.units import chunk_bytes, grouped
 from voxfeed.io.files import File
 from voxfeed.memory.sizes import MIB
 from voxfeed.util.extras import require
+from voxfeed.util.tags import Tag
 from voxfeed.util.threads import overlapped
 from voxfeed.util.windows import Window
 
@@ -39,6 +40,8 @@ _INDIRECT_UNIT = 4 * MIB
 
 
 class Hdf5Reader(Reader):
+    _tag = Tag("Hdf5Reader")
+
     @classmethod
     def open(cls, source: Source, options: Options) -> Reader | None:
         if source.file is None or not _has_signature(source.file, source.head):

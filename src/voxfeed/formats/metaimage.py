@@ -17,6 +17,7 @@ from voxfeed.formats.reader import Header, Options, Reader, Source
 from voxfeed.formats.text_headers import data_files, geometry, header_lines
 from voxfeed.io.files import File
 from voxfeed.io.inflate import GZIP_MAGIC
+from voxfeed.util.tags import Tag
 from voxfeed.util.windows import Window
 
 _START = re.compile(rb"(\xef\xbb\xbf)?([^\0]*?\n)?[ \t]*(NDims[ \t]*=|ObjectType[ \t]*=[ \t]*Image)")
@@ -27,6 +28,8 @@ Fields = dict[str, str]
 
 
 class MetaImageReader(Reader):
+    _tag = Tag("MetaImageReader")
+
     @classmethod
     def open(cls, source: Source, options: Options) -> Reader | None:
         return cls(source.name, source.file, options) if source.file and _START.match(source.head) else None

@@ -20,6 +20,7 @@ from voxfeed.formats.text_headers import geometry
 from voxfeed.io.files import File
 from voxfeed.memory.sizes import KIB
 from voxfeed.util.extras import require
+from voxfeed.util.tags import Tag
 from voxfeed.util.windows import Window
 
 _HEADER_BYTES = 1024
@@ -31,6 +32,8 @@ _VOLUME_STACKS = range(401, 631)
 
 
 class MrcReader(Reader):
+    _tag = Tag("MrcReader")
+
     @classmethod
     def open(cls, source: Source, options: Options) -> Reader | None:
         if source.file is None:

@@ -19,6 +19,7 @@ from voxfeed.formats.reader import Header, Options, Reader, Source
 from voxfeed.formats.text_headers import LPS_SIGNS, data_files, geometry, header_lines
 from voxfeed.io.files import File
 from voxfeed.util.extras import require
+from voxfeed.util.tags import Tag
 from voxfeed.util.windows import Window
 
 _ENCODINGS = {"raw": "raw", "gzip": "gzip", "gz": "gzip", "bzip2": "bzip2", "bz2": "bzip2"}
@@ -31,6 +32,8 @@ Fields = dict[str, Any]
 
 
 class NrrdReader(Reader):
+    _tag = Tag("NrrdReader")
+
     @classmethod
     def open(cls, source: Source, options: Options) -> Reader | None:
         return cls(source.name, source.file, options) if source.file and source.head.startswith(b"NRRD00") else None

@@ -19,6 +19,7 @@ from voxfeed.formats.reader import Header, Options, Reader, Source, naming_error
 from voxfeed.io.files import File
 from voxfeed.io.listing import natural_key
 from voxfeed.memory.sizes import KIB
+from voxfeed.util.tags import Tag
 from voxfeed.util.windows import Window
 
 _MAGIC = b"PAR1"
@@ -34,6 +35,8 @@ _INDEX = re.compile(r"__index_level_\d+__|index|level_0|Unnamed: 0|row_nr")
 
 class ParquetReader(Reader):
     """Keeps nothing of the footer, which is megabytes once parsed: thousands of frames may be open."""
+
+    _tag = Tag("ParquetReader")
 
     @classmethod
     def open(cls, source: Source, options: Options) -> Reader | None:

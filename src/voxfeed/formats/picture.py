@@ -14,6 +14,7 @@ from voxfeed.formats.channels import BLACK_WHITE, Colours, with_channels
 from voxfeed.formats.reader import Header, Options, Reader, Source, naming_errors
 from voxfeed.io.files import File
 from voxfeed.memory.sizes import KIB
+from voxfeed.util.tags import Tag
 from voxfeed.util.windows import Window, tiles, whole
 
 _BAND_PIXELS = 64 * KIB
@@ -35,6 +36,8 @@ _FORMATS = {
 
 
 class PictureReader(Reader):
+    _tag = Tag("PictureReader")
+
     @classmethod
     def open(cls, source: Source, options: Options) -> Reader | None:
         kind = next((kind for kind, known in _FORMATS.items() if known.signature.match(source.head)), None)

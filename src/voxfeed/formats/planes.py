@@ -8,10 +8,13 @@ import numpy as np
 from voxfeed.formats.reader import Header, Reader
 from voxfeed.io.files import File
 from voxfeed.io.raw import RAW_SCRATCH, RawPlanes
+from voxfeed.util.tags import Tag
 from voxfeed.util.windows import Window
 
 
 class PlanesReader(Reader):
+    _tag = Tag("PlanesReader")
+
     def __init__(self, name: str, header: Header, places: Sequence[tuple[File, int]], stored: np.dtype) -> None:
         """`places` has the file and offset of each plane, in (c, z) order. `stored` has the files' byte order."""
         self.name, self.places, self.stored = name, places, stored

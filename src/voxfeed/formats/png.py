@@ -14,6 +14,7 @@ from voxfeed.formats.reader import Header, Options, Reader, Source, naming_error
 from voxfeed.io.files import File
 from voxfeed.io.inflate import require_inflatable
 from voxfeed.memory.sizes import KIB
+from voxfeed.util.tags import Tag
 from voxfeed.util.windows import Window
 
 _SIGNATURE = b"\x89PNG\r\n\x1a\n"
@@ -27,6 +28,8 @@ _CHANNELS = {_GREY: 1, 2: 3, _PALETTE: 1, 4: 2, 6: 4}
 
 
 class PngReader(Reader):
+    _tag = Tag("PngReader")
+
     @classmethod
     def open(cls, source: Source, options: Options) -> Reader | None:
         if not source.file or not source.head.startswith(_SIGNATURE):

@@ -10,6 +10,7 @@ import numpy as np
 
 from voxfeed.errors import ReadError, VoxfeedError
 from voxfeed.io.files import File
+from voxfeed.util.tags import Tag
 from voxfeed.util.windows import Shape, Window
 
 
@@ -50,6 +51,7 @@ class Options:
     axes: str | None = None
     channels: int | None = None
     allow_uneven: bool = False
+    _tag = Tag("Options", "series", "key", "level", "axes", "channels", "allow_uneven")
 
 
 @dataclass(frozen=True)

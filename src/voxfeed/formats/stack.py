@@ -17,6 +17,7 @@ from voxfeed.formats.sources import asking_once, file_source, unreadable
 from voxfeed.io.files import any_remote
 from voxfeed.io.listing import natural_key, some_names
 from voxfeed.io.paths import is_url
+from voxfeed.util.tags import Tag
 from voxfeed.util.threads import overlapped
 from voxfeed.util.windows import Window, cells, size_of, whole
 
@@ -144,6 +145,8 @@ def _stacked(name: str, slices: list[Reader]) -> Reader:
 
 class StackReader(Reader):
     """Slices that each have a reader of their own."""
+
+    _tag = Tag("StackReader")
 
     def __init__(self, name: str, header: Header, slices: list[Reader]) -> None:
         self.name, self._slices = name, slices

@@ -24,6 +24,7 @@ from voxfeed.formats.reader import BackgroundReader, Header, Options, Reader, So
 from voxfeed.formats.units import chunk_bytes, grouped
 from voxfeed.formats.zarr_chunks import ChunkFiles, with_separator
 from voxfeed.formats.zarr_tree import Image, Node, find_image, node_at
+from voxfeed.util.tags import Tag
 from voxfeed.util.windows import Window
 
 _SHARD_INDEX_ENTRY_BYTES = 16
@@ -31,6 +32,7 @@ _SHARD_INDEX_ENTRY_BYTES = 16
 
 class ZarrReader(BackgroundReader, SparseReader):
     has_unlisted_files = True
+    _tag = Tag("ZarrReader")
 
     @classmethod
     def open(cls, source: Source, options: Options) -> Reader | None:

@@ -8,6 +8,7 @@ import numpy as np
 
 from voxfeed.transforms.base import RandomTransform, is_number, moving_axes
 from voxfeed.transforms.geometry import Geometry
+from voxfeed.util.tags import Tag
 from voxfeed.volume.moves import Move
 from voxfeed.volume.volume import Volume
 from voxfeed.volume.waves import Waves
@@ -30,6 +31,17 @@ class RandomElastic(Geometry, RandomTransform):
     wavelength: float | None = None
     axes: Any = "zyx"
     _interpolates: ClassVar[bool] = True
+    _tag = Tag(
+        "RandomElastic",
+        "keys",
+        "p",
+        "fill",
+        "label_fill",
+        "magnitude",
+        "wavelength",
+        "axes",
+        _numbers=lambda step: step._axis_numbers(step.axes),
+    )
 
     def _check(self) -> None:
         if self.magnitude is not None:

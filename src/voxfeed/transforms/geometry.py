@@ -18,6 +18,7 @@ from voxfeed.transforms.base import (
     per_axis,
     size_for,
 )
+from voxfeed.util.tags import Tag
 from voxfeed.volume.grids import common_grid
 from voxfeed.volume.moves import Move
 from voxfeed.volume.remap import Shift
@@ -102,6 +103,7 @@ class Crop(Geometry):
     z: Any = None
     y: Any = None
     x: Any = None
+    _tag = Tag("Crop", "keys", "fill", "label_fill", "z", "y", "x")
 
     def _check(self) -> None:
         for span in (self.z, self.y, self.x):
@@ -131,6 +133,7 @@ class Pad(Geometry):
     z: Any = field(default=None, kw_only=True)
     y: Any = field(default=None, kw_only=True)
     x: Any = field(default=None, kw_only=True)
+    _tag = Tag("Pad", "keys", "fill", "label_fill", "width", "z", "y", "x")
 
     def _check(self) -> None:
         for entry in (*(self.width if isinstance(self.width, tuple) else (self.width,)), self.z, self.y, self.x):
@@ -160,6 +163,7 @@ class CropOrPad(Geometry):
     """Crops or pads each axis to `size`, about the centre. An odd voxel goes at the end."""
 
     size: Any
+    _tag = Tag("CropOrPad", "keys", "fill", "label_fill", "size")
 
     def _check(self) -> None:
         checked_size(self.size, self)
@@ -171,6 +175,8 @@ class CropOrPad(Geometry):
 @dataclass(frozen=True, repr=False)
 class CenterSquare(Geometry):
     """Crops the longer of Y and X to the shorter, about the centre."""
+
+    _tag = Tag("CenterSquare", "keys", "fill", "label_fill")
 
     def _move(self, grid: Volume, rng: Any) -> Move:
         depth, height, width = _space(grid)
@@ -190,6 +196,7 @@ class Resize(Geometry):
 
     size: Any
     antialias: bool = False
+    _tag = Tag("Resize", "keys", "fill", "label_fill", "size", "antialias")
 
     def _check(self) -> None:
         checked_size(self.size, self)
@@ -206,6 +213,9 @@ class RandomFlip(Geometry, RandomTransform):
 
     axes: Any = "zyx"
     p: float = field(default=0.5, kw_only=True)
+    _tag = Tag(
+        "RandomFlip", "keys", "p", "fill", "label_fill", "axes", _numbers=lambda step: step._axis_numbers(step.axes)
+    )
 
     def _check(self) -> None:
         object.__setattr__(self, "_numbers", self._axis_numbers(self.axes))
@@ -224,6 +234,7 @@ class RandomRotate90(Geometry, RandomTransform):
     """Makes 0 to 3 quarter turns in the plane of two axes. An odd number swaps their lengths."""
 
     axes: Any = "yx"
+    _tag = Tag("RandomRotate90", "keys", "p", "fill", "label_fill", "axes")
 
     def _check(self) -> None:
         self._axis_numbers(self.axes, (2,))
@@ -261,6 +272,9 @@ class RandomAffine(Geometry, RandomTransform):
     translate: Any = 0
     axes: Any = "zyx"
     _interpolates: ClassVar[bool] = True
+    _tag = Tag(
+        "RandomAffine", "keys", "p", "fill", "label_fill", "degrees", "scale", "translate", "axes", _parsed="_parsed"
+    )
 
     def _check(self) -> None:
         ranges = self._range("degrees"), self._factors("scale"), self._range("translate")

@@ -9,6 +9,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from voxfeed.transforms.base import Fields, Transform, images_of, is_number
+from voxfeed.util.tags import Tag
 from voxfeed.volume.intensity import ChannelDifference, Gain, Mapped, gain_terms
 from voxfeed.volume.measurement import Measurement, Scope
 from voxfeed.volume.node import Node
@@ -50,6 +51,7 @@ class Scale(Intensity):
 
     factor: Any
     offset: Any = 0
+    _tag = Tag("Scale", "keys", "factor", "offset")
 
     def _check(self) -> None:
         self._check_numbers("factor", "offset")
@@ -73,6 +75,7 @@ class Clip(Intensity):
 
     low: float | None = None
     high: float | None = None
+    _tag = Tag("Clip", "keys", "low", "high")
 
     def _ends(self) -> tuple[float, float]:
         return -math.inf if self.low is None else self.low, math.inf if self.high is None else self.high
@@ -106,6 +109,7 @@ class Rescale(Measuring):
     """Maps two percentiles to 0 and 1, and clamps to those. A constant image gives 0."""
 
     percentiles: Any = (0, 100)
+    _tag = Tag("Rescale", "keys", "per_channel", "per_slice", "nonzero", "percentiles")
 
     def _check(self) -> None:
         ends = self.percentiles
@@ -133,6 +137,7 @@ class Normalize(Measuring):
 
     mean: Any = None
     std: Any = None
+    _tag = Tag("Normalize", "keys", "per_channel", "per_slice", "nonzero", "mean", "std")
 
     def _check(self) -> None:
         self._check_numbers(*[name for name in ("mean", "std") if getattr(self, name) is not None])
@@ -168,6 +173,7 @@ class SigmaClip(Measuring):
     max_iters: int | None = 5
     lower: Any = "sigma"
     upper: Any = "sigma"
+    _tag = Tag("SigmaClip", "keys", "per_channel", "per_slice", "nonzero", "sigma", "max_iters", "lower", "upper")
 
     def _check(self) -> None:
         for name in ("lower", "upper"):  # True equals 1, which must not make two different steps equal
@@ -194,6 +200,8 @@ class SigmaClip(Measuring):
 @dataclass(frozen=True, repr=False)
 class Difference(Intensity):
     """Each channel minus the one before, so C channels give C - 1. Unsigned values do not wrap around."""
+
+    _tag = Tag("Difference", "keys")
 
     def _node(self, image: Volume) -> Node:
         if image.shape[0] < 2:

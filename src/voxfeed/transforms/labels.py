@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from voxfeed.transforms.base import Fields, Transform, is_number
+from voxfeed.util.tags import Tag
 from voxfeed.volume.labels import Relabelled, holds
 from voxfeed.volume.volume import Volume
 
@@ -17,6 +18,7 @@ class MapLabels(Transform):
     """Replaces labels, all at once: `{1: 2, 2: 1}` swaps. Others stay. The dtype widens if a new label needs it."""
 
     mapping: Any
+    _tag = Tag("MapLabels", "keys", "mapping")
 
     def _check(self) -> None:
         pairs = self.mapping

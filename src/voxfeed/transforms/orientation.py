@@ -5,6 +5,7 @@ from typing import Any
 
 from voxfeed.transforms.base import Fields
 from voxfeed.transforms.geometry import Geometry
+from voxfeed.util.tags import Tag
 from voxfeed.volume.moves import Move
 from voxfeed.volume.remap import Shift
 from voxfeed.volume.volume import Volume
@@ -18,6 +19,7 @@ class Reorient(Geometry):
     """
 
     codes: Any = "RAS"
+    _tag = Tag("Reorient", "keys", "fill", "label_fill", "codes")
 
     def _check(self) -> None:
         letters = "".join(map(str, self.codes)).upper() if isinstance(self.codes, str | tuple) else ""

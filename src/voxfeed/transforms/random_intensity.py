@@ -7,6 +7,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from voxfeed.transforms.base import Fields, RandomTransform, as_float32, images_of, is_number, moving_axes
+from voxfeed.util.tags import Tag
 from voxfeed.volume.blur import Blurred
 from voxfeed.volume.effects import BiasField, Gamma, Noise
 from voxfeed.volume.intensity import Gain, Mapped, gain_terms
@@ -48,6 +49,7 @@ class RandomBrightness(RandomIntensity):
     """Multiplies by a factor. 0.25 is 0.75 to 1.25; a pair is (low, high)."""
 
     factor: Any = 0.25
+    _tag = Tag("RandomBrightness", "keys", "p", "factor")
 
     def _limits(self) -> tuple[float, float]:
         return self._factors("factor")
@@ -71,6 +73,7 @@ class RandomContrast(RandomIntensity):
 
     factor: Any = 0.25
     keep_range: bool = True
+    _tag = Tag("RandomContrast", "keys", "p", "factor", "keep_range")
 
     def _limits(self) -> tuple[float, float]:
         return self._factors("factor")
@@ -85,6 +88,7 @@ class RandomGamma(RandomIntensity):
     """Maps each channel's range to 0..1, raises that to a power, and maps it back. 0.3 is 0.7 to 1.3."""
 
     gamma: Any = (0.7, 1.5)
+    _tag = Tag("RandomGamma", "keys", "p", "gamma")
 
     def _limits(self) -> tuple[float, float]:
         return self._factors("gamma")
@@ -98,6 +102,7 @@ class RandomNoise(RandomIntensity):
     """Adds Gaussian noise, independent between channels and fields. `std` is a number or a range."""
 
     std: Any = (0, 0.1)
+    _tag = Tag("RandomNoise", "keys", "p", "std")
 
     def _limits(self) -> tuple[float, float]:
         return self._amounts("std")
@@ -112,6 +117,7 @@ class RandomBlur(RandomIntensity):
 
     sigma: Any = (0.5, 1.0)
     axes: Any = "zyx"
+    _tag = Tag("RandomBlur", "keys", "p", "sigma", "axes")
 
     def _limits(self) -> tuple[float, float]:
         return self._amounts("sigma")
@@ -134,6 +140,7 @@ class RandomBiasField(RandomIntensity):
 
     coefficients: Any = 0.3
     order: int = 3
+    _tag = Tag("RandomBiasField", "keys", "p", "coefficients", "order")
 
     def _limits(self) -> tuple[float, float]:
         if not (is_number(self.order) and isinstance(self.order, int) and 0 <= self.order <= _LARGEST_ORDER):

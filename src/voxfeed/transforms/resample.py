@@ -10,6 +10,7 @@ import numpy as np
 from voxfeed.errors import VoxfeedWarning
 from voxfeed.transforms.base import Fields, as_float32, is_number, per_axis
 from voxfeed.transforms.geometry import Geometry, scaling
+from voxfeed.util.tags import Tag
 from voxfeed.volume.bounds import centres, moved
 from voxfeed.volume.grids import TOLERANCE, Grid, common_grid
 from voxfeed.volume.moves import XYZ, Move
@@ -33,6 +34,7 @@ class Resample(Geometry):
     spacing: Any = None
     like: Any = field(default=None, kw_only=True)
     antialias: bool = field(default=False, kw_only=True)
+    _tag = Tag("Resample", "keys", "fill", "label_fill", "spacing", "like", "antialias")
 
     def _check(self) -> None:
         if isinstance(self.spacing, Volume):

@@ -7,6 +7,7 @@ import numpy as np
 
 from voxfeed.errors import UsageError
 from voxfeed.formats.array import as_numpy
+from voxfeed.util.tags import Tag
 from voxfeed.volume.waves import Waves
 
 _POINTS_AN_EDGE = 33  # by which a box follows a bend
@@ -17,6 +18,8 @@ class Boxes:
 
     Corners are sorted. Geometry clips boxes to the image, and drops the emptied ones with their columns.
     """
+
+    _tag = Tag("Boxes", "_columns", "_corners", "_frame")
 
     def __init__(self, /, xyxy: Any, **columns: Any) -> None:
         try:

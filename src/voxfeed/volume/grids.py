@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from voxfeed.errors import UsageError
+from voxfeed.util.tags import Tag
 from voxfeed.volume.volume import Volume
 
 TOLERANCE = 0.02  # of a voxel, anywhere in the volume: headers round their geometry
@@ -20,6 +21,7 @@ class Grid:
     spacing: tuple[float, ...]
     affine: tuple[tuple[float, ...], ...] | None
     planar: bool
+    _tag = Tag("Grid", "size", "spacing", "affine", "planar")
 
     @classmethod
     def of(cls, volume: Volume) -> "Grid":

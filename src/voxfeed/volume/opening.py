@@ -18,6 +18,7 @@ from voxfeed.io.files import any_remote
 from voxfeed.io.paths import absolute
 from voxfeed.memory.memo import Memo
 from voxfeed.memory.sizes import MIB
+from voxfeed.util.tags import tag_name
 from voxfeed.volume.grids import common_grid
 from voxfeed.volume.node import Concat, Source
 from voxfeed.volume.remote_source import RemoteSource
@@ -131,9 +132,11 @@ def concat(volumes: Iterable[Volume]) -> Volume:
 
 
 def _identity(reader: Reader, options: Options) -> str:
+    """It goes into the keys of caches, so its form is fixed."""
     if not reader.files or (reader.has_unlisted_files and not reader.files[0].is_remote):
         return uuid.uuid4().hex
-    described = repr((type(reader).__qualname__, reader.name, [tuple(file) for file in reader.files], options))
+    files = [tuple(file) for file in reader.files]
+    described = f"({tag_name(type(reader))!r}, {reader.name!r}, {files!r}, {Options._tag.text(options)})"
     return hashlib.blake2b(described.encode(errors="surrogateescape"), digest_size=16).hexdigest()
 
 

@@ -9,8 +9,6 @@ import torch
 
 import voxfeed as vf
 from tests.datasets.cache.helpers import counts, misses, output, rewritten, scans, start
-from voxfeed.datasets.cache import lineage
-from voxfeed.datasets.stage import Stage
 
 
 @pytest.fixture
@@ -52,15 +50,6 @@ def test_each_parameter_counts(files, folder):
         assert counts(again) == {"hits": len(plain)}
     assert misses(vf.from_files({"image": "data/{id}.npy"}, root=folder.parent, axes="XYZ").cache(folder)) == 4
     assert misses(files.cache(folder, version="2")) == 4
-
-
-def test_every_stage_that_renumbers_samples_is_traced():
-    def kinds(base):
-        return [each for kind in base.__subclasses__() for each in (kind, *kinds(kind))]
-
-    known = tuple(kind for kind in vars(lineage).values() if kind in kinds(Stage))
-    ours = [kind for kind in kinds(Stage) if kind.__module__.startswith("voxfeed.")]
-    assert [kind for kind in ours if "__len__" in vars(kind) and not issubclass(kind, known)] == []
 
 
 def test_choosing_or_adding_samples_keeps_the_others(files, folder, tmp_path):

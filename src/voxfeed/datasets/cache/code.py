@@ -17,6 +17,7 @@ from voxfeed.datasets.cache.own_state import ANY, Place, uses_of
 from voxfeed.datasets.cache.stamps import guessed_stamps
 from voxfeed.formats.array import is_tensor
 from voxfeed.util.introspect import is_library_file, names_used
+from voxfeed.util.tags import tag_name
 
 _ENTRY_POINTS = frozenset({"__call__", "__getitem__", "__getattr__", "__enter__", "__exit__", "forward"})
 # Objects of these packages hold the state of a process, and nothing that decides a value.
@@ -150,7 +151,7 @@ class _CodeFingerprint(Fingerprint):
         ]
 
     def _add_class(self, kind: type) -> None:
-        self._tokens.append(kind.__qualname__)
+        self._tokens.append(tag_name(kind))
         reached = reached_methods(kind, self.names)
         for base in filter(_is_users, kind.__mro__):
             self.reached[kind], members = reached, []

@@ -11,13 +11,12 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from voxfeed.datasets.cache.lineage import FIXED_DRAW
 from voxfeed.datasets.cache.stage import CacheStage
 from voxfeed.datasets.opening import kinds_of
 from voxfeed.datasets.progress import with_progress
 from voxfeed.datasets.runner import Runner
 from voxfeed.datasets.seeding import globals_restored
-from voxfeed.datasets.stage import Draw, Stage
+from voxfeed.datasets.stage import FIXED_DRAW, Draw, Stage
 from voxfeed.datasets.stages.user_code import Calls
 from voxfeed.errors import Cancelled, UsageError
 from voxfeed.formats.array import is_tensor

@@ -20,6 +20,7 @@ from voxfeed.datasets.cache.values import tensor_bytes
 from voxfeed.formats.array import ArrayReader, is_tensor
 from voxfeed.io.paths import absolute
 from voxfeed.memory.sizes import MIB
+from voxfeed.util.tags import tag_name, tag_of
 from voxfeed.util.windows import tiles, whole
 from voxfeed.volume.node import Node, Source
 from voxfeed.volume.render import render
@@ -32,7 +33,7 @@ _DEEPEST = 150
 
 
 class Fingerprint:
-    """Values are added one after another. Objects count by their class's name and their attributes."""
+    """Values are added one after another. Objects count by their tag, or else their class's name and attributes."""
 
     def __init__(self, *, guesses_paths: bool = False) -> None:
         self.covered: set[str] = set()  # the files and folders whose state has gone in
@@ -72,7 +73,7 @@ class Fingerprint:
             if kind not in (tuple, frozenset):  # whether equal constants are one object differs from run to run
                 self._seen[id(value)] = (len(self._seen), value)
             self._depth += 1
-            self._tokens.append((kind.__qualname__,))
+            self._tokens.append((tag_name(kind),))
             self._add_contents(value)
             self._depth -= 1
 
@@ -113,6 +114,8 @@ class Fingerprint:
         self._add_items(value, self._attributes(value))
 
     def _attributes(self, value: Any) -> list[tuple[str, Any]]:
+        if tag := tag_of(type(value)):
+            return sorted(tag.fields(value).items())
         lazy = cached_properties(value)
         return sorted(item for item in attributes_of(value).items() if item[0] not in lazy)
 

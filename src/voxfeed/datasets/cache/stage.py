@@ -14,19 +14,20 @@ import numpy as np
 from voxfeed.datasets.cache.code import CodeState, code_state
 from voxfeed.datasets.cache.fingerprint import digest_of
 from voxfeed.datasets.cache.fresh import files_of, freshened
-from voxfeed.datasets.cache.lineage import FIXED_DRAW, Traced, Tracer, settings, user_code
+from voxfeed.datasets.cache.lineage import Traced, Tracer, recipe
 from voxfeed.datasets.cache.shelves import ENTRY, default_folder
 from voxfeed.datasets.cache.stamps import dependency
 from voxfeed.datasets.cache.store import MISSING, Shelf, Store
 from voxfeed.datasets.cache.values import as_if_stored
 from voxfeed.datasets.context import name_origin
 from voxfeed.datasets.runner import Runner
-from voxfeed.datasets.stage import Draw, Stage
+from voxfeed.datasets.stage import FIXED_DRAW, Draw, Stage
 from voxfeed.datasets.stages.batched import BatchStage
 from voxfeed.datasets.stages.expanding import ExpandingStage
 from voxfeed.datasets.stages.user_code import UserStage
 from voxfeed.errors import UsageError
 from voxfeed.memory.sizes import parse_size
+from voxfeed.util.tags import Tag
 
 # The thread that computes a block may itself be waiting for the one that waits for it.
 _LONGEST_WAIT_SECONDS = 30.0
@@ -45,13 +46,15 @@ class View:
 class CacheStage(Stage):
     """`counts` holds the "hits" and "misses" of this process."""
 
+    _tag = Tag("CacheStage")
+
     def __init__(self, parent: Stage, directory: Any, version: Any, max_size: Any) -> None:
         _check(parent, directory, version)
         self.parents, self.version = (parent,), version
         folder = os.path.abspath(os.path.expanduser(default_folder() if directory is None else directory))
         self._store = Store(folder, None if max_size is None else parse_size(max_size, "max_size"))
         self._coded = [stage for stage in parent.walk() if stage.runs_user_code]
-        self._settings = digest_of((_RESULTS_VERSION, _recipe(self)))
+        self._settings = digest_of((_RESULTS_VERSION, recipe(self)))
         self._start_afresh()
 
     def _start_afresh(self) -> None:
@@ -79,6 +82,9 @@ class CacheStage(Stage):
     @functools.cached_property
     def _upstream(self) -> Stage:
         return freshened(self.parents[0], up_to=CacheStage)
+
+    def parameters(self) -> Any:
+        return (self.version,)
 
     def group_starts(self) -> np.ndarray | None:
         return self.parents[0].group_starts() if self._blocks is None else None
@@ -166,15 +172,9 @@ class CacheStage(Stage):
 
 def _state_of(stage: Stage, runner: Runner) -> CodeState:
     options = {"in_eval_mode": isinstance(stage, BatchStage), "is_source": not stage.parents}
-    state = runner.in_caller("fingerprinting", lambda: code_state(user_code(stage), **options))
+    state = runner.in_caller("fingerprinting", lambda: code_state(stage.user_code(), **options))
     takes_rng = isinstance(stage, UserStage) and any(call.takes_rng for call in stage.calls.calls)
     return state._replace(draws=state.draws or takes_rng)
-
-
-def _recipe(stage: Stage) -> Any:
-    before = [_recipe(parent) for parent in stage.parents]
-    own = (stage.version,) if isinstance(stage, CacheStage) else settings(stage)
-    return before[0] if own is None else (type(stage).__name__, own, *before)
 
 
 def _unversioned(stage: Stage) -> list[Stage]:

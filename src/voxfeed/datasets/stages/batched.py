@@ -13,11 +13,12 @@ from voxfeed.datasets.context import name_origin
 from voxfeed.datasets.opening import Opening, kinds_of
 from voxfeed.datasets.runner import Runner, render_into, whole_reads
 from voxfeed.datasets.seeding import globals_restored, seed_globals
-from voxfeed.datasets.stage import Draw, Stage
+from voxfeed.datasets.stage import Draw, Inputs, Stage
 from voxfeed.datasets.stages.user_code import name_of
 from voxfeed.errors import MemoryBudgetError, UsageError, WorkerError
 from voxfeed.formats.array import as_numpy, is_tensor
 from voxfeed.util.introspect import reachable
+from voxfeed.util.tags import Tag
 from voxfeed.volume.samples import replaced
 
 
@@ -26,6 +27,7 @@ class BatchStage(Stage):
 
     runs_user_code = True
     draws = 1
+    _tag = Tag("BatchStage")
 
     def __init__(self, parent: Stage, function: Callable[[Any], Any], batch_size: int, device: Any) -> None:
         if not callable(function):
@@ -124,6 +126,16 @@ class BatchStage(Stage):
         except Exception as error:
             name_origin(error, f"in {self!r}, on items {block[0]} to {block[-1]}")
             raise
+
+    def parameters(self) -> Any:
+        return ()
+
+    def trace(self, index: int, inputs: Inputs) -> None:
+        block = self._block_of(index)  # the function sees all of it, so any of it may matter
+        inputs.add((index if inputs.draws else index - block.start, inputs.shared(self, block)))
+
+    def user_code(self) -> list[Any]:
+        return [self.function]
 
 
 @contextlib.contextmanager

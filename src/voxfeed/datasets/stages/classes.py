@@ -18,6 +18,7 @@ from voxfeed.datasets.records.columns import Column, identity, plain
 from voxfeed.datasets.stage import Draw, Record, Stage
 from voxfeed.datasets.wording import listed, warn
 from voxfeed.errors import UsageError
+from voxfeed.util.tags import Tag
 
 if TYPE_CHECKING:
     from voxfeed.datasets.runner import Runner
@@ -25,6 +26,8 @@ if TYPE_CHECKING:
 
 class ClassesStage(RecordStage):
     """`classes[number]` is the value that became `number`: sorted, or in the order given."""
+
+    _tag = Tag("ClassesStage")
 
     def __init__(self, parent: Stage, field: str, classes: Iterable[Any] | None = None) -> None:
         self.parents = (parent,)
@@ -78,6 +81,9 @@ class ClassesStage(RecordStage):
 
     def make(self, index: int, draw: Draw, runner: "Runner") -> Record:
         return self._encoded(as_dict(self.parents[0].make(index, draw, runner), "encode_classes"), index)
+
+    def parameters(self) -> Any:
+        return self.names, self.classes
 
 
 def require_same_classes(first: Stage, second: Stage) -> None:

@@ -18,9 +18,10 @@ from voxfeed.datasets.fields import (
     spellings,
 )
 from voxfeed.datasets.records.columns import codes_of, fingerprints, natural_ranks
-from voxfeed.datasets.stage import Draw, Record, Stage
+from voxfeed.datasets.stage import Draw, Inputs, Record, Stage
 from voxfeed.datasets.wording import counted, listed, warn
 from voxfeed.errors import UsageError
+from voxfeed.util.tags import Tag
 from voxfeed.volume.boxes import Boxes
 from voxfeed.volume.opening import concat
 from voxfeed.volume.volume import Volume
@@ -63,6 +64,8 @@ def _differ_in_time_words(values: Sequence[str]) -> bool:
 
 class ConsecutiveStage(RecordStage):
     """Sample i joins the parent's samples `order[starts[i] : starts[i] + n]`."""
+
+    _tag = Tag("ConsecutiveStage")
 
     def __init__(
         self, parent: Stage, n: int, by: str | Iterable[str] | None = None, order: str | Iterable[str] | None = None
@@ -152,3 +155,10 @@ class ConsecutiveStage(RecordStage):
             else:
                 merged[name] = values
         return merged
+
+    def parameters(self) -> Any:
+        return self.shared
+
+    def trace(self, index: int, inputs: Inputs) -> None:
+        for member in self._members(index):
+            self.parents[0].trace(member, inputs)

@@ -10,8 +10,9 @@ import numpy as np
 
 from voxfeed.datasets.progress import for_each
 from voxfeed.datasets.runner import Runner
-from voxfeed.datasets.stage import Draw, Record, Stage
+from voxfeed.datasets.stage import Draw, Inputs, Record, Stage
 from voxfeed.errors import UsageError
+from voxfeed.util.tags import Tag
 from voxfeed.volume.grids import common_grid
 from voxfeed.volume.samples import refuse_nested
 from voxfeed.volume.volume import Volume
@@ -102,8 +103,14 @@ class ExpandingStage(Stage):
             )
         return common_grid(volumes, self)
 
+    def trace(self, index: int, inputs: Inputs) -> None:
+        item, number = self.locate(index)
+        inputs.add((number, inputs.shared(self, range(item, item + 1))))
+
 
 class UnbatchStage(ExpandingStage):
+    _tag = Tag("UnbatchStage")
+
     def __init__(self, parent: Stage, count: int | Callable[[Record], int]) -> None:
         self.parents = (parent,)
         self._given = self._given_counts(count, "count")
@@ -129,3 +136,6 @@ class UnbatchStage(ExpandingStage):
 
     def __repr__(self) -> str:
         return "unbatch()"
+
+    def parameters(self) -> Any:
+        return ()

@@ -20,9 +20,10 @@ from voxfeed.datasets.records.tables.table import (
     unknown_name,
     warn_of_empty_cells,
 )
-from voxfeed.datasets.stage import Draw, Record
+from voxfeed.datasets.stage import Draw, Inputs, Record
 from voxfeed.datasets.wording import counted, listed, warn
 from voxfeed.errors import MissingFileError, ReadError, UsageError
+from voxfeed.util.tags import Tag
 from voxfeed.volume.boxes import Boxes
 from voxfeed.volume.opening import concat, open_remembered
 
@@ -141,11 +142,18 @@ class _PatternStage(RecordStage):
         if problems:
             raise ReadError(listed(problems, len(problems), "\n"))
 
+    def parameters(self) -> Any:
+        return list(self.patterns), self.label_maps, self.options, self.box_kinds
+
+    def trace(self, index: int, inputs: Inputs) -> None:
+        inputs.add_record(self, index, self.patterns)
+
 
 class FilesStage(_PatternStage):
     """One sample for each distinct set of fields in the first pattern."""
 
     source_name = "from_files"
+    _tag = Tag("FilesStage")
 
     def __init__(self, patterns: Patterns, root: PathLike, label_maps: Iterable[str], options: dict[str, Any]) -> None:
         super().__init__(patterns, root, label_maps, options)
@@ -192,6 +200,7 @@ class TableStage(_PatternStage):
     """One sample for each row of a table."""
 
     source_name = "from_table"
+    _tag = Tag("TableStage")
 
     def __init__(
         self, table: Any, patterns: Patterns, root: PathLike, label_maps: Iterable[str], options: dict[str, Any]

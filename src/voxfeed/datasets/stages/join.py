@@ -10,7 +10,7 @@ from voxfeed.datasets.records.columns import fingerprints, identity, take
 from voxfeed.datasets.records.tables.boxes import BOX_HEADER, BoxTable
 from voxfeed.datasets.records.tables.reading import read_table
 from voxfeed.datasets.records.tables.table import Table, Wanted, as_fields, find_name, lower_name, warn_of_empty_cells
-from voxfeed.datasets.stage import Draw, Record, Stage
+from voxfeed.datasets.stage import Draw, Inputs, Record, Stage
 from voxfeed.datasets.wording import counted, listed, warn
 from voxfeed.errors import UsageError
 
@@ -165,3 +165,10 @@ class JoinStage(RecordStage):
 
     def make(self, index: int, draw: Draw, runner: "Runner") -> Record:
         return as_dict(self.parents[0].make(index, draw, runner), "join") | self._fields(index)
+
+    def parameters(self) -> None:
+        return None
+
+    def trace(self, index: int, inputs: Inputs) -> None:
+        self.parents[0].trace(index, inputs)
+        inputs.add(self._fields(index))

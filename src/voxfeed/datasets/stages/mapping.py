@@ -5,12 +5,15 @@ from typing import Any
 
 from voxfeed.datasets.opening import Opening
 from voxfeed.datasets.runner import Runner
-from voxfeed.datasets.stage import Draw, Record, Stage
+from voxfeed.datasets.stage import Draw, Inputs, Record, Stage
 from voxfeed.transforms.base import Transform
+from voxfeed.util.tags import Tag
 from voxfeed.volume.samples import volumes_in
 
 
 class ListStage(Stage):
+    _tag = Tag("ListStage")
+
     def __init__(self, items: Sequence[Any], opening: Opening) -> None:
         self.items, self.opening = list(items), opening
         # An array opened again would be a new volume, whose statistics and foreground would be found again.
@@ -33,9 +36,17 @@ class ListStage(Stage):
     def __repr__(self) -> str:
         return f"Dataset(list of {len(self)})"
 
+    def parameters(self) -> Any:
+        return self.opening
+
+    def trace(self, index: int, inputs: Inputs) -> None:
+        inputs.add_record(self, index, self.opening.keys)
+
 
 class OpenStage(Stage):
     """Opens fields that an earlier stage left as arrays or paths."""
+
+    _tag = Tag("OpenStage")
 
     def __init__(self, parent: Stage, opening: Opening) -> None:
         self.parents, self.opening = (parent,), opening
@@ -46,8 +57,18 @@ class OpenStage(Stage):
     def __repr__(self) -> str:
         return f"map(volumes={list(self.opening.volumes)}, label_maps={list(self.opening.label_maps)})"
 
+    def parameters(self) -> Any:
+        return {"opening": self.opening}
+
+    def trace(self, index: int, inputs: Inputs) -> None:
+        self.parents[0].trace(index, inputs)
+        if not self.follows_user_code():
+            inputs.add_record(self, index, self.opening.keys)
+
 
 class TransformStage(Stage):
+    _tag = Tag("TransformStage")
+
     def __init__(self, parent: Stage, transform: Transform) -> None:
         self.parents, self.transform = (parent,), transform
         self.is_random = transform.is_random
@@ -60,3 +81,6 @@ class TransformStage(Stage):
 
     def __repr__(self) -> str:
         return f"map({self.transform!r})"
+
+    def parameters(self) -> Any:
+        return {"draws": self.draws, "is_random": self.is_random, "transform": self.transform}

@@ -13,6 +13,7 @@ from voxfeed.datasets.stages.expanding import ExpandingStage
 from voxfeed.datasets.stages.foreground import Mask, MaskIndex
 from voxfeed.errors import UsageError
 from voxfeed.transforms.base import checked_size, is_number, per_axis, size_for
+from voxfeed.util.tags import Tag
 from voxfeed.util.windows import Shape
 from voxfeed.volume.boxes import Boxes
 from voxfeed.volume.moves import Move
@@ -156,6 +157,8 @@ def field_of(sample: Mapping[Any, Any], key: Any, argument: str, kind: Any) -> A
 
 
 class GridStage(ExpandingStage):
+    _tag = Tag("GridStage")
+
     def __init__(self, parent: Stage, size: Any, overlap: Any) -> None:
         self.parents = (parent,)
         self._size, self._overlap = checked_size(size, "grid"), np.array(overlap, object).tolist()
@@ -182,6 +185,9 @@ class GridStage(ExpandingStage):
         cutter, corners = opened
         places = np.unravel_index(number, [len(axis) for axis in corners])
         return cutter.cut([axis[place] for axis, place in zip(corners, places, strict=True)])
+
+    def parameters(self) -> Any:
+        return {"_overlap": self._overlap, "_size": self._size}
 
 
 def grid_corners(last: int, size: int, overlap: float | None) -> list[int]:

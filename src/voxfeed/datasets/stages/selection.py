@@ -7,11 +7,12 @@ import numpy as np
 
 from voxfeed.datasets.fields import RecordStage, column, describe, fields_of, filled_column, find_fields, names_in
 from voxfeed.datasets.records.columns import Column, codes_of, fingerprints, take
-from voxfeed.datasets.stage import Draw, Record, Stage
+from voxfeed.datasets.stage import FIXED_DRAW, Draw, Inputs, Record, Stage
 from voxfeed.datasets.stages.classes import require_same_classes
 from voxfeed.datasets.stages.splitting import assign_parts, checked_fractions
 from voxfeed.datasets.wording import counted
 from voxfeed.errors import UsageError
+from voxfeed.util.tags import Tag
 
 if TYPE_CHECKING:
     from voxfeed.datasets.runner import Runner
@@ -47,8 +48,16 @@ class SubsetStage(RecordStage):
         groups = np.searchsorted(starts, self.indices, side="right")
         return np.append(np.flatnonzero(np.diff(groups, prepend=-1)), len(self))
 
+    def parameters(self) -> None:
+        return None
+
+    def trace(self, index: int, inputs: Inputs) -> None:
+        self.parents[0].trace(self.indices.item(index), inputs)
+
 
 class ConcatStage(RecordStage):
+    _tag = Tag("ConcatStage")
+
     def __init__(self, first: Stage, second: Stage) -> None:
         require_same_classes(first, second)
         self.parents = (first, second)
@@ -91,6 +100,14 @@ class ConcatStage(RecordStage):
             np.arange(length + 1) if own is None else own for own, length in zip(starts, self.lengths, strict=True)
         )
         return np.concatenate([first[:-1], second + self.lengths[0]])
+
+    def parameters(self) -> Any:
+        return ()
+
+    def trace(self, index: int, inputs: Inputs) -> None:
+        parent, inner, draw = self._place(index, FIXED_DRAW)
+        inputs.add((inner == index, inputs.draws and draw.seed))
+        parent.trace(inner, inputs)
 
 
 def _parts(stage: Stage) -> int:

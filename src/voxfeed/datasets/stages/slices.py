@@ -11,6 +11,7 @@ from voxfeed.datasets.stages.expanding import ExpandingStage
 from voxfeed.datasets.stages.foreground import Mask
 from voxfeed.datasets.stages.patches import field_of
 from voxfeed.errors import UsageError
+from voxfeed.util.tags import Tag
 from voxfeed.volume.boxes import Boxes
 from voxfeed.volume.moves import Move
 from voxfeed.volume.node import Concat
@@ -32,6 +33,8 @@ def slice_of(volume: Volume, axis: int, position: int, context: int = 0) -> Volu
 
 
 class SliceStage(ExpandingStage):
+    _tag = Tag("SliceStage")
+
     def __init__(self, parent: Stage, axis: str, context: int, foreground: Any) -> None:
         if axis not in ("z", "y", "x"):
             raise UsageError(f'slices: axis={axis!r} must be "z", "y" or "x".')
@@ -75,3 +78,6 @@ class SliceStage(ExpandingStage):
             if isinstance(value, Volume) and not value._planar
         }
         return {**sample, **cut, "slice": position}
+
+    def parameters(self) -> Any:
+        return {"_axis": self._axis, "_context": self._context, "_foreground": self._foreground}

@@ -11,8 +11,9 @@ from voxfeed.datasets.context import name_origin
 from voxfeed.datasets.opening import Kinds, Opening, kinds_of
 from voxfeed.datasets.runner import Runner
 from voxfeed.datasets.seeding import globals_restored, own_generators, seed_globals
-from voxfeed.datasets.stage import Draw, Record, Stage
+from voxfeed.datasets.stage import Draw, Inputs, Record, Stage
 from voxfeed.errors import UsageError
+from voxfeed.util.tags import Tag
 from voxfeed.volume.samples import rendered
 
 Laps = dict[str, float]  # the seconds of each call, by its name
@@ -101,6 +102,7 @@ class Calls:
 class UserStage(Stage):
     runs_user_code = True
     calls: Calls
+    _tag = Tag("UserStage")
 
     def __init__(self, parent: Stage | None, call: Call) -> None:
         if isinstance(parent, UserStage):
@@ -128,3 +130,15 @@ class UserStage(Stage):
 
     def __repr__(self) -> str:
         return repr(self.calls)
+
+    def parameters(self) -> Any:
+        return [(call.opening, call.takes_rng) for call in self.calls.calls]
+
+    def trace(self, index: int, inputs: Inputs) -> None:
+        if self.parents:
+            self.parents[0].trace(index, inputs)
+        if inputs.draws or not self.parents:
+            inputs.add(index)
+
+    def user_code(self) -> list[Any]:
+        return [call.code for call in self.calls.calls]

@@ -21,6 +21,7 @@ from voxfeed.io.files import File
 from voxfeed.io.inflate import inflate_scratch
 from voxfeed.io.listing import some_names
 from voxfeed.io.raw import RAW_SCRATCH, RawPlanes
+from voxfeed.util.tags import Tag
 from voxfeed.util.threads import overlapped
 from voxfeed.util.windows import Shape, Window, relative, tiles, whole
 
@@ -29,6 +30,8 @@ _PALETTE = "PALETTE COLOR"
 
 class DicomReader(Reader):
     """A DICOM file or series. A plane is one frame; planes are numbered with Z fastest, then echo or time."""
+
+    _tag = Tag("DicomReader")
 
     @classmethod
     def open(cls, source: Source, options: Options) -> Reader | None:

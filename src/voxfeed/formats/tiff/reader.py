@@ -23,6 +23,7 @@ from voxfeed.formats.tiff.series import SIGNATURES, Choice, Level, chosen_image
 from voxfeed.io.files import File
 from voxfeed.io.raw import RAW_SCRATCH, RawPlanes
 from voxfeed.memory.sizes import KIB
+from voxfeed.util.tags import Tag
 from voxfeed.util.windows import Shape, Window, relative, size_of, tiles
 
 _INTERLEAVED_BYTES = 256 * KIB
@@ -31,6 +32,8 @@ _one_remote_parse = threading.Lock()  # or each request for the first window wou
 
 class TiffReader(Reader):
     """Any layout of pages. Plain raw planes are handed to the quicker PlanesReader instead."""
+
+    _tag = Tag("TiffReader")
 
     @classmethod
     def open(cls, source: Source, options: Options) -> Reader | None:
