@@ -15,10 +15,14 @@ from benchmarks.workload import Batch
 class BareLoop:
     """Each core fills its own copy of `batch` again and again, by `fill(index, **that sample's part of each field)`.
 
+    With `whole_batches`, for samples so small that a call would count, it is `fill(first index, **the batch)`.
     Batches are only there to be counted: they come in any order, and are overwritten while in hand.
     """
 
-    def __init__(self, fill: Callable[..., None], samples: int, **batch: np.ndarray) -> None:
+    def __init__(
+        self, fill: Callable[..., None], samples: int, whole_batches: bool = False, **batch: np.ndarray
+    ) -> None:
+        self._whole_batches = whole_batches
         self._fill, self._size = fill, len(next(iter(batch.values())))
         self._steps = samples // self._size
         self._numbers, self._is_closed = itertools.count(), False
@@ -30,6 +34,8 @@ class BareLoop:
     def _work(self, template: dict[str, np.ndarray]) -> None:
         batch = {key: array.copy() for key, array in template.items()}
         slots = [{key: array[slot, ...] for key, array in batch.items()} for slot in range(self._size)]
+        if self._whole_batches:
+            slots = [batch]
         try:
             while not self._is_closed:
                 for index, slot in enumerate(slots, start=next(self._numbers) % self._steps * self._size):

@@ -1,12 +1,13 @@
 """The loaders that peers run under, set up for speed. A `batch_size` of None means that items are whole batches."""
 
+import math
 import os
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import DataLoader, default_collate
+from torch.utils.data import DataLoader, default_collate, get_worker_info
 
 from benchmarks.workload import Batch
 
@@ -21,6 +22,14 @@ def torch_loader(
     return DataLoader(
         dataset, batch_size, shuffle=True, num_workers=num_workers, persistent_workers=True, collate_fn=collate_fn
     )
+
+
+def batch_tensor(shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
+    """An empty batch. In a worker of torch's it lies in shared memory, as `default_collate`'s do, to spare a copy."""
+    if get_worker_info() is None:
+        return torch.empty(shape, dtype=dtype)
+    storage = torch.UntypedStorage._new_shared(math.prod(shape) * dtype.itemsize)
+    return torch.empty(0, dtype=dtype).set_(storage, 0, shape)
 
 
 class SpdlLoader:

@@ -18,7 +18,7 @@ from benchmarks.results import MIB, Failure, Result, median_of
 from benchmarks.runner import memory_figures, run_metered
 from benchmarks.targets import aim, faster
 from benchmarks.workload import LIMIT, Epochs, Workload
-from benchmarks.workloads import WORKLOADS, dicom, frames, knees, scroll, volumes
+from benchmarks.workloads import WORKLOADS, chunks, dicom, frames, knees, photos, scroll, tiles, volumes
 
 linux = pytest.mark.skipif(sys.platform != "linux", reason="the meter reads /proc")
 
@@ -261,9 +261,64 @@ def test_a_limit_that_fails_says_so():
     loop.close()
 
 
-def test_scrolls_limit_copies_the_whole_window(monkeypatch):
+def test_a_limit_may_fill_a_whole_batch_in_a_call():
+    made = set()
+    loop = BareLoop(lambda first, image: made.add((first, len(image))), 6, whole_batches=True, image=np.zeros((3, 2)))
+    while len(made) < 2:
+        assert sum(len(batch["image"]) for batch in loop) == 6
+    loop.close()
+    assert made == {(0, 3), (3, 3)}
+
+
+@pytest.fixture
+def uncompiled(monkeypatch):
+    """Compiling would take seconds."""
     monkeypatch.setattr("numba.typed.List", list)
-    monkeypatch.setattr("numba.njit", lambda **options: lambda loop: loop)  # compiling would take seconds
+    monkeypatch.setattr("numba.njit", lambda **options: lambda loop: loop)
+
+
+def test_tiles_peer_and_limit_cut_the_tiles_that_were_drawn(uncompiled, tmp_path, monkeypatch):
+    monkeypatch.setattr(volumes, "SHAPE", (3, 70, 80))
+    stacks = np.random.default_rng(0).integers(-999, 999, (volumes.COUNT, *volumes.SHAPE), np.int16)
+    for path, stack in zip(tiles.image_files(tmp_path), stacks, strict=True):
+        np.save(path, stack)
+    drawn = tiles.draw(np.random.default_rng(0), tiles.BATCH)
+    monkeypatch.setattr(tiles, "draw", lambda rng, count: drawn)
+    peer, bare = tiles.MappedTiles(tmp_path)[0]["image"].numpy(), np.zeros((3, 64, 64), np.float32)
+    tiles.tile_copier(list(stacks))(np.array(drawn[:3]), bare)
+    expected = [stacks[number, z, y:, x:][:64, :64] / 1024 for number, z, y, x, *_ in drawn]
+    np.testing.assert_array_equal(bare, expected[:3])
+    for tile, plain, row in zip(peer, expected, drawn, strict=True):
+        np.testing.assert_array_equal(tile[0, 0], np.flip(plain, tuple(np.flatnonzero(np.less(row[4:], 0)))))
+
+
+def test_chunks_limit_misses_no_more_than_any_cache_must():
+    def best(uses, held):
+        if not uses:
+            return 0
+        now = held | {uses[0]}
+        choices = [now] if len(now) <= 2 else [now - {key} for key in now]
+        return (uses[0] not in held) + min(best(uses[1:], choice) for choice in choices)
+
+    for uses in np.random.default_rng(0).integers(5, size=(30, 10)).tolist():
+        assert sum(chunks.fewest_misses(uses, 2)) == best(uses, set())
+
+
+def test_every_side_of_photos_makes_the_same_pictures(tmp_path, monkeypatch):
+    monkeypatch.setattr(photos, "COUNT", 2)
+    photos.write(tmp_path, np.random.default_rng(0))
+    peer, bare = photos.PillowPhotos(tmp_path).__getitems__([0, 1]), np.zeros((3, 224, 224), np.float32)
+    with photos.voxfeed(tmp_path, num_workers=0) as loader:
+        (ours,) = loader
+    for image, label in zip(ours["image"], ours["label"].tolist(), strict=True):
+        photos.prepare_bare(photos.photo_files(tmp_path)[label], bare)
+        assert peer["label"][label] == label
+        np.testing.assert_allclose(bare, image, atol=0.04)
+        # At the square's sides, Pillow's filter reaches into what is cropped away.
+        np.testing.assert_allclose(peer["image"][label, ..., 1:-1], image[..., 1:-1], atol=0.04)
+
+
+def test_scrolls_limit_copies_the_whole_window(uncompiled):
     stack = np.random.default_rng(0).integers(65536, size=(5, 20, 30), dtype=np.uint16)
     mask = stack[0].astype(np.uint8)
     image, ink = np.zeros((3, 8, 9), np.float32), np.zeros((8, 9), np.uint8)
@@ -272,7 +327,7 @@ def test_scrolls_limit_copies_the_whole_window(monkeypatch):
     np.testing.assert_array_equal(ink, mask[5:13, 7:16])
 
 
-def test_volumes_limit_resamples_as_scipy_does():
+def test_volumes_limit_resamples_as_scipy_does(uncompiled):
     from scipy.ndimage import affine_transform
 
     rng = np.random.default_rng(0)
@@ -289,7 +344,7 @@ def test_volumes_limit_resamples_as_scipy_does():
 def test_knees_limit_resizes_every_slice_as_torch_does(tmp_path):
     import torch
 
-    stack = np.random.default_rng(0).integers(4096, size=(knees.SLICES_AT_ONCE + 1, *dicom.PLANE), dtype=np.uint16)
+    stack = np.random.default_rng(0).integers(4096, size=(3, *dicom.PLANE), dtype=np.uint16)
     paths = [tmp_path / str(number) for number in range(len(stack))]
     for number, path in enumerate(paths):
         path.write_bytes(b"header" * number + stack[number].tobytes())

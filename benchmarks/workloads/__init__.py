@@ -6,7 +6,11 @@ from benchmarks.workload import Workload
 
 _MODULES = (
     "scroll",
+    "scroll_roomy",
     "scroll_growth",
+    "tiles",
+    "chunks",
+    "photos",
     "resize",
     "volumes",
     "nifti",

@@ -1,6 +1,8 @@
 """DICOM series of unequal length with grades from a table, rescaled, resized and padded into batches."""
 
 import csv
+import math
+import os
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
@@ -18,7 +20,6 @@ from benchmarks.workloads import dicom
 SIZE = (256, 256)
 BATCH, BUDGET = 2, 256 * MIB
 PEERS = ("pydicom-opencv", "pydicom-raw-opencv", "monai")
-SLICES_AT_ONCE = 4  # for the limit: few enough to stay in the CPU's cache
 
 
 def voxfeed(folder: Path, **options: Any) -> Iterable[Batch]:
@@ -94,28 +95,20 @@ def monai(folder: Path) -> Iterable[Batch]:
 
 
 def bare_resizer(paths: list[Path]) -> Callable[[np.ndarray], None]:
-    """`resize(out)`: voxfeed's kernels read the pixels that end each file, a few slices at a time, and resize them."""
-    from voxfeed.kernels.pread import read_rows
-    from voxfeed.kernels.resample import separable
-    from voxfeed.volume.taps import linear_taps
+    """`resize(out)`: reads the pixels that end each file into a reused array, and has OpenCV resize them."""
+    import cv2
 
-    names, stats = [bytes(path) + b"\0" for path in paths], [path.stat() for path in paths]
-    starts = np.cumsum([0, *map(len, names[:-1])])
-    files = np.array([(start, stat.st_size, stat.st_mtime_ns) for start, stat in zip(starts, stats, strict=True)])
-    joined, numbers = np.frombuffer(b"".join(names), np.uint8), np.arange(len(paths))
-    (height, width), terms = dicom.PLANE, np.array([[1, 0, -np.inf, np.inf]])
-    offsets = files[:, 1] - 2 * height * width
-    positions = [(np.arange(new) + 0.5) * old / new - 0.5 for old, new in zip(dicom.PLANE, SIZE, strict=True)]
-    taps = [linear_taps(along).part(slice(None)) for along in (np.arange(SLICES_AT_ONCE), *positions)]
-    tables = [table for axis in taps for table in (axis.indices, axis.weights)]
+    cv2.setNumThreads(1)
+    offsets = [path.stat().st_size - 2 * math.prod(dicom.PLANE) for path in paths]
 
     def resize(out: np.ndarray) -> None:
-        pixels = np.empty((SLICES_AT_ONCE, height, width), np.uint16)
-        for first in range(0, len(paths), SLICES_AT_ONCE):
-            part = slice(first, min(first + SLICES_AT_ONCE, len(paths)))
-            if not read_rows(joined, files, numbers[part], offsets[part], 2 * width, 0, False, pixels.view(np.uint8)):
-                raise OSError(f"a file in {paths[0].parent} has changed")
-            separable(pixels, terms, *tables, out[part])
+        pixels, floats = np.empty(dicom.PLANE, np.uint16), np.empty(dicom.PLANE, np.float32)
+        for path, offset, plane in zip(paths, offsets, out, strict=False):
+            descriptor = os.open(path, os.O_RDONLY)
+            os.preadv(descriptor, [pixels.data], offset)
+            os.close(descriptor)
+            floats[...] = pixels
+            cv2.resize(floats, SIZE[::-1], dst=plane)
 
     return resize
 

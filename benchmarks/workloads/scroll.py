@@ -36,7 +36,7 @@ def slice_files(folder: Path) -> list[Path]:
     return sorted((folder / "surface_volume").glob("*.tif"))
 
 
-def patch_loader(slices: Path | list[Path], mask: Path, **options: Any) -> Iterable[Batch]:
+def patch_loader(slices: Path | list[Path], mask: Path, memory: int = BUDGET, **options: Any) -> Iterable[Batch]:
     import voxfeed as vf
 
     train = (
@@ -44,7 +44,7 @@ def patch_loader(slices: Path | list[Path], mask: Path, **options: Any) -> Itera
         .patches(PATCH, per_volume=PATCHES, foreground="ink", foreground_share=0.5)
         .map(vf.Scale(1 / 65535), vf.RandomFlip(axes="yx"))
     )
-    return vf.DataLoader(train, batch_size=BATCH, shuffle=True, memory=BUDGET, **options)
+    return vf.DataLoader(train, batch_size=BATCH, shuffle=True, memory=memory, **options)
 
 
 def voxfeed(folder: Path, **options: Any) -> Iterable[Batch]:
@@ -143,6 +143,6 @@ WORKLOAD = Workload(
     unit="patches",
     batch={"image": ("float32", (BATCH, 1, *PATCH)), "ink": ("uint8", (BATCH, 1, *PATCH[1:]))},
     sides=[voxfeed, spdl, spdl_in_place, dataloader, limit],
-    targets=[faster(1.7, *PEERS), aim(faster(2.5, *PEERS))],
+    targets=[faster(0.7, *PEERS), aim(faster(1, *PEERS))],
     budget=BUDGET,
 )

@@ -1,5 +1,6 @@
 """Rotated and scaled patches from labelled .npy volumes."""
 
+import functools
 import itertools
 import math
 from collections.abc import Callable, Iterable
@@ -156,20 +157,55 @@ def batchgenerators(folder: Path) -> Iterable[Batch]:
     return batchgenerators_loader(folder)
 
 
+@functools.cache
+def _resampler() -> Callable[..., None]:
+    import numba
+
+    @numba.njit(nogil=True, fastmath=True)
+    def resample(
+        pairs: np.ndarray, label: np.ndarray, matrix: np.ndarray, patch: np.ndarray, labels: np.ndarray
+    ) -> None:
+        """Each row in three passes, so that all but the fetching are vectorised."""
+        one, length, classes = np.float32(1), patch.shape[2], label.ravel()
+        strides = (label.shape[1] * label.shape[2], label.shape[2], 1)
+        down, deeper = np.uint32(strides[1]), np.uint32(strides[0])
+        firsts, nearest = np.empty(length, np.uint32), np.empty(length, np.uint32)
+        shares, corners = np.empty((3, length), np.float32), np.empty((4, length), np.int32)
+        for z, y in np.ndindex(patch.shape[:2]):
+            firsts[:], nearest[:] = 0, 0
+            for axis in range(3):
+                start = np.float32(matrix[axis, 0] * z + matrix[axis, 1] * y + matrix[axis, 3])
+                step, last, stride = np.float32(matrix[axis, 2]), np.float32(label.shape[axis] - 1), strides[axis]
+                for x in range(length):
+                    at = min(max(start + step * np.float32(np.int32(x)), np.float32(0)), last)
+                    below = np.int32(min(at, last - one))
+                    shares[axis, x] = at - np.float32(below)
+                    firsts[x] += below * stride
+                    nearest[x] += np.int32(at + np.float32(0.5)) * stride
+            for x in range(length):
+                first = firsts[x]
+                corners[0, x], corners[1, x] = pairs[first], pairs[first + down]
+                corners[2, x], corners[3, x] = pairs[first + deeper], pairs[first + deeper + down]
+                labels[z, y, x] = classes[nearest[x]]
+            for x in range(length):
+                total = np.float32(0)
+                for corner in range(4):
+                    left, right = (
+                        np.float32(np.int16(corners[corner, x])),
+                        np.float32(np.int16(corners[corner, x] >> 16)),
+                    )
+                    by_z = shares[0, x] if corner & 2 else one - shares[0, x]
+                    by_y = shares[1, x] if corner & 1 else one - shares[1, x]
+                    total += by_z * by_y * (left + shares[2, x] * (right - left))
+                patch[z, y, x] = total
+
+    return resample
+
+
 def bare_sampler(image: np.ndarray, label: np.ndarray) -> Callable[[np.ndarray, np.ndarray, np.ndarray], None]:
-    """`sample(matrix, patch, labels)`: voxfeed's two kernels on whole volumes in memory. Edges are held."""
-    from voxfeed.kernels.resample import nearest, trilinear
-
-    voxels = np.concatenate([image.ravel(), np.zeros(image[:2].size, image.dtype)])  # the kernel reads past the end
-    pairs = np.ndarray(len(voxels) - 1, np.uint32, voxels, strides=voxels.strides)
-    classes, window = label.flatten(), np.array([(0, length) for length in image.shape])
-    terms, bounds, origin = np.array([[1, 0, -np.inf, np.inf]]), window - (0.0, 1.0), np.zeros(3, np.int64)
-
-    def sample(matrix: np.ndarray, patch: np.ndarray, labels: np.ndarray) -> None:
-        trilinear(voxels, pairs, terms, window, matrix, None, None, bounds, origin, patch)
-        nearest(classes, window, matrix, None, None, bounds, origin, labels)
-
-    return sample
+    """`sample(matrix, patch, labels)`: trilinear and nearest, from an int16 volume in memory. Edges are held."""
+    pairs = np.ndarray(image.size - 1, np.int32, image, strides=(2,))  # one load gets two neighbours along X
+    return functools.partial(_resampler(), pairs, label)
 
 
 def limit(folder: Path, before: Callable[[int], None] = lambda index: None) -> Iterable[Batch]:
@@ -198,6 +234,6 @@ WORKLOAD = Workload(
     unit="patches",
     batch={"image": ("float32", (BATCH, 1, *PATCH)), "label": ("uint8", (BATCH, 1, *PATCH))},
     sides=[voxfeed, simpleitk, batchgenerators, limit],
-    targets=[faster(3, *PEERS), aim(faster(5, *PEERS))],
+    targets=[faster(4, *PEERS), aim(faster(6, *PEERS))],
     budget=BUDGET,
 )
