@@ -69,6 +69,7 @@ def test_a_vast_sparse_store_is_read_by_inner_chunk(tmp_path, chunks, unit):
     reader = opened(tmp_path / "a")
     assert reader.header.unit == unit and reader.header.scratch < 2**20
     assert fill(reader, tuple(slice(0, n) for n in unit)).sum() == 3 * math.prod(unit) + 197
+    assert reader.stored_windows() == [tuple(slice(0, n) for n in unit)]
 
 
 @pytest.mark.parametrize("version", [2, 3])
@@ -148,6 +149,12 @@ def test_absent_chunks_hold_the_fill_value_and_are_not_decoded(tmp_path, dtype, 
         np.testing.assert_array_equal(vf.open(tmp_path / "a", axes="ZCYX")[window], expected[window], strict=True)
     blank = opened(tmp_path / "a", axes="ZCYX").blank_value(np.s_[0:3, 128:150, 0:128, 0:256])
     np.testing.assert_array_equal(blank, expected[0, -1, 0, 0], strict=True)
+    reader = opened(tmp_path / "a", axes="ZCYX")
+    rebuilt, windows = np.full(volume.shape, reader.fill_value), reader.stored_windows()
+    for window in windows:
+        rebuilt[window] = fill(reader, window)
+    assert len(windows) == len(places)
+    np.testing.assert_array_equal(rebuilt, expected, strict=True)
 
 
 def test_v2_without_a_fill_value_is_blank_with_zeros(tmp_path):
@@ -215,11 +222,10 @@ for _ in range(2):
 """
 
 
-def test_a_fork_works_after_opening_and_is_refused_after_reading(tmp_path):
+def test_a_fork_works_before_and_after_reading(tmp_path):
     path = save(tmp_path / "a.zarr", np.ones((4, 5), "u1"))
     result = subprocess.run([sys.executable, "-c", FORKING, path], capture_output=True, text=True, check=True)
-    before, after = result.stdout.splitlines()
-    assert before == "20" and 'multiprocessing_context="spawn"' in after
+    assert result.stdout.split() == ["20", "20"]
 
 
 @pytest.mark.parametrize("checksum", [False, True])

@@ -1,6 +1,7 @@
 """From the axes of a stored array to (C, Z, Y, X)."""
 
 import math
+import operator
 from collections.abc import Callable, Sequence
 
 import numpy as np
@@ -27,10 +28,23 @@ class Axes:
         self._to_stored = sorted(range(len(stored)), key=self._order.__getitem__)
         long_axes = [axis for axis in self._order if stored[axis] > 1]
         self.reorders = long_axes != sorted(long_axes)
+        # With one axis for C at most, a window is one stored window: its slices, and the axes of `out` that are stored.
+        self._picks = None
+        if len(self._channel_axes) <= 1:
+            places = ["ZYX".find(letter) + 1 for letter in letters]
+            kept = tuple([slice(None) if place in places else 0 for place in range(2)])
+            self._picks = (operator.itemgetter(*places), kept)
 
     def spatial(self, per_stored_axis: Sequence, missing: float) -> tuple:
         """The (z, y, x) entries of something given for each stored axis, such as a spacing."""
         return (missing,) * self.planar + tuple(per_stored_axis[axis] for axis in self._space_axes)
+
+    def place(self, stored_index: Sequence[int]) -> Shape:
+        """The (c, z, y, x) of a stored voxel."""
+        channel = 0
+        for axis in self._channel_axes:
+            channel = channel * self.stored_shape[axis] + stored_index[axis]
+        return (channel, *self.spatial(stored_index, 0))
 
     def unit(self, stored_chunk: Sequence[int]) -> Shape:
         """The smallest (C, Z, Y, X) unit that is made of whole stored chunks."""
@@ -71,6 +85,8 @@ class Axes:
 
     def pieces(self, window: Window, out: np.ndarray) -> list[tuple[Window, np.ndarray]]:
         """The stored windows that make up a window, each with its part of `out` viewed in stored order."""
+        if self._picks:
+            return [(self._picks[0](window), out[self._picks[1]].transpose(self._to_stored))]
         pieces = []
         done = 0
         for stored in self.stored_windows(window):

@@ -109,6 +109,12 @@ class BackgroundReader(Reader):
 class SparseReader(Reader):
     """A reader that can tell cheaply that a window is not stored, so that it is neither decoded nor cached."""
 
+    fill_value: np.generic  # of every voxel that is not stored
+
+    @abc.abstractmethod
+    def stored_windows(self) -> list[Window] | None:
+        """The units that hold anything stored, in C order, at a cost that follows their count. None if not known."""
+
     @abc.abstractmethod
     def blank_value(self, window: Window) -> np.generic | None:
         """The value of all its voxels, or None if it has to be read."""

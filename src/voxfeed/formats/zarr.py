@@ -5,27 +5,31 @@ fill value. `level=` picks a resolution. `key=` picks an array, an image of a bi
 (`"labels/cells"` or `"cells"`); a group with one image needs none. Axes come from OME or the dimension names; time goes
 to C. OME's scale and translation give the spacing and the affine, in the store's units (`meta["units"]`).
 
-Limits: a chunk may be 2 GiB. Blosc, zstd, gzip, zlib and bzip2 are decoded; v2 filters and zipped stores are not.
-A process that has read Zarr cannot do so again in a forked child. Needs tensorstore.
+Local chunks are decoded here; those on a server by tensorstore. A chunk may be 2 GiB. v2 filters and zipped stores
+are not read.
 """
 
 import contextlib
 import math
+import operator
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from voxfeed.errors import ReadError
 from voxfeed.formats import saved_geometry, tensorstores
-from voxfeed.formats.axes import Axes, value_dtype
+from voxfeed.formats.axes import Axes
 from voxfeed.formats.axis_names import letters_of
 from voxfeed.formats.reader import BackgroundReader, Header, Options, Reader, Source, SparseReader, naming_errors
 from voxfeed.formats.units import chunk_bytes, grouped
-from voxfeed.formats.zarr_chunks import ChunkFiles, with_separator
-from voxfeed.formats.zarr_tree import Image, Node, find_image, node_at
+from voxfeed.formats.zarr_chunks import ChunkFiles, layout_of, with_separator
+from voxfeed.formats.zarr_tree import Image, find_image, node_at
 from voxfeed.util.tags import Tag
 from voxfeed.util.windows import Window
+
+if TYPE_CHECKING:
+    from voxfeed.io.remote.stores import RemoteArray
 
 _SHARD_INDEX_ENTRY_BYTES = 16
 
@@ -43,20 +47,22 @@ class ZarrReader(BackgroundReader, SparseReader):
         node = image.array
         self.name = name
         self.files = node.files + (image.group.files if image.group else ())
-        spec = _describe(name, node)
-        dtype = value_dtype(name, spec.dtype.numpy_dtype)
-        self._axes = axes = Axes(name, spec.shape, options.axes or _letters(image, spec.rank))
-        metadata = with_separator(image, spec.rank)
-        self._array = tensorstores.array_at(name, node.location, metadata, node.files[0])
-        self._chunk_files = ChunkFiles.of(node.location, metadata, spec.rank)
-        self._fill_value = np.asarray(0 if spec.fill_value is None else spec.fill_value).astype(dtype).flat[0]
-
-        chunk, shard = spec.chunk_layout.read_chunk.shape, spec.chunk_layout.write_chunk.shape
+        metadata = with_separator(image)
+        layout = layout_of(name, metadata)
+        self.fill_value, dtype = layout.blank, layout.blank.dtype
+        self._axes = axes = Axes(name, layout.shape, options.axes or _letters(image, len(layout.shape)))
+        chunk = layout.cell.innermost
         unit = grouped(axes.unit(chunk), axes.shape, dtype.itemsize)
-        chunks = math.ceil(math.prod(unit) / math.prod(map(min, chunk, axes.stored_shape)))
-        # Each chunk of a unit may be in flight at once, as stored and as decoded.
-        scratch = 2 * chunks * chunk_bytes(name, chunk, dtype.itemsize)
-        scratch += 2 * chunk_bytes(name, (math.prod(shard) // math.prod(chunk),), _SHARD_INDEX_ENTRY_BYTES)
+        decoded = chunk_bytes(name, chunk, dtype.itemsize)
+        index = chunk_bytes(name, (math.prod(layout.cell.shape) // math.prod(chunk),), _SHARD_INDEX_ENTRY_BYTES)
+        self._array: ChunkFiles | RemoteArray
+        if node.files[0].is_remote:
+            self._array = tensorstores.remote_array(name, node.location, metadata, node.files[0])
+            # Each chunk of a unit may be in flight at once, as stored and as decoded.
+            chunks = math.ceil(math.prod(unit) / math.prod(map(min, chunk, axes.stored_shape)))
+            scratch = 2 * (chunks * decoded + index)
+        else:
+            self._array, scratch = ChunkFiles(node.location, layout), layout.cell.scratch
 
         spacing, affine = _geometry(name, image, axes)
         meta = {"format": "ome-zarr" if image.group else "zarr", "chunks": tuple(chunk)} | _ome_meta(image)
@@ -66,40 +72,43 @@ class ZarrReader(BackgroundReader, SparseReader):
             self.header = saved
 
     def begin(self, unit: Window, is_wanted: Callable[[], bool], until: contextlib.ExitStack) -> None:
-        if not isinstance(self._array, tensorstores.ArrayAt):
+        if not isinstance(self._array, ChunkFiles):
             for stored in self._axes.stored_windows(unit):
                 self._array.begin(tensorstores.started(self.name), stored, is_wanted, until)
 
     def blank_value(self, window: Window) -> np.generic | None:
-        if not (self._chunk_files and all(map(self._chunk_files.are_absent, self._axes.stored_windows(window)))):
+        array = self._array
+        if not (isinstance(array, ChunkFiles) and all(map(array.are_absent, self._axes.stored_windows(window)))):
             return None
         self._require_the_store()
-        return self._fill_value
+        return self.fill_value
+
+    def stored_windows(self) -> list[Window] | None:
+        if not isinstance(self._array, ChunkFiles):
+            return None
+        shape, unit = self.header.shape, self.header.unit or self.header.shape
+        numbers = {tuple(map(operator.floordiv, self._axes.place(at), unit)) for at in self._array.stored_chunks()}
+        self._require_the_store()
+        return [
+            tuple([slice(i * n, min(i * n + n, end)) for i, n, end in zip(at, unit, shape, strict=True)])
+            for at in sorted(numbers)
+        ]
 
     def fill(self, window: Window, out: np.ndarray) -> None:
-        try:
+        if not isinstance(self._array, ChunkFiles):
             with naming_errors(self.name):
                 for stored, target in self._axes.pieces(window, out):
-                    if self._chunk_files:
-                        self._chunk_files.refuse_broken_links(stored)
-                    tensorstores.read_into(self.name, self._array, stored, target)
+                    self._array.read_into(tensorstores.started(self.name), stored, target)
+            return
+        try:
+            for stored, target in self._axes.pieces(window, out):
+                self._array.read(stored, target)
         finally:
             self._require_the_store()
 
     def _require_the_store(self) -> None:
-        for file in self.files:  # a store that is gone would read as fill values
-            if not file.is_remote:  # there the look overlaps the read
-                file.check()
-
-
-def _describe(name: str, node: Node) -> Any:
-    try:
-        return tensorstores.describe(name, node.metadata)
-    except ValueError as error:
-        cause = str(error).partition(" [source locations")[0]
-        raise ReadError(
-            f"{name}: tensorstore cannot decode this array ({cause}). Where zarr can, use vf.open(zarr.open(path))."
-        ) from error
+        """One that is gone would read as fill values, and one that was written anew by the wrong layout."""
+        self.files[0].check()
 
 
 def _ome_axes(image: Image) -> list[dict[str, Any]]:

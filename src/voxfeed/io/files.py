@@ -76,8 +76,10 @@ class File(NamedTuple):
 
     def check(self) -> None:
         """Raises if the file has gone or changed since it was first seen."""
-        with naming_os_errors(self.path):
+        try:
             self._compare(os.stat(self.path))
+        except OSError as error:
+            raise named_os_error(self.path, error) from error
 
     def _compare(self, status: os.stat_result) -> None:
         if status.st_size < self.size:
@@ -99,7 +101,12 @@ def naming_os_errors(path: str) -> Iterator[None]:
         yield
     except ReadError:
         raise
-    except FileNotFoundError as error:
-        raise MissingFileError(f"{path}: no such file or folder. Check the path.") from error
     except OSError as error:
-        raise ReadError(f"{path}: cannot be read: {error.strerror or error}.") from error
+        raise named_os_error(path, error) from error
+
+
+def named_os_error(path: str, error: OSError) -> ReadError:
+    """For code that runs for each chunk or picture, where a context manager would cost as much as the call."""
+    if isinstance(error, FileNotFoundError):
+        return MissingFileError(f"{path}: no such file or folder. Check the path.")
+    return ReadError(f"{path}: cannot be read: {error.strerror or error}.")
