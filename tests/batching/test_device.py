@@ -7,7 +7,7 @@ import torch
 from torch.nn.utils.rnn import pack_sequence
 
 from voxfeed.batching.collate import collate, uncollate
-from voxfeed.batching.device import Transfer, move, pin, resolve_device
+from voxfeed.batching.device import Transfer, arrived, move, pin, resolve_device
 from voxfeed.batching.ragged import Ragged
 from voxfeed.errors import UsageError
 
@@ -53,8 +53,7 @@ def test_move_reaches_every_tensor_and_leaves_the_original():
 
 def test_a_transferred_batch_still_splits_into_its_samples():
     batch, _ = collate([{"pair": (torch.ones(2, 5), torch.ones(2, 7))}] * 2, [0, 1], Ragged())
-    transfer = Transfer("meta")
-    sample = uncollate(transfer.finish(transfer.start(batch)), 2)[0]
+    sample = uncollate(arrived(batch, torch.device("meta")), 2)[0]
     assert [(t.shape, t.is_meta) for t in sample["pair"]] == [((2, 5), True), ((2, 7), True)]
 
 
@@ -75,10 +74,12 @@ def test_pin_on_cuda():
 
 @pytest.mark.cuda
 def test_batches_arrive_whole_while_the_gpu_is_busy():
-    transfer, source, sums = Transfer("cuda"), torch.empty(1 << 22), []
+    gpu = resolve_device("cuda")
+    transfer, source, sums = Transfer(gpu), torch.empty(1 << 22), []
     with ThreadPoolExecutor(1) as pool:
         for n in range(20):
-            batch = transfer.finish(pool.submit(transfer.start, {"x": source.fill_(n)}).result())
+            pinned = pool.submit(transfer.pin, {"x": source.fill_(n)}).result()
+            batch = arrived(pool.submit(transfer.start, pinned).result(), gpu)
             torch.cuda._sleep(5_000_000)
             sums.append((batch["x"] == n).sum())
     assert torch.stack(sums).tolist() == [len(source)] * 20

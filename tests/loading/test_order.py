@@ -11,9 +11,8 @@ from hypothesis import strategies as st
 from scipy.stats import chisquare
 
 from voxfeed.datasets.stage import Draw
-from voxfeed.loading.order import Order, batched
-from voxfeed.loading.permutation import hashed, permuted
-from voxfeed.loading.plans import plans_of
+from voxfeed.loading.batch_sampler import batched, with_groups
+from voxfeed.loading.order import Order, hashed, permuted
 
 COUNTS = st.lists(st.integers(1, 40), min_size=1, max_size=30)
 MIXES = st.sampled_from([1, 2, 3, 16, "all"])
@@ -112,7 +111,7 @@ def test_entering_anywhere_gives_the_rest_and_closes_volumes_in_time(counts, mix
     order = Order(sum(counts), starts, shuffle, mix, data.draw(st.integers(0, world - 1)), world)
     start = data.draw(st.integers(0, len(order)))
     indices, spent = order.rest(draw, start)
-    plans = list(plans_of(batched(indices, 1, False), draw, starts, False, start, spent))
+    plans = list(with_groups(batched(indices, 1, False), draw, starts, False, start, spent))
     expected = list(order.indices(draw))[start:]
     assert [plan.indices[0] for plan in plans] == expected
     last_uses = {volume: start + step for step, volume in enumerate(volumes_of(counts, expected)) if grouped}

@@ -94,7 +94,7 @@ def loader_of(kind, root, output, **changes):
 def plain_batches(loader, epoch):
     """The images of each batch of an epoch, made one sample at a time."""
     dataset, size = loader.dataset, loader.batch_size
-    twin = vf.DataLoader(dataset, size, shuffle=True, seed=0, mix=loader._planner.mix)
+    twin = vf.DataLoader(dataset, size, shuffle=True, seed=0, mix=loader._config.mix)
     twin.set_epoch(epoch)
     order = list(twin.sampler)
     for start in range(0, len(order), size):

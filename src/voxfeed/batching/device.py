@@ -63,46 +63,63 @@ def pin(batch: Any, device: torch.device | None = None) -> Any:
 
 
 class Pending(NamedTuple):
+    """A batch whose `copies` are on their way to a GPU until the CUDA event `done`."""
+
     batch: Any
     copies: list[torch.Tensor]
-    done: Any  # A CUDA event, or None if nothing was started.
+    done: Any
 
 
 class Transfer:
-    """Copies batches to a device: on CUDA, from pinned memory on a side stream, while the model works.
+    """What is done to batches ahead of their use: pinning, and on CUDA a copy on a side stream while the model works.
 
-    Make it in the training thread. `start` may run in any thread; `finish` runs in the one that uses the batch.
+    Make it in the training thread. Its methods run in any thread, and `arrived` in the one that uses the batch.
     """
 
-    def __init__(self, device: Device) -> None:
-        self.device = resolve_device(device)
-        self._stream = torch.cuda.Stream(self.device) if self.device.type == "cuda" else None
+    def __init__(self, device: torch.device | None = None, pin_memory: bool = False) -> None:
+        # Only CUDA copies early: MPS is not safe to use from two threads.
+        self._stream = torch.cuda.Stream(device) if device is not None and device.type == "cuda" else None
+        self._pins = pin_memory and device is None
+        self._device = resolve_device("cuda") if self._pins and torch.cuda.is_available() else device
 
-    def start(self, batch: Any) -> Pending:
+    def pin(self, batch: Any) -> Any:
+        """The slow half, which takes none of the device's memory."""
         if self._stream is None:
-            return Pending(batch, [], None)  # MPS is not safe to use from two threads.
+            return pin(batch, self._device) if self._pins else batch
+        with torch.cuda.device(self._device):
+            return _apply(lambda value: _pinned(value) if _goes_early(value) else value, batch, _can_move)
+
+    def start(self, batch: Any) -> Any:
+        """Queues the copy of a pinned batch, unless that has been done."""
+        if self._stream is None or isinstance(batch, Pending):
+            return batch
         copies = []
 
         def send(value: Any) -> Any:
-            # Only what `finish` can hand over to another stream goes early.
-            if type(value) is not torch.Tensor or not value.is_cpu or value.layout is not torch.strided:
+            if not _goes_early(value):
                 return value
-            # torch keeps the pinned block until the copy ends, and the batch's own memory is free to reuse at once.
-            sent = _pinned(value).to(self.device, non_blocking=True)
-            copies.append(sent)
-            return sent
+            copies.append(value.to(self._device, non_blocking=True))  # torch keeps the pinned block until it is copied
+            return copies[-1]
 
-        with torch.cuda.device(self.device), torch.cuda.stream(self._stream):
-            batch = _apply(send, batch, _can_move)
-            return Pending(batch, copies, self._stream.record_event())
+        with torch.cuda.device(self._device), torch.cuda.stream(self._stream):
+            sent = _apply(send, batch, _can_move)
+            return Pending(sent, copies, self._stream.record_event()) if copies else batch
 
-    def finish(self, pending: Pending) -> Any:
-        if pending.done is not None:
-            stream = torch.cuda.current_stream(self.device)
-            stream.wait_event(pending.done)
-            for tensor in pending.copies:
-                tensor.record_stream(stream)  # Or the side stream would reuse its memory while the model reads it.
-        return move(pending.batch, self.device)
+
+def arrived(batch: Any, device: torch.device) -> Any:
+    """The batch on the device and ready for this thread's stream, whether or not a `Transfer` has started it."""
+    if isinstance(batch, Pending):
+        stream = torch.cuda.current_stream(device)
+        stream.wait_event(batch.done)
+        for tensor in batch.copies:
+            tensor.record_stream(stream)  # Or the side stream would reuse its memory while the model reads it.
+        batch = batch.batch
+    return move(batch, device)
+
+
+def _goes_early(value: Any) -> bool:
+    """Only what `arrived` can hand over to another stream."""
+    return type(value) is torch.Tensor and value.is_cpu and value.layout is torch.strided
 
 
 def _can_move(value: Any) -> bool:

@@ -1,20 +1,23 @@
 """Keeps a window of batches in the making, and hands them over in order."""
 
 import abc
+import itertools
 from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from voxfeed.batching.device import Transfer
 from voxfeed.batching.ragged import Ragged
 from voxfeed.datasets.stage import Draw
 from voxfeed.errors import MemoryBudgetError, WorkerError
-from voxfeed.loading.plans import Plan, Stream
+from voxfeed.loading.batch_sampler import BatchIndices, Stream
 from voxfeed.loading.scheduler import Scheduler
 from voxfeed.loading.tally import Tally
 
 BATCHES = "batches"
 MOST_TRIES = 10
+_BATCHES_ON_DEVICE = 2  # the others wait in the host's memory
 _MOST_SAMPLES_PLANNED = 16384
 
 
@@ -42,7 +45,7 @@ def can_skip(error: BaseException) -> bool:
 class Job:
     """One batch in the making. Its fields change under the scheduler's lock."""
 
-    def __init__(self, rank: int, plan: Plan) -> None:
+    def __init__(self, rank: int, plan: BatchIndices) -> None:
         self.rank, self.plan = rank, plan
         self.is_done = False
         self.error: BaseException | None = None
@@ -57,18 +60,18 @@ class Engine(abc.ABC):
     """`depth` batches are made ahead, and `groups_ahead` more volumes opened. Only the caller's thread calls this."""
 
     def __init__(
-        self, scheduler: Scheduler, tally: Tally, send_off: Callable[[Any], Any], depth: int, groups_ahead: int = 0
+        self, scheduler: Scheduler, tally: Tally, to_device: Transfer, depth: int, groups_ahead: int = 0
     ) -> None:
         self.scheduler, self.tally = scheduler, tally
         self.stream = Stream(iter(()))
         self.jobs: deque[Job] = deque()
-        self._send_off, self._depth, self._groups_ahead = send_off, depth, groups_ahead
+        self._to_device, self._depth, self._groups_ahead = to_device, depth, groups_ahead
         self._begun = 0
         self._groups_coming = 0
         scheduler.chunks.counts = tally.chunks
 
     @abc.abstractmethod
-    def _plan(self, rank: int, plan: Plan) -> Job:
+    def _plan(self, rank: int, plan: BatchIndices) -> Job:
         """Makes the job, and may start the work that it shares with others. Called with the lock held."""
 
     @abc.abstractmethod
@@ -90,6 +93,8 @@ class Engine(abc.ABC):
             scheduler.budget.give_back(job.nbytes, BATCHES)
             scheduler.announce()
             self.note_peak()
+            for following in itertools.islice(self.jobs, _BATCHES_ON_DEVICE):
+                self._start_copy(following)
         if scheduler.lanes:
             self._top_up()
         return job
@@ -108,12 +113,22 @@ class Engine(abc.ABC):
         """Called once for each job, without the lock."""
         if error is None:
             try:
-                job.batch = self._send_off(job.batch)
+                job.batch = self._to_device.pin(job.batch)
             except Exception as failure:
                 error = failure
         with self.scheduler.lock:
             job.error, job.is_done = error, True
+            if job.rank < self.scheduler.head + _BATCHES_ON_DEVICE:
+                self._start_copy(job)
             self.scheduler.announce()
+
+    def _start_copy(self, job: Job) -> None:
+        """Called with the lock held, since it only queues the copy of a pinned batch."""
+        if job.is_done and job.error is None:
+            try:
+                job.batch = self._to_device.start(job.batch)
+            except Exception as error:
+                job.error = error
 
     def _top_up(self) -> None:
         scheduler, jobs = self.scheduler, self.jobs

@@ -10,14 +10,15 @@ import numpy as np
 from torch.utils.data import default_convert
 
 from voxfeed.batching.collate import collate
+from voxfeed.batching.device import Transfer
 from voxfeed.datasets.context import name_origin
 from voxfeed.datasets.seeding import own_generators, seed_globals
 from voxfeed.datasets.stages.user_code import name_of
 from voxfeed.errors import Cancelled
 from voxfeed.formats.array import is_tensor
+from voxfeed.loading.batch_sampler import BatchIndices
 from voxfeed.loading.engine import BATCHES, MOST_TRIES, Engine, Job, Settings, can_skip, substitute
 from voxfeed.loading.hosting import USE, Host
-from voxfeed.loading.plans import Plan
 from voxfeed.loading.runner import over_budget
 from voxfeed.loading.scheduler import Grant, Scheduler
 from voxfeed.loading.tally import Tally
@@ -50,7 +51,7 @@ class Fetcher:
             self._generators = own_generators([self.dataset, self.settings.collate_fn])
         seed_globals(number, self._generators)
 
-    def fetch(self, plan: Plan, seeded: bool) -> Fetched:
+    def fetch(self, plan: BatchIndices, seeded: bool) -> Fetched:
         indices, skipped = list(plan.indices), list[tuple[Any, str]]()
         if self.settings.is_batched and getattr(self.dataset, "__getitems__", None):
             try:
@@ -80,7 +81,7 @@ class Fetcher:
                     indices[position] = substitute(draw, original, tries, plan.stand_ins or range(len(self.dataset)))
         return *self._collated(samples, indices), skipped
 
-    def fetch_next(self, plan: Plan, seeded: bool) -> Fetched | None:
+    def fetch_next(self, plan: BatchIndices, seeded: bool) -> Fetched | None:
         """An iterable dataset's next batch, or None at its end. The plan holds the worker and its turn."""
         worker, turn = plan.indices
         if seeded:  # its own generators are left alone, since workers may share a shuffle on purpose
@@ -108,22 +109,22 @@ class Fetcher:
         return collate(samples, indices, settings.rules, shapes=settings.wants_shapes)
 
 
-def fetch(fetcher: Fetcher, request: tuple[Plan, bool]) -> Fetched:
+def fetch(fetcher: Fetcher, request: tuple[BatchIndices, bool]) -> Fetched:
     return fetcher.fetch(*request)
 
 
-def fetch_next(fetcher: Fetcher, request: tuple[Plan, bool]) -> Fetched | None:
+def fetch_next(fetcher: Fetcher, request: tuple[BatchIndices, bool]) -> Fetched | None:
     return fetcher.fetch_next(*request)
 
 
 class FetchingEngine(Engine):
     def __init__(
-        self, scheduler: Scheduler, tally: Tally, send_off: Callable[[Any], Any], depth: int, host: Host, step: str
+        self, scheduler: Scheduler, tally: Tally, to_device: Transfer, depth: int, host: Host, step: str
     ) -> None:
-        super().__init__(scheduler, tally, send_off, depth)
+        super().__init__(scheduler, tally, to_device, depth)
         self._host, self._step = host, step
 
-    def _plan(self, rank: int, plan: Plan) -> Job:
+    def _plan(self, rank: int, plan: BatchIndices) -> Job:
         return Job(rank, plan)
 
     def _begin(self, job: Job) -> None:
@@ -168,7 +169,7 @@ class FetchingEngine(Engine):
             return [fresh_bytes(size) for size in sizes]
 
         def run(function: Callable[..., Any], **where: Any) -> tuple[Any, int | None]:
-            def request(place: str) -> tuple[Plan, bool]:
+            def request(place: str) -> tuple[BatchIndices, bool]:
                 return job.plan, place != "threads"
 
             return host.run(scheduler, job.rank, function, request, step=self._step, allocate=allocate, **where)

@@ -10,9 +10,9 @@ import numpy as np
 from voxfeed.datasets.stage import Draw, Stage
 from voxfeed.datasets.stages.expanding import ExpandingStage, UnbatchStage
 from voxfeed.errors import Cancelled
+from voxfeed.loading.batch_sampler import BatchIndices
 from voxfeed.loading.engine import substitute
 from voxfeed.loading.holdings import Holdings
-from voxfeed.loading.plans import Plan
 from voxfeed.loading.runner import CountingRunner, Site
 from voxfeed.volume.samples import volumes_in
 
@@ -41,7 +41,7 @@ class Groups:
         self._current: dict[int, Group] = {}
         self._draw: Draw | None = None
 
-    def join(self, rank: int, plan: Plan) -> tuple[list[Group], int]:
+    def join(self, rank: int, plan: BatchIndices) -> tuple[list[Group], int]:
         """The group of each of the plan's samples, and how many of them are new. Call with the lock held."""
         if plan.draw != self._draw or not plan.number:
             self._draw = plan.draw

@@ -1,18 +1,25 @@
-"""The order of an epoch, computed from counts and a seed. There is no buffer to fill, lose or save."""
+"""The order of an epoch, computed from counts and a seed. There is no buffer to fill, lose or save.
 
+The volumes are shuffled, their list is cut into one share for each rank, and a `Mixer` interleaves a share's runs of
+samples. Any position can be found without walking there.
+
+Stored states rely on these exact numbers, so this is plain integer arithmetic: NumPy's generators may change.
+"""
+
+import bisect
 import itertools
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from voxfeed.datasets.stage import Draw
-from voxfeed.loading.mixing import Mixer, blocks
-from voxfeed.loading.permutation import hashed, permuted
 
-BATCHES_A_POOL = 64
+BLOCK = 4096  # indices that are computed at once
+_ROUNDS = 12  # the shortest ranges need this many to come out even
+_GOLDEN = 0x9E3779B97F4A7C15
 
 
 class Rest(NamedTuple):
@@ -114,27 +121,101 @@ def _flat(arrays: Iterable[np.ndarray]) -> Iterator[int]:
     return itertools.chain.from_iterable(array.tolist() for array in arrays)
 
 
-def batched(indices: Iterable[Any], size: int, drop_last: bool) -> Iterator[list[Any]]:
-    remaining = iter(indices)
-    while batch := list(itertools.islice(remaining, size)):
-        if len(batch) == size or not drop_last:
-            yield batch
+def blocks(start: int, stop: int) -> Iterator[np.ndarray]:
+    return (np.arange(first, min(first + BLOCK, stop)) for first in range(start, stop, BLOCK))
 
 
-def bucketed(
-    batches: Iterator[list[Any]], shapes_of: Callable[[list[Any]], list[Any]], draw: Draw | None, first: int
-) -> Iterator[list[Any]]:
-    """Deals the samples of a pool of batches again, by shape. The number of batches and their sizes stay.
+class Mixer:
+    """Interleaves runs of samples, `mix` at a time. `counts` holds each run's length, and is not empty.
 
-    `first` is the number of the first batch, which begins a pool. With a draw, each pool's batches are shuffled.
+    Time passes in ticks. In tick `t` the runs from `t` to `t + mix - 1` are open, so each tick closes one and opens
+    one. A run spreads its samples evenly over the time that it is open, and each tick's samples are shuffled. The first
+    and the last tick take `mix` times as long as the others, or else the runs at the ends would crowd them.
     """
-    while pool := list(itertools.islice(batches, BATCHES_A_POOL)):
-        indices = [index for batch in pool for index in batch]
-        shapes = shapes_of(indices)
-        ranked = (indices[position] for position in sorted(range(len(indices)), key=shapes.__getitem__))
-        dealt = [list(itertools.islice(ranked, len(batch))) for batch in pool]
-        turns = np.arange(len(pool))
-        if draw is not None:
-            turns = permuted(turns, len(pool), draw.number("buckets", first))
-        yield from (dealt[turn] for turn in turns)
-        first += BATCHES_A_POOL
+
+    def __init__(self, counts: np.ndarray, mix: int, key: int) -> None:
+        self._counts, self._mix, self._key = counts, min(mix, len(counts)), key
+        self._ticks = len(counts) - self._mix + 1
+
+    def walk(self, start: int) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        """From position `start` on, in blocks: each sample's run, and its place in that run."""
+        step = max(1, 4 * BLOCK // self._mix)
+        for tick in range(self._tick_at(start), self._ticks, step):
+            origin, ticks = self._position_of(tick), np.arange(tick, min(tick + step, self._ticks))
+            runs = ticks[:, None] + np.arange(self._mix)
+            after = self._given(runs, ticks[:, None] + 1)
+            # A cell is one run's share of one tick.
+            cell_ends = np.cumsum(after - self._given(runs, ticks[:, None]))
+            bounds = np.append(0, cell_ends[self._mix - 1 :: self._mix])
+            for positions in blocks(max(0, start - origin), int(bounds[-1])):
+                row = bounds.searchsorted(positions, side="right") - 1
+                low, keys = bounds[row], hashed(ticks[row], self._key)
+                chosen = low + permuted(positions - low, bounds[row + 1] - low, keys)
+                cells = cell_ends.searchsorted(chosen, side="right")
+                yield runs.ravel()[cells], after.ravel()[cells] - (cell_ends[cells] - chosen)
+
+    def owed(self, start: int) -> np.ndarray:
+        """How many of each run's samples lie at position `start` or later."""
+        tick = self._tick_at(start)
+        runs = np.arange(tick, tick + self._mix)
+        given = self._given(runs, tick)
+        owed = self._counts.copy()
+        owed[:tick] = 0
+        owed[runs] -= given + self._drawn(tick, self._given(runs, tick + 1) - given, start - self._position_of(tick))
+        return owed
+
+    def _drawn(self, tick: int, shares: np.ndarray, count: int) -> np.ndarray:
+        """How many of a tick's first `count` samples come from each share, counted from the tick's nearer end."""
+        if len(shares) == 1:
+            return np.array([count])
+        ends, counted = np.cumsum(shares), np.zeros_like(shares)
+        total = int(ends[-1])
+        is_early = count <= total // 2
+        for positions in blocks(0, count) if is_early else blocks(count, total):
+            np.add.at(counted, ends.searchsorted(permuted(positions, total, hashed(tick, self._key)), side="right"), 1)
+        return counted if is_early else shares - counted
+
+    def _tick_at(self, position: int) -> int:
+        return bisect.bisect(range(self._ticks), position, key=self._position_of) - 1
+
+    def _position_of(self, tick: int) -> int:
+        return int(self._counts[:tick].sum() + self._given(np.arange(tick, tick + self._mix), tick).sum())
+
+    def _given(self, runs: np.ndarray, ticks: np.ndarray | int) -> np.ndarray:
+        """How many samples these runs have given when those ticks begin."""
+        opens = self._time(np.maximum(runs - self._mix + 1, 0))
+        duration = self._time(np.minimum(runs + 1, self._ticks)) - opens
+        phase = (hashed(runs, self._key + 1) >> np.uint64(1)).astype(np.int64) % duration
+        return (self._counts[runs] * (self._time(ticks) - opens) + phase) // duration
+
+    def _time(self, ticks: np.ndarray | int) -> np.ndarray:
+        return ticks + (self._mix - 1) * (np.greater(ticks, 0).astype(np.int64) + np.equal(ticks, self._ticks))
+
+
+def hashed(values: Any, key: Any) -> np.ndarray:
+    """64 well-mixed bits for each value, by the finaliser of SplitMix64."""
+    mixed = np.atleast_1d(values).astype(np.uint64) * np.uint64(_GOLDEN) + np.asarray(key, np.uint64)
+    for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
+        mixed ^= mixed >> np.uint64(shift)
+        mixed *= np.uint64(factor)
+    return mixed ^ mixed >> np.uint64(31)
+
+
+def permuted(values: np.ndarray, lengths: Any, keys: Any) -> np.ndarray:
+    """Where the key's permutation of `range(length)` takes each value. Each may have a length and key of its own."""
+    lengths, keys = (np.broadcast_to(np.asarray(each, np.uint64), values.shape) for each in (lengths, keys))
+    result = _scrambled(values.astype(np.uint64), lengths, keys)
+    while (outside := np.flatnonzero(result >= lengths)).size:  # each step stays on the value's own cycle
+        result[outside] = _scrambled(result[outside], lengths[outside], keys[outside])
+    return result.astype(np.int64)
+
+
+def _scrambled(values: np.ndarray, lengths: np.ndarray, keys: np.ndarray) -> np.ndarray:
+    """A Feistel network on the rows and columns of a near-square table with at least `length` cells."""
+    width = np.ceil(np.sqrt(lengths)).astype(np.uint64)
+    height = (lengths + width - np.uint64(1)) // width
+    row, column = np.divmod(values, width)
+    for number in range(_ROUNDS):
+        shift = hashed(column, keys + np.uint64(number)) >> np.uint64(1)
+        row, column, height, width = column, (row + shift) % height, width, height
+    return row * width + column

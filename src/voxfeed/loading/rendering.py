@@ -12,15 +12,16 @@ from typing import Any
 import numpy as np
 
 from voxfeed.batching.collate import Layout
+from voxfeed.batching.device import Transfer
 from voxfeed.batching.unstacked import Unstacked
 from voxfeed.datasets.context import name_origin
 from voxfeed.datasets.runner import render_into
 from voxfeed.datasets.stage import Draw, Stage
 from voxfeed.errors import Cancelled
+from voxfeed.loading.batch_sampler import BatchIndices
 from voxfeed.loading.engine import BATCHES, MOST_TRIES, Engine, Job, Settings, can_skip
 from voxfeed.loading.groups import Group, Groups
 from voxfeed.loading.holdings import Holdings
-from voxfeed.loading.plans import Plan
 from voxfeed.loading.runner import READING, SCRATCH, CountingRunner, Site
 from voxfeed.memory.buffers import capacity
 from voxfeed.volume.samples import volumes_in
@@ -28,7 +29,7 @@ from voxfeed.volume.workspace import Workspace
 
 
 class _Job(Job):
-    def __init__(self, rank: int, plan: Plan, groups: list[Group]) -> None:
+    def __init__(self, rank: int, plan: BatchIndices, groups: list[Group]) -> None:
         super().__init__(rank, plan)
         count = len(plan.indices)
         self.groups = groups  # for each sample, or empty
@@ -47,9 +48,9 @@ class _Job(Job):
 
 class RenderingEngine(Engine):
     def __init__(
-        self, stage: Stage, site: Site, settings: Settings, groups: Groups, send_off: Callable[[Any], Any], depth: int
+        self, stage: Stage, site: Site, settings: Settings, groups: Groups, to_device: Transfer, depth: int
     ) -> None:
-        super().__init__(site.scheduler, site.tally, send_off, depth, groups.ahead)
+        super().__init__(site.scheduler, site.tally, to_device, depth, groups.ahead)
         self._stage, self._site, self._settings, self._groups = stage, site, settings, groups
         self._without_slot: list[_Job] = []  # in delivery order
         self.scheduler.drop_one = self._drop_latest
@@ -62,7 +63,7 @@ class RenderingEngine(Engine):
                 group.when_open.clear()
         super().close()
 
-    def _plan(self, rank: int, plan: Plan) -> Job:
+    def _plan(self, rank: int, plan: BatchIndices) -> Job:
         groups, new = self._groups.join(rank, plan)
         job = _Job(rank, plan, groups)
         job.new_groups = new

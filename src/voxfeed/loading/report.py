@@ -8,8 +8,8 @@ from typing import Any
 from voxfeed.datasets.cache.stage import CacheStage
 from voxfeed.datasets.dataset import Dataset
 from voxfeed.datasets.wording import SHOWN, counted, printable
-from voxfeed.loading.plant import Plant
 from voxfeed.loading.report_advice import bottleneck_of
+from voxfeed.loading.runtime import Runtime
 from voxfeed.memory.sizes import format_size
 
 _PLACES = {"processes": "in worker processes", "threads": "on the loader's threads", "caller": "in the caller's thread"}
@@ -120,14 +120,14 @@ def _seconds(seconds: float) -> str:
     return f"{seconds:,.1f} s" if seconds >= 0.9995 else f"{seconds * 1000:.3g} ms"
 
 
-def report_of(plant: Plant) -> Report:
-    if plant.engine is not None:
-        plant.engine.note_peak()
-    tally, host, dataset = plant.tally, plant.host, plant.planner.dataset
+def report_of(runtime: Runtime) -> Report:
+    if runtime.engine is not None:
+        runtime.engine.note_peak()
+    tally, host, dataset = runtime.tally, runtime.host, runtime.config.dataset
     stages = dict.fromkeys(dataset._stage.walk()) if isinstance(dataset, Dataset) else {}
     caches = [stage.counts for stage in stages if isinstance(stage, CacheStage)]
     steps = tally.seconds_by_step()
-    bottleneck, advice = bottleneck_of(plant, steps)
+    bottleneck, advice = bottleneck_of(runtime, steps)
     return Report(
         batches=tally.batches,
         samples=tally.samples,
@@ -136,10 +136,10 @@ def report_of(plant: Plant) -> Report:
         first_batch_seconds=tally.first_wait,
         trainer_seconds=tally.away,
         step_seconds=steps,
-        budget_bytes=plant.limit,
+        budget_bytes=runtime.config.memory,
         peak_bytes=int(tally.peak),
         peak_bytes_by_use={use: int(nbytes) for use, nbytes in tally.peak_by_use.items() if nbytes},
-        overshoot_bytes=int(max(0, tally.peak - plant.limit, tally.largest_call - plant.limit)),
+        overshoot_bytes=int(max(0, tally.peak - runtime.config.memory, tally.largest_call - runtime.config.memory)),
         chunk_hits=tally.chunks["hits"],
         chunk_decodes=tally.chunks["decodes"],
         cache_hits=sum(counts["hits"] for counts in caches),
@@ -150,15 +150,15 @@ def report_of(plant: Plant) -> Report:
         skips=tally.skips,
         skipped={str(index): reason for index, reason in tally.skipped.items()},
         code_runs_in=host.place if host else None,
-        code_runs_there_because=_why_there(plant),
+        code_runs_there_because=_why_there(runtime),
         workers_replaced=host.workers_replaced if host else 0,
         bottleneck=bottleneck,
         advice=advice,
     )
 
 
-def _why_there(plant: Plant) -> str:
+def _why_there(runtime: Runtime) -> str:
     """Empty where the user's code runs where it would by choice."""
-    if plant.host is None or plant.host.place == "processes":
+    if runtime.host is None or runtime.host.place == "processes":
         return ""
-    return plant.host.reason or ('workers="threads"' if plant.num_workers else "num_workers=0")
+    return runtime.host.reason or ('workers="threads"' if runtime.config.num_workers else "num_workers=0")

@@ -96,7 +96,7 @@ def examine(source: Any, most: int, seconds: float) -> Exam:
 
 
 def _takes_any_shape(loader: Any) -> bool:
-    if isinstance(loader, DataLoader) and loader._planner.rules.root.mode != "error":
+    if isinstance(loader, DataLoader) and loader._config.rules.root.mode != "error":
         return True
     return loader.batch_size == 1 or (loader.batch_size is None and loader.batch_sampler is None)
 

@@ -42,11 +42,11 @@ class Position:
         if self._owner is not None or epoch != self.epoch:
             self.epoch, self.batch, self._owner = epoch, 0, None
 
-    def state(self, shape: Mapping[str, Any]) -> dict[str, Any]:
-        """`shape` is everything else that the order depends on."""
-        return {"version": STATE_VERSION, "seed": self.seed, "epoch": self.epoch, "batch": self.batch, **shape}
+    def state(self, signature: Mapping[str, Any]) -> dict[str, Any]:
+        """`signature` is everything else that the order depends on."""
+        return {"version": STATE_VERSION, "seed": self.seed, "epoch": self.epoch, "batch": self.batch, **signature}
 
-    def restore(self, state: Any, shape: Mapping[str, Any], batches: int | None) -> None:
+    def restore(self, state: Any, signature: Mapping[str, Any], batches: int | None) -> None:
         """`batches` is the length of an epoch, where that is certain."""
         numbers = ("version", "seed", "epoch", "batch")
         if not isinstance(state, Mapping) or not all(type(state.get(name)) is int for name in numbers):
@@ -57,7 +57,7 @@ class Position:
             )
         differences = [
             f"{name} is {state.get(name)!r} in the state and {value!r} here"
-            for name, value in shape.items()
+            for name, value in signature.items()
             if state.get(name) != value
         ]
         if not differences and not 0 <= state["batch"] <= (state["batch"] if batches is None else batches):

@@ -2,56 +2,50 @@
 
 import math
 import os
-from collections.abc import Callable
-from dataclasses import dataclass, field
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 
-from voxfeed.batching.device import Transfer, pin
+from voxfeed.batching.device import Transfer
 from voxfeed.datasets.dataset import Dataset
 from voxfeed.datasets.stage import Draw
 from voxfeed.datasets.stages.batched import BatchStage
 from voxfeed.datasets.stages.user_code import Calls, UserStage, name_of
+from voxfeed.io.paths import is_url
+from voxfeed.loading.batch_sampler import BatchSampler, Stream
+from voxfeed.loading.config import LoaderConfig
 from voxfeed.loading.engine import Engine, Settings
-from voxfeed.loading.fetching import END, Fetcher, FetchingEngine, IteratingEngine
+from voxfeed.loading.fetching import Fetcher, FetchingEngine, IteratingEngine
 from voxfeed.loading.groups import Groups
 from voxfeed.loading.hosting import Host
-from voxfeed.loading.lanes import lanes_for
-from voxfeed.loading.planner import Planner
-from voxfeed.loading.plans import Stream
 from voxfeed.loading.rendering import RenderingEngine
 from voxfeed.loading.runner import Site
 from voxfeed.loading.scheduler import Scheduler
 from voxfeed.loading.tally import Tally
 from voxfeed.util.introspect import reachable
+from voxfeed.volume.volume import Volume
 
 _MOST_GROUPS_AHEAD = 16
+_REMOTE_THREADS = 12
 _SHARING_MODULES = ("multiprocessing.", "ctypes")
 
 
-@dataclass
-class Plant:
-    planner: Planner
-    settings: Settings
-    limit: int
-    num_workers: int
-    prefetch_factor: int
-    workers: str
-    worker_init_fn: Callable[[int], None] | None
-    timeout: float
-    persistent: bool
-    transfer: Transfer | None
-    pins: bool
-    tally: Tally = field(default_factory=Tally)
-    engine: Engine | None = None
-    of_pass: dict[Any, Any] = field(default_factory=dict)
+class Runtime:
+    def __init__(self, config: LoaderConfig, batches: BatchSampler, tally: Tally) -> None:
+        self.config, self._batches = config, batches
+        self._settings = Settings(
+            config.rules, config.collate_fn, config.is_batched, config.return_shapes, config.skips
+        )
+        self._start_afresh(tally)
 
-    def __post_init__(self) -> None:
-        self._pid = os.getpid()
-        dataset, planner = self.planner.dataset, self.planner
+    def _start_afresh(self, tally: Tally) -> None:
+        config, dataset = self.config, self.config.dataset
+        self._pid, self.tally = os.getpid(), tally
+        self.engine: Engine | None = None
+        self.of_pass: dict[Any, Any] = {}
         self._calls: list[Calls] = []
-        code: Any = Fetcher(dataset, self.settings, planner.batch_size or 1, planner.drop_last)
+        code: Any = Fetcher(dataset, self._settings, config.batch_size or 1, config.drop_last)
         has_model = False
         if isinstance(dataset, Dataset):
             stages = [stage for stage in dataset._stage.walk() if isinstance(stage, UserStage)]
@@ -59,16 +53,16 @@ class Plant:
             has_model = any(isinstance(stage, BatchStage) for stage in dataset._stage.walk())
             dataset = next((calls.calls[0].code for calls in code if calls.calls[0].is_source), None)
         # A model is never sent, so changes to it arrive even where workers persist.
-        self._may_change = has_model or (bool(code) and (not self.persistent or _holds_shared_memory(code)))
+        self._may_change = has_model or (bool(code) and (not config.persistent_workers or _holds_shared_memory(code)))
         self.host = (
             Host(
                 code,
                 dataset,
-                workers=self.workers,
-                count=self.num_workers,
-                init=self.worker_init_fn,
-                timeout=self.timeout,
-                limit=self.limit,
+                workers=config.workers,
+                count=config.num_workers,
+                init=config.worker_init_fn,
+                timeout=config.timeout,
+                limit=config.memory,
                 tally=self.tally,
             )
             if code
@@ -78,26 +72,25 @@ class Plant:
     @property
     def runs_on(self) -> bool:
         """Whether the next epoch can be begun early: the user's code or sampler may change between passes."""
-        return self.planner.has_own_order and bool(self.num_workers) and not self._may_change
+        return self.config.has_own_order and bool(self.config.num_workers) and not self._may_change
 
     def start_over_if_forked(self) -> None:
         """A fork copies neither threads nor workers."""
         if self._pid != os.getpid():
-            self.engine, self.tally = None, Tally()
-            self.__post_init__()
+            self._start_afresh(Tally())
 
     def stream_ahead(self, draw: Draw, first: int) -> Stream | None:
         """The stream being worked on, if it has run on to just this place."""
         self.of_pass.clear()
-        plan = self.engine.stream.at(0) if self.engine and self.runs_on else None
-        return self.engine.stream if self.engine and plan and (plan.draw, plan.number) == (draw, first) else None
+        batch = self.engine.stream.at(0) if self.engine and self.runs_on else None
+        return self.engine.stream if self.engine and batch and (batch.draw, batch.number) == (draw, first) else None
 
     def serve(self, stream: Stream, draw: Draw) -> Engine:
         """The engine, working on this stream. Work on any other is dropped."""
         if self.engine is not None and self.engine.scheduler.closed:  # by a pause that was interrupted
             self.pause()
         if self.engine is not None and self.engine.stream is not stream:
-            if self.engine.jobs or self.planner.is_iterable:
+            if self.engine.jobs or self.config.is_iterable:
                 self.pause()
             else:
                 self.rest()
@@ -111,7 +104,7 @@ class Plant:
     def rest(self) -> None:
         """After a whole pass."""
         self.of_pass.clear()
-        if self.host is not None and not self.persistent:
+        if self.host is not None and not self.config.persistent_workers:
             self.host.stop()
 
     def pause(self) -> None:
@@ -135,25 +128,42 @@ class Plant:
 
     def _new_engine(self) -> Engine:
         self.of_pass = {}  # or work that the last engine's threads drop would be awaited
-        planner, lanes = self.planner, lanes_for(self.planner.dataset, self.num_workers)
-        # A lane that calls the user's code mostly waits for it, and must not keep batches from being rendered.
-        scheduler = Scheduler(self.limit, 2 * lanes if self._calls else lanes)
+        config, threads = self.config, _thread_count(self.config.dataset, self.config.num_workers)
+        # A thread that calls the user's code mostly waits for it, and must not keep batches from being rendered.
+        scheduler = Scheduler(config.memory, 2 * threads if self._calls else threads)
         scheduler.chunks.counts_requests = True
-        send_off = _send_off(self.transfer, self.pins)
-        in_flight = max(1, self.prefetch_factor * lanes)
-        if not isinstance(planner.dataset, Dataset):
+        # The user's collate_fn gets its samples on the CPU, and the iterator moves its result.
+        to_device = Transfer() if config.collates_late else Transfer(config.device, config.pin_memory)
+        in_flight = max(1, config.prefetch_factor * threads)
+        if not isinstance(config.dataset, Dataset):
             assert self.host is not None
-            kind = IteratingEngine if planner.is_iterable else FetchingEngine
-            return kind(scheduler, self.tally, send_off, in_flight, self.host, f"Dataset({name_of(planner.dataset)})")
-        stage, starts = planner.dataset._stage, planner.starts
+            kind = IteratingEngine if config.is_iterable else FetchingEngine
+            return kind(scheduler, self.tally, to_device, in_flight, self.host, f"Dataset({name_of(config.dataset)})")
+        stage, starts = config.dataset._stage, self._batches.starts
         site = Site(scheduler, self.tally, self.host, self._calls, self.of_pass)
         count = 1 if starts is None else len(starts) - 1
-        at_once = min(count, planner.mix if isinstance(planner.mix, int) else count) if planner.shuffle else 1
-        ahead = max(lanes + 1, min(at_once + 1, _MOST_GROUPS_AHEAD)) if lanes else 0
-        groups = Groups(stage, site, starts, at_once, ahead, may_cut=planner.has_own_order)
-        # Samples are shared out among the lanes, so a few batches keep many of them busy.
-        depth = max(self.prefetch_factor, math.ceil(in_flight / (planner.batch_size or 1))) + 1 if lanes else 1
-        return RenderingEngine(stage, site, self.settings, groups, send_off, depth)
+        at_once = min(count, config.mix if isinstance(config.mix, int) else count) if config.shuffle else 1
+        ahead = max(threads + 1, min(at_once + 1, _MOST_GROUPS_AHEAD)) if threads else 0
+        groups = Groups(stage, site, starts, at_once, ahead, may_cut=config.has_own_order)
+        # Samples are shared out among the threads, so a few batches keep many of them busy.
+        depth = max(config.prefetch_factor, math.ceil(in_flight / (config.batch_size or 1))) + 1 if threads else 1
+        return RenderingEngine(stage, site, self._settings, groups, to_device, depth)
+
+
+def _thread_count(dataset: Any, workers: int) -> int:
+    """A thread that reads from a server mostly waits, so cores do not limit them. The first record stands for all."""
+    if not workers or not isinstance(dataset, Dataset) or dataset._stage.follows_user_code():
+        return workers
+    sources = [stage for stage in dataset._stage.walk() if not stage.parents and len(stage)]
+    return max(workers, _REMOTE_THREADS) if any(_is_remote(stage.record(0)) for stage in sources) else workers
+
+
+def _is_remote(value: Any) -> bool:
+    if isinstance(value, Volume):
+        return value._node.is_remote
+    if isinstance(value, Mapping | list | tuple):
+        return any(map(_is_remote, value.values() if isinstance(value, Mapping) else value))
+    return is_url(value)
 
 
 def _holds_shared_memory(code: Any) -> bool:
@@ -163,15 +173,3 @@ def _holds_shared_memory(code: Any) -> bool:
         or (type(item) is torch.Tensor and item.layout is torch.strided and item.is_cpu and item.is_shared())
         for item in reachable(code)
     )
-
-
-def _send_off(transfer: Transfer | None, pins: bool) -> Callable[[Any], Any]:
-    """What is done to a finished batch while it waits for the caller."""
-    gpu = torch.device("cuda", torch.cuda.current_device()) if pins and torch.cuda.is_available() else None
-
-    def send_off(batch: Any) -> Any:
-        if batch is END:
-            return batch
-        return transfer.start(batch) if transfer else pin(batch, gpu) if pins else batch
-
-    return send_off

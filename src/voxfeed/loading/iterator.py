@@ -8,14 +8,13 @@ from typing import TYPE_CHECKING, Any
 
 from torch.utils.data import default_convert
 
-from voxfeed.batching.device import Pending, move, pin
+from voxfeed.batching.device import arrived, pin
 from voxfeed.datasets.dataset import Dataset
 from voxfeed.datasets.seeding import globals_restored, seed_globals
 from voxfeed.errors import Cancelled, UsageError, VoxfeedWarning
+from voxfeed.loading.batch_sampler import BatchIndices, Stream, turns
 from voxfeed.loading.engine import Job
 from voxfeed.loading.fetching import END
-from voxfeed.loading.planner import turns
-from voxfeed.loading.plans import Plan, Stream
 from voxfeed.loading.ranks import rank_and_world_size
 
 if TYPE_CHECKING:
@@ -24,21 +23,22 @@ if TYPE_CHECKING:
 _MOST_SKIPS_LISTED = 10_000
 
 
-class Pass:
+class LoaderIterator:
     """Does nothing until the first batch is asked for. Letting go of it before its end stops the work ahead."""
 
     def __init__(self, loader: "DataLoader") -> None:
-        self._loader, self._plant = loader, loader._plant  # the loader must outlive its pass
+        self._loader, self._runtime = loader, loader._runtime  # the loader must outlive its pass
+        self._position = loader._position
         self._token = object()
         self._stream: Stream | None = None
         self._is_over = False
         self._to_replay = 0
         self._given = 0  # batches of the epoch, counting those before a restored position
-        self._asked: tuple[Plan, int] | None = None  # the plan that is on its way out, and the batches before it
+        self._asked: tuple[BatchIndices, int] | None = None  # on its way out, and the batches before it
         self._ended_workers: set[int] = set()
         self._left_at: float | None = None
 
-    def __iter__(self) -> "Pass":
+    def __iter__(self) -> "LoaderIterator":
         return self
 
     def __len__(self) -> int:
@@ -56,15 +56,15 @@ class Pass:
 
     def _take_back(self) -> None:
         """Ctrl-C can leave any count half made. So the work is dropped, and a batch not handed over is owed again."""
-        self._plant.pause()
+        self._runtime.pause()
         if self._asked is not None and self._stream is not None:
-            plan, self._given = self._asked
-            self._stream.put_back(plan)
-            self._plant.planner.position.move(self._token, self._given)
+            asked, self._given = self._asked
+            self._stream.put_back(asked)
+            self._position.move(self._token, self._given)
             self._is_over = False
 
     def _timed_batch(self) -> Any:
-        tally, asked_at = self._plant.tally, time.perf_counter()
+        tally, asked_at = self._runtime.tally, time.perf_counter()
         if self._left_at is not None:
             tally.away += asked_at - self._left_at
         try:
@@ -74,38 +74,38 @@ class Pass:
             self._left_at = time.perf_counter()
 
     def __del__(self) -> None:
-        engine = self._plant.engine
+        engine = self._runtime.engine
         if not self._is_over and engine is not None and engine.stream is self._stream:
             ahead = engine.stream.undelivered
             if not (ahead and ahead[0].draw != self._draw):  # or else only the end of the loop was left
-                self._plant.pause()
+                self._runtime.pause()
 
     def _begin(self) -> Stream:
-        plant, planner = self._plant, self._plant.planner
-        planner.agree_on_seed()
-        self._draw, first = planner.position.begin(self._token)
+        runtime, batches = self._runtime, self._loader._batches
+        batches.agree_on_seed()
+        self._draw, first = self._position.begin(self._token)
         self._given = first
-        ahead = plant.stream_ahead(self._draw, first)
-        if planner.is_iterable:
+        ahead = runtime.stream_ahead(self._draw, first)
+        if runtime.config.is_iterable:
             self._to_replay = first
-            return Stream(turns(self._draw, max(1, plant.num_workers), self._ended_workers))
-        return ahead or planner.stream(self._draw, first, plant.runs_on)
+            return Stream(turns(self._draw, max(1, runtime.config.num_workers), self._ended_workers))
+        return ahead or batches.stream(self._draw, first, runtime.runs_on)
 
     def _next_job(self) -> Job:
-        plant = self._plant
-        plant.start_over_if_forked()
+        runtime = self._runtime
+        runtime.start_over_if_forked()
         if self._stream is None:
             self._stream = self._begin()
         elif (
             not self._is_over
-            and plant.planner.is_iterable
-            and getattr(plant.engine, "stream", None) is not self._stream
+            and runtime.config.is_iterable
+            and getattr(runtime.engine, "stream", None) is not self._stream
         ):
             raise UsageError("This pass over an IterableDataset was ended by a newer one, an interrupt, or close().")
-        while not self._is_over and (plan := self._stream.at(0)) and plan.draw == self._draw:
-            self._asked = plan, self._given
+        while not self._is_over and (asked := self._stream.at(0)) and asked.draw == self._draw:
+            self._asked = asked, self._given
             try:
-                job = plant.serve(self._stream, self._draw).take()
+                job = runtime.serve(self._stream, self._draw).take()
             except Cancelled:
                 raise UsageError("The loader was closed while a batch was awaited.") from None
             except Exception:
@@ -117,28 +117,28 @@ class Pass:
                 self._to_replay -= 1
             else:
                 self._given += 1
-                plant.planner.position.move(self._token, self._given)
+                self._position.move(self._token, self._given)
                 # The next pass may take the stream over before this one is asked again.
                 following = self._stream.undelivered
                 self._is_over = bool(following) and following[0].draw != self._draw
                 return job
         self._asked = None
-        if not self._is_over and getattr(plant.engine, "stream", None) is self._stream:
-            plant.rest()
+        if not self._is_over and getattr(runtime.engine, "stream", None) is self._stream:
+            runtime.rest()
         self._is_over = True
-        plant.planner.position.finish(self._token)
+        self._position.finish(self._token)
         raise StopIteration
 
     def _delivered(self, job: Job) -> Any:
-        plant, settings, tally = self._plant, self._plant.settings, self._plant.tally
+        runtime, config, tally = self._runtime, self._runtime.config, self._runtime.tally
         batch, error, job.batch, job.error = job.batch, job.error, None, None
         for index, reason in job.skipped:
             tally.skips += 1
             if index not in tally.skipped and len(tally.skipped) < _MOST_SKIPS_LISTED:
                 tally.skipped[index] = reason
                 warnings.warn(f"Skipped sample {index}, and put in another. {reason}", VoxfeedWarning, stacklevel=3)
-        if error is not None and isinstance(plant.planner.dataset, Dataset):
-            plant.pause()  # an open volume may keep the error, whose traceback is about to refer to the loader
+        if error is not None and isinstance(config.dataset, Dataset):
+            runtime.pause()  # an open volume may keep the error, whose traceback is about to refer to the loader
         if isinstance(error, StopIteration):  # which would end the epoch silently
             raise UsageError("The dataset raised StopIteration while a batch was made.") from error
         if error is not None:
@@ -147,22 +147,22 @@ class Pass:
             finally:
                 del error  # or the traceback would keep this pass alive through this frame
         tally.batches += 1
-        tally.samples += (plant.planner.batch_size or 1) if plant.planner.is_iterable else len(job.plan.indices)
-        if plant.transfer is not None and isinstance(batch, Pending):
-            batch = plant.transfer.finish(batch)
-        if isinstance(plant.planner.dataset, Dataset) and (settings.collate_fn or not settings.is_batched):
-            with _seeded(job.plan, "collate_fn") if settings.collate_fn else contextlib.nullcontext():
-                batch = (settings.collate_fn or default_convert)(batch if settings.is_batched else batch[0])
-            batch = move(batch, plant.transfer.device) if plant.transfer else pin(batch) if plant.pins else batch
+        tally.samples += (config.batch_size or 1) if config.is_iterable else len(job.plan.indices)
+        if config.collates_late:
+            with _seeded(job.plan, "collate_fn") if config.collate_fn else contextlib.nullcontext():
+                batch = (config.collate_fn or default_convert)(batch if config.is_batched else batch[0])
+            batch = pin(batch) if config.pin_memory and config.device is None else batch
+        if config.device is not None:
+            batch = arrived(batch, config.device)
         if self._loader.batch_transform is not None:
             with tally.timing("batch_transform"), _seeded(job.plan, "batch_transform"):
                 batch = self._loader.batch_transform(batch)
-        return (batch, job.shapes) if settings.wants_shapes else batch
+        return (batch, job.shapes) if config.return_shapes else batch
 
 
 @contextlib.contextmanager
-def _seeded(plan: Plan, step: str) -> Iterator[None]:
+def _seeded(batch: BatchIndices, step: str) -> Iterator[None]:
     """Random code that runs on a whole batch, such as mixup, must repeat on resume too."""
     with globals_restored():
-        seed_globals(plan.draw_of(0).number(step, plan.indices, rank_and_world_size()[0]))
+        seed_globals(batch.draw_of(0).number(step, batch.indices, rank_and_world_size()[0]))
         yield
