@@ -121,12 +121,48 @@ def test_pillows_globals_change_nothing(tmp_path, monkeypatch, kind):
         vf.open(path).read()
 
 
-def test_exif_orientation_is_not_applied(tmp_path):
+@pytest.mark.parametrize("kind", ["jpeg", "png", "webp"])
+@pytest.mark.parametrize("orientation", [1, 6])
+def test_exif_orientation_is_told_and_not_applied(tmp_path, kind, orientation):
     exif = Image.Exif()
-    exif[0x0112] = 6
-    picture("RGB").save(tmp_path / "a.jpg", exif=exif, progressive=True)
-    with Image.open(tmp_path / "a.jpg") as saved:
-        assert check_reader(tmp_path / "a.jpg", czyx(saved)).header.shape == (3, 1, 37, 51)
+    exif[0x0112], exif[0x010E] = orientation, "a long description " * 400
+    picture("RGB").save(tmp_path / "a", kind, exif=exif, icc_profile=bytes(9000))
+    with Image.open(tmp_path / "a") as saved:
+        header = check_reader(tmp_path / "a", czyx(saved)).header
+    assert header.meta.get("exif_orientation") == (None if orientation == 1 else orientation)
+
+
+@pytest.mark.parametrize("seed", range(24))
+def test_jpegs_of_every_kind_have_pillows_values(tmp_path, seed):
+    rng, path = np.random.default_rng(seed), tmp_path / "a.jpg"
+    image = picture(["L", "RGB", "RGB", "CMYK"][seed % 4]).resize(rng.integers(1, 200, 2).tolist())
+    keep_rgb = seed % 8 == 1
+    options = {"subsampling": 0 if keep_rgb else int(rng.integers(3)), "restart_marker_rows": int(rng.integers(2))}
+    # The comment puts the other segments across the end of the bytes that are read first.
+    image.save(path, progressive=seed % 3 == 0, keep_rgb=keep_rgb, comment=bytes(4070 - 9 * seed), **options)
+    data = path.read_bytes().replace(b"\xff\xdb", b"stray\xff\xff\xdb", seed % 2)
+    path.write_bytes(data + b"a trailer" * (seed % 5 == 0))
+    with Image.open(path) as saved:
+        np.testing.assert_array_equal(vf.open(path).read(), czyx(saved)[:, 0])
+    for length in rng.integers(3, len(data) - 12, 6):
+        path.write_bytes(data[:length])
+        with pytest.raises(ReadError, match=r"a\.jpg.*truncated"):
+            vf.open(path).read()
+
+
+def test_a_jpeg_that_lacks_only_its_last_marker(tmp_path):
+    picture("RGB").save(path := tmp_path / "a.jpg")
+    expected = vf.open(path).read()
+    path.write_bytes(path.read_bytes()[:-2] + bytes(64))
+    np.testing.assert_array_equal(vf.open(path).read(), expected)
+
+
+@pytest.mark.parametrize("options", [{"lossless": True}, {"save_all": True, "append_images": [picture("L")]}])
+@pytest.mark.parametrize("mode", ["RGB", "RGBA"])
+def test_lossless_and_animated_webp(tmp_path, mode, options):
+    picture(mode).save(tmp_path / "a.webp", **options)
+    with Image.open(tmp_path / "a.webp") as saved:
+        check_reader(tmp_path / "a.webp", czyx(saved))
 
 
 def test_large_mask_is_decoded_without_a_copy(tmp_path):

@@ -1,6 +1,10 @@
-"""JPEG, BMP, GIF and WebP, decoded by Pillow. Of an animation, the first frame is read."""
+"""JPEG, BMP, GIF and WebP, with the values that Pillow gives. Of an animation, the first frame is read.
+
+JPEG and still WebP go to Pillow's own codecs through imagecodecs, which holds neither the GIL nor copies.
+"""
 
 import contextlib
+import functools
 import importlib
 import io
 import re
@@ -10,13 +14,19 @@ from typing import Any, BinaryIO, NamedTuple
 import numpy as np
 
 from voxfeed.errors import ReadError
-from voxfeed.formats.channels import BLACK_WHITE, Colours, with_channels
+from voxfeed.formats.channels import BLACK_WHITE, Colours, decode_planes, with_channels
+from voxfeed.formats.exif import orientation_in, orientation_meta
+from voxfeed.formats.jpeg import Jpeg, has_end, parse_jpeg
 from voxfeed.formats.reader import Header, Options, Reader, Source, naming_errors
 from voxfeed.io.files import File
+from voxfeed.memory.scratch import borrow, borrowed_bytes, call_allocating, give_back
 from voxfeed.memory.sizes import KIB
 from voxfeed.util.tags import Tag
-from voxfeed.util.windows import Window, tiles, whole
+from voxfeed.util.windows import Shape, Window, tiles, whole
 
+_UINT8 = np.dtype(np.uint8)
+_WEBP_ANIMATION = 2
+_JPEG_COLOURS = {1: Colours("grey"), 3: Colours("rgb"), 4: Colours("cmyk")}
 _BAND_PIXELS = 64 * KIB
 
 
@@ -40,28 +50,71 @@ class PictureReader(Reader):
 
     @classmethod
     def open(cls, source: Source, options: Options) -> Reader | None:
-        kind = next((kind for kind, known in _FORMATS.items() if known.signature.match(source.head)), None)
-        if not source.file or not kind:
+        if not (file := source.file):
             return None
-        with _parsed(source.file, kind) as image:
-            reader = cls(source.file, kind, image)
+        if _FORMATS["jpeg"].signature.match(source.head):
+            jpeg = parse_jpeg(file, source.head)
+            reader = cls(file, "jpeg", jpeg.shape, jpeg.orientation, jpeg)
+            return with_channels(reader, options.channels, _JPEG_COLOURS[jpeg.shape[0]])
+        if not (kind := next((kind for kind, known in _FORMATS.items() if known.signature.match(source.head)), None)):
+            return None
+        with _parsed(file, kind) as image:
+            shape, orientation = (len(image.getbands()), *image.size[::-1]), orientation_in(image.info.get("exif", b""))
+            is_still_webp = kind == "webp" and not (source.head[12:16] == b"VP8X" and source.head[20] & _WEBP_ANIMATION)
+            reader = cls(file, kind, shape, orientation, is_still_webp=is_still_webp)
             return with_channels(reader, options.channels, _colours(image) if options.channels else None)
 
-    def __init__(self, file: File, kind: str, image: Any) -> None:
+    def __init__(
+        self,
+        file: File,
+        kind: str,
+        shape: Shape,
+        orientation: int | None,
+        jpeg: Jpeg | None = None,
+        is_still_webp: bool = False,
+    ) -> None:
         self.name, self.files, self._kind = file.path, (file,), kind
-        pixels, channels = image.width * image.height, len(image.getbands())
+        self._jpeg, self._is_still_webp = jpeg, is_still_webp
+        channels, height, width = shape
+        pixels = height * width
         if pixels > _FORMATS[kind].most_pixels_a_byte * file.size:
             raise ReadError(
-                f"{self.name}: its header declares {image.width:,} x {image.height:,} pixels, more than its "
+                f"{self.name}: its header declares {width:,} x {height:,} pixels, more than its "
                 f"{file.size:,} bytes could hold. The file is truncated or damaged. Copy or download it again."
             )
         held = _FORMATS[kind].copies * pixels * (4 if channels > 1 else 1)
-        coefficients = 2 * channels * pixels if image.info.get("progressive") else 0
-        scratch = held + coefficients + 2 * file.size + 16 * min(pixels, _BAND_PIXELS) + 128 * KIB
-        shape = (channels, 1, image.height, image.width)
-        self.header = Header(shape, np.dtype(np.uint8), True, meta={"format": kind}, unit=shape, scratch=scratch)
+        self._pillow_bytes = held + 16 * min(pixels, _BAND_PIXELS) + 128 * KIB + (jpeg.library_bytes if jpeg else 0)
+        # What imagecodecs needs is at most this, but for the rounding of a borrowed buffer.
+        scratch = self._pillow_bytes + max(0, borrowed_bytes(channels * pixels) - held) + 2 * file.size
+        shape, meta = (channels, 1, height, width), {"format": kind} | orientation_meta(orientation)
+        self.header = Header(shape, _UINT8, True, meta=meta, unit=shape, scratch=scratch)
 
     def fill(self, window: Window, out: np.ndarray) -> None:
+        if not ((self._jpeg or self._is_still_webp) and self._fill_by_imagecodecs(out)):
+            call_allocating(self._pillow_bytes, lambda: self._fill_by_pillow(out))
+
+    def _fill_by_imagecodecs(self, out: np.ndarray) -> bool:
+        """False for a JPEG without an end. imagecodecs would make up the rest; Pillow can tell if any is missing."""
+        import imagecodecs
+
+        file, jpeg = self.files[0], self._jpeg
+        buffer = borrow(file.size)
+        data: Any = buffer[: file.size]
+        file.read_into(data)
+        if not jpeg:
+            # libwebp holds 4 bytes for each pixel of a lossless picture or of an alpha plane, and a little more.
+            decode = functools.partial(imagecodecs.webp_decode, data, hasalpha=len(out) == 4)
+            decode_planes(self.name, decode, out, 6 * out[0].size)
+        elif has_end(jpeg, data):
+            decode_planes(self.name, functools.partial(imagecodecs.jpeg8_decode, data), out, jpeg.library_bytes)
+            if len(out) == 4:
+                np.invert(out, out)  # Adobe's inks, which Pillow takes all to be, are stored so
+        else:
+            return False
+        give_back(buffer)
+        return True
+
+    def _fill_by_pillow(self, out: np.ndarray) -> None:
         with naming_errors(self.name), _parsed(self.files[0], self._kind) as image:
             image.load()
             # In bands, because Pillow would copy the whole image twice on the way to NumPy.
@@ -105,6 +158,4 @@ def _colours(image: Any) -> Colours:
     if image.mode == "P":
         image.load()
         return Colours("palette", bytes(image.getpalette("RGB")))
-    if image.mode == "CMYK":
-        return Colours("cmyk")
     return Colours("rgb" if image.mode.startswith("RGB") else "grey")

@@ -49,7 +49,7 @@ def source_at(typed: Any) -> Source:
         from voxfeed.formats import remote_sources
 
         return remote_sources.source_at(path)
-    if not os.path.lexists(path) and glob.has_magic(path):
+    if glob.has_magic(path) and not os.path.lexists(path):
         return _matches_of(path)
     if os.path.isdir(path):
         folder = os.path.abspath(path)

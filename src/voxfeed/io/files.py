@@ -1,6 +1,7 @@
 """A file as it was when first seen. Readers reach bytes only through it."""
 
 import contextlib
+import io
 import os
 from collections.abc import Iterable, Iterator
 from typing import Any, BinaryIO, NamedTuple
@@ -10,6 +11,7 @@ from voxfeed.io.paths import is_url
 from voxfeed.memory.sizes import MIB
 
 LONGEST_READ_AHEAD = 4 * MIB  # of a remote file's stream
+_READING = os.O_RDONLY | getattr(os, "O_BINARY", 0)
 
 
 class File(NamedTuple):
@@ -30,8 +32,10 @@ class File(NamedTuple):
 
             return objects.file_at(urls.name_of(str(path)))
         path = os.path.abspath(path)
-        with naming_os_errors(path):
+        try:
             status = os.stat(path)
+        except OSError as error:
+            raise named_os_error(path, error) from error
         return cls(path, status.st_size, status.st_mtime_ns)
 
     @contextlib.contextmanager
@@ -48,9 +52,34 @@ class File(NamedTuple):
 
     def read(self, offset: int, count: int) -> bytes:
         """Up to `count` bytes; fewer at the end of the file."""
-        with self.open() as stream:
-            stream.seek(offset)
-            return stream.read(max(0, min(count, self.size - offset)))
+        count = max(0, min(count, self.size - offset))
+        try:
+            descriptor = os.open(self.path, _READING)
+            try:
+                if offset:
+                    os.lseek(descriptor, offset, os.SEEK_SET)
+                data = os.read(descriptor, count)
+                while len(data) < count and (more := os.read(descriptor, count - len(data))):
+                    data += more
+                self._compare(os.fstat(descriptor))
+            finally:
+                os.close(descriptor)
+        except OSError as error:
+            raise named_os_error(self.path, error) from error
+        return data
+
+    def read_into(self, buffer: Any) -> None:
+        """The whole file, into a uint8 array of its size. It makes few calls, since each hands the GIL over."""
+        try:
+            with io.FileIO(self.path) as stream:
+                done = count = stream.readinto(buffer)
+                while count and done < self.size:
+                    done += (count := stream.readinto(buffer[done:]))
+                self._compare(os.fstat(stream.fileno()))
+        except OSError as error:
+            raise named_os_error(self.path, error) from error
+        if done < self.size:
+            raise ReadError(f"{self.path}: the file is truncated. Copy or download it again.")
 
     def read_exactly(self, stream: BinaryIO, offset: int, buffer: Any) -> None:
         """Fills a contiguous buffer from a stream that `open` gave."""

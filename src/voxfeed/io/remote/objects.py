@@ -42,6 +42,15 @@ class RemoteFile(File):
             if stream.failure:  # parsers take a failed read for a damaged file, or carry on without it
                 raise stream.failure from None
 
+    def read(self, offset: int, count: int) -> bytes:
+        with self.open() as stream:
+            stream.seek(offset)
+            return stream.read(max(0, min(count, self.size - offset)))
+
+    def read_into(self, buffer: Any) -> None:
+        with self.open() as stream:
+            self.read_exactly(stream, 0, buffer)
+
     def expect(self, stream: Any, start: int, stop: int) -> None:
         if stop - start <= LONGEST_READ_AHEAD:
             stream.load(start, stop)
