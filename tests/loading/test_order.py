@@ -14,7 +14,7 @@ from voxfeed.datasets.stage import Draw
 from voxfeed.loading.batch_sampler import batched, with_groups
 from voxfeed.loading.order import Order, hashed, permuted
 
-COUNTS = st.lists(st.integers(1, 40), min_size=1, max_size=30)
+COUNTS = st.lists(st.integers(1, 40) | st.integers(1, 3), min_size=1, max_size=30)
 MIXES = st.sampled_from([1, 2, 3, 16, "all"])
 DRAWS = st.builds(Draw, st.integers(-5, 2**64), st.integers(0, 3))
 
@@ -58,12 +58,16 @@ def test_every_sample_comes_once_from_at_most_mix_open_volumes(counts, mix, draw
     assert most_open(volumes_of(counts, indices)) <= (len(counts) if mix == "all" else mix)
 
 
-@pytest.mark.parametrize(("counts", "mix"), [([3] * 5000, 16), ([9000, 1, 7000], 2), ([2] * 900, 300)])
+@pytest.mark.parametrize(
+    ("counts", "mix"),
+    [([3] * 5000, 16), ([9000, 1, 7000], 2), ([2] * 900, 300), ([3] * 3000 + [9000, 70, 900], 3)],
+)
 def test_an_order_of_many_blocks_is_whole_and_can_be_entered_anywhere(counts, mix):
     order = order_of(counts, mix)
     indices = list(order.indices(Draw(0, 0)))
     assert sorted(indices) == list(range(sum(counts)))
-    assert list(order.rest(Draw(0, 0), 1500).indices) == indices[1500:]
+    for start in (1500, len(indices) // 2, len(indices) - 1):
+        assert list(order.rest(Draw(0, 0), start).indices) == indices[start:]
 
 
 def test_volumes_enter_one_by_one_and_fill_batches_evenly():
@@ -74,6 +78,28 @@ def test_volumes_enter_one_by_one_and_fill_batches_evenly():
     assert min(np.diff(entries[16:])) > 30  # 200 samples apart on average, and never in a burst
     independent = 16 * (1 - (15 / 16) ** 8)
     assert np.mean([len(set(batch)) for batch in batched(volumes, 8, False)]) > 0.97 * independent
+
+
+@pytest.mark.parametrize(
+    ("large", "mix", "world"),
+    [([8000], 16, 1), ([8000], 2, 1), ([900], 16, 1), ([3000, 2000, 500], 8, 1), ([400] * 40, 16, 1), ([9000], 16, 3)],
+)
+def test_large_volumes_are_spread_over_the_epoch(large, mix, world):
+    counts = [4] * 1000 + large + [3, 0, 5] * 500
+    for seed in range(3):
+        shares = [list(order_of(counts, mix, rank, world).indices(Draw(seed, 0))) for rank in range(world)]
+        steps = np.array([volumes_of(counts, share) for share in shares]).T.ravel()
+        is_large = np.array(counts)[steps] > 5
+        assert np.ptp([tenth.mean() for tenth in np.array_split(is_large, 10)]) < 0.1
+        if len(large) <= 3:
+            assert all(set(steps[is_large]) <= set(tenth) for tenth in np.array_split(steps, 10))
+
+
+@given(st.lists(st.integers(10, 39), min_size=1, max_size=30), MIXES, DRAWS, st.integers(1, 4))
+def test_volumes_of_like_sizes_keep_the_order_of_version_1(counts, mix, draw, world):
+    for rank in range(world):
+        first, latest = (order_of(counts, mix, rank, world, False, version) for version in (1, 2))
+        assert list(first.indices(draw)) == list(latest.indices(draw))
 
 
 def test_neighbours_within_a_volume_are_not_neighbours_in_time():
@@ -118,9 +144,9 @@ def test_entering_anywhere_gives_the_rest_and_closes_volumes_in_time(counts, mix
     assert {volume: plan.number for plan in plans for volume in plan.closes} == last_uses
 
 
-@pytest.mark.parametrize("mix", [16, "all"])
-def test_a_billion_patches_are_entered_near_their_end_in_little_memory(mix):
-    order = Order(10**9, np.arange(0, 10**9 + 1, 10**5), True, mix)
+@pytest.mark.parametrize(("mix", "first"), [(16, 10**5), ("all", 10**5), (16, 10**8)])
+def test_a_billion_patches_are_entered_near_their_end_in_little_memory(mix, first):
+    order = Order(10**9, np.r_[0, np.arange(first, 10**9 + 1, 10**5)], True, mix)
     tracemalloc.start()
     tail = list(order.rest(Draw(0, 0), 10**9 - 5000).indices)
     peak = tracemalloc.get_traced_memory()[1]

@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import pickle
 import random
 import subprocess
 import sys
@@ -54,6 +55,7 @@ class Streamed(IterableDataset):
 
 LOADERS = {
     "patches": lambda **more: vf.DataLoader(patches(), 4, shuffle=True, mix=2, **more),
+    "uneven": lambda **more: vf.DataLoader(patches((1, 2, 11, 1, 2)), 4, shuffle=True, mix=3, **more),
     "in order": lambda **more: vf.DataLoader(patches(), 4, drop_last=True, **more),
     "function": lambda **more: vf.DataLoader(patches().map(jitter), 4, shuffle=True, mix="all", **more),
     "torch": lambda **more: vf.DataLoader(Noisy(), 3, shuffle=True, **more),
@@ -219,7 +221,7 @@ def test_another_loader_is_refused_with_what_differs(change, message):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"version": 2}, "format version 2"),
+        ({"version": 3}, "format version 3"),
         ({"world_size": 8}, "world_size is 8 in the state and 1 here"),
         ({"batch": 7}, "no batch 7"),
         ({"batch": -1}, "no batch -1"),
@@ -270,3 +272,52 @@ def test_a_stored_state_of_version_1_gives_its_indices(change, expected):
     loader = vf.DataLoader(dataset, 4, shuffle=True, mix=state["mix"], ragged="bucket" if state["bucket"] else "error")
     loader.load_state_dict(state)
     assert [batch["index"].tolist() for batch in loader] == expected
+
+
+def with_one_large_volume(**more):
+    ends = itertools.accumulate([0, 2, 3, 2, 19, 2, 3, 2, 2])
+    items = [[{"index": index} for index in range(*pair)] for pair in itertools.pairwise(ends)]
+    return vf.DataLoader(vf.Dataset(items).unbatch(len), 5, shuffle=True, mix=3, seed=11, **more)
+
+
+def indices_of(loader):
+    return [batch["index"].tolist() for batch in loader]
+
+
+# What the code that wrote version 1 stored, and what it went on to give in that epoch and the next.
+UNEVEN = {
+    **VERSION_1,
+    "seed": 11,
+    "epoch": 0,
+    "length": 35,
+    "volumes": "8 with counts 3698bacd",
+    "batch_size": 5,
+    "mix": 3,
+}
+REST = [[0, 29, 3, 28, 22], [20, 21, 11, 17, 15], [24, 4, 19, 14, 25], [9, 30, 8, 18, 23], [7, 16, 13, 12, 10]]
+NEXT = [[14, 8, 32, 34, 23], [15, 17, 18, 25, 16], [33, 24, 31, 9, 7], [20, 12, 11, 19, 2], [10, 22, 21, 3, 13]]
+
+
+def test_a_run_that_began_under_version_1_stays_in_its_order():
+    loader = with_one_large_volume()
+    assert loader.state_dict()["version"] == 2 and indices_of(loader)[2:] != REST
+    loader.load_state_dict({**UNEVEN, "epoch": 1, "batch": 0})  # to just where it has read ahead
+    assert indices_of(loader)[:5] == NEXT
+    loader.load_state_dict(UNEVEN)
+    assert next(iter(loader))["index"].tolist() == REST[0]
+    again = with_one_large_volume()
+    again.load_state_dict(loader.state_dict())
+    assert indices_of(pickle.loads(pickle.dumps(again))) == indices_of(again) == REST[1:]
+    assert indices_of(again)[:5] == NEXT
+
+
+def test_a_stored_state_of_version_2_gives_its_indices():
+    loader = with_one_large_volume()
+    loader.load_state_dict({**UNEVEN, "version": 2})
+    assert indices_of(loader) == [
+        [13, 34, 19, 12, 20],
+        [8, 11, 0, 27, 10],
+        [15, 2, 26, 14, 28],
+        [23, 25, 4, 29, 7],
+        [9, 17, 30, 3, 22],
+    ]

@@ -106,8 +106,8 @@ class BatchSampler:
 
     def order(self) -> Order:
         config = self.config
-        rank, world_size = self._ranks()
-        return Order(len(config.dataset), self.starts, config.shuffle, config.mix, rank, world_size, config.is_exact)
+        place = *self._ranks(), config.is_exact
+        return Order(len(config.dataset), self.starts, config.shuffle, config.mix, *place, self.position.version)
 
     def agree_on_seed(self) -> None:
         """Takes rank 0's seed, once there are ranks."""

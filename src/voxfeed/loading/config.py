@@ -13,7 +13,7 @@ from voxfeed.batching.device import resolve_device
 from voxfeed.batching.ragged import Ragged
 from voxfeed.datasets.dataset import Dataset
 from voxfeed.errors import UsageError
-from voxfeed.memory.limits import auto_budget, usable_cores
+from voxfeed.memory.limits import auto_budget, local_ranks, usable_cores
 from voxfeed.memory.sizes import parse_size
 
 
@@ -42,7 +42,9 @@ class LoaderConfig:
     timeout: float
     persistent_workers: bool
     pin_memory: bool
+    generator: torch.Generator | None
     device: torch.device | None
+    local_ranks: int  # among which the default memory and workers were divided
 
     @classmethod
     def of(cls, arguments: dict[str, Any]) -> "LoaderConfig":
@@ -65,6 +67,7 @@ class LoaderConfig:
             "num_workers": int(num_workers),
             "prefetch_factor": given.prefetch_factor or 2,
             "device": None if given.device is None else resolve_device(given.device),
+            "local_ranks": local_ranks(),
         }
         values = arguments | worked_out
         return cls(*(values[field.name] for field in fields(cls)))

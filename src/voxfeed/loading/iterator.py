@@ -32,6 +32,7 @@ class LoaderIterator:
         self._token = object()
         self._stream: Stream | None = None
         self._is_over = False
+        self._first: int | None = None  # None for where the position stands
         self._to_replay = 0
         self._given = 0  # batches of the epoch, counting those before a restored position
         self._asked: tuple[BatchIndices, int] | None = None  # on its way out, and the batches before it
@@ -43,6 +44,10 @@ class LoaderIterator:
 
     def __len__(self) -> int:
         return len(self._loader)
+
+    def start_at(self, number: int) -> None:
+        """Leaves out the epoch's batches before that one. Once the pass has begun, this does nothing."""
+        self._first = number
 
     def __next__(self) -> Any:
         self._asked = None
@@ -83,7 +88,7 @@ class LoaderIterator:
     def _begin(self) -> Stream:
         runtime, batches = self._runtime, self._loader._batches
         batches.agree_on_seed()
-        self._draw, first = self._position.begin(self._token)
+        self._draw, first = self._position.begin(self._token, self._first)
         self._given = first
         ahead = runtime.stream_ahead(self._draw, first)
         if runtime.config.is_iterable:
@@ -92,6 +97,8 @@ class LoaderIterator:
         return ahead or batches.stream(self._draw, first, runtime.runs_on)
 
     def _next_job(self) -> Job:
+        if self._stream is None:
+            self._runtime = self._loader._runtime_for_a_pass()
         runtime = self._runtime
         runtime.start_over_if_forked()
         if self._stream is None:

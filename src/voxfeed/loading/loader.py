@@ -4,6 +4,7 @@ The arguments become a `LoaderConfig`. For each pass, a `LoaderIterator` asks th
 batch, has the `Runtime` make them, and moves the `Position` on.
 """
 
+import sys
 import weakref
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
@@ -14,10 +15,13 @@ from voxfeed.errors import UsageError
 from voxfeed.loading.batch_sampler import BatchSampler
 from voxfeed.loading.config import LoaderConfig
 from voxfeed.loading.iterator import LoaderIterator
+from voxfeed.loading.ranks import count_local_ranks
 from voxfeed.loading.report import Report, report_of
 from voxfeed.loading.runtime import Runtime
+from voxfeed.loading.skipping import is_skipping, shell_setting
 from voxfeed.loading.state import EpochSampler, Position
 from voxfeed.loading.tally import Tally
+from voxfeed.memory.limits import local_ranks
 
 
 class _Setting:
@@ -32,6 +36,8 @@ class _Setting:
     def __get__(self, loader: "DataLoader | None", owner: type) -> Any:
         if loader is None:
             return self
+        if is_skipping(sys._getframe(1)):
+            return shell_setting(loader, self._name)
         return loader._shown[self._name] if self._name in loader._shown else getattr(loader._config, self._name)
 
     def __set__(self, loader: "DataLoader", value: Any) -> None:
@@ -70,6 +76,7 @@ class DataLoader:
     timeout = _Setting()
     worker_init_fn = _Setting()
     memory = _Setting()
+    generator = _Setting()
 
     def __init__(
         self,
@@ -104,11 +111,12 @@ class DataLoader:
         shard: bool | str = "auto",
     ) -> None:
         self._arguments = {name: value for name, value in locals().items() if name != "self"}
+        count_local_ranks(wait=False)
         config = LoaderConfig.of(self._arguments)
         if seed is None:
             where = "cpu" if generator is None else generator.device
             seed = int(torch.empty((), dtype=torch.int64, device=where).random_(2**53, generator=generator))
-        self.generator, self.batch_transform = generator, batch_transform
+        self.batch_transform = batch_transform
         self._position = Position(int(seed))
         self._batches = BatchSampler(config, self._position)
         # Frameworks call set_epoch on `.sampler` and `.batch_sampler.sampler`, so one of them must reach the loader.
@@ -142,7 +150,10 @@ class DataLoader:
         """Makes the next pass give the rest of the state's epoch."""
         self._batches.agree_on_seed()
         length = len(self._batches) if self._config.has_own_order else None
+        version = self._position.version
         self._position.restore(state, self._batches.signature(), length)
+        if self._position.version != version:  # what was read ahead is in another order
+            self._runtime.pause()
 
     def report(self) -> Report:
         """Where time and memory have gone so far."""
@@ -152,20 +163,29 @@ class DataLoader:
         """Ends threads and workers and frees what is held. A later pass starts them again."""
         self._runtime.close()
 
-    def __getstate__(self) -> tuple[dict[str, Any], int, int]:
+    def __getstate__(self) -> tuple[Any, ...]:
         """A copy has the arguments and the position, and none of the work under way."""
         draw, batch = self._position.next_pass()
-        return {**self._arguments, "seed": draw.seed, "generator": None}, draw.epoch, batch
+        return {**self._arguments, "seed": draw.seed, "generator": None}, draw.epoch, batch, self._position.version
 
-    def __setstate__(self, state: tuple[dict[str, Any], int, int]) -> None:
+    def __setstate__(self, state: tuple[Any, ...]) -> None:
         DataLoader.__init__(self, **state[0])
-        self._position.epoch, self._position.batch = state[1:]
+        self._position.epoch, self._position.batch = state[1:3]
+        self._position.version = state[3] if len(state) > 3 else 1
 
     def __enter__(self) -> "DataLoader":
         return self
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+    def _runtime_for_a_pass(self) -> Runtime:
+        """Launchers may start or reveal the other ranks after the loader is made, so its share is settled here."""
+        has_a_share = self._arguments["memory"] == "auto" or self._arguments["num_workers"] is None
+        count_local_ranks(wait=has_a_share)
+        if has_a_share and self._config.local_ranks != local_ranks():
+            self._reconfigure()
+        return self._runtime
 
     def _reconfigure(self, **changes: Any) -> None:
         """Applies from the next pass."""

@@ -1,7 +1,8 @@
 """The order of an epoch, computed from counts and a seed. There is no buffer to fill, lose or save.
 
 The volumes are shuffled, their list is cut into one share for each rank, and a `Mixer` interleaves a share's runs of
-samples. Any position can be found without walking there.
+samples. Where some volumes are much larger than the rest, each class of sizes has a Mixer of its own, and those take
+turns. Any position can be found without walking there.
 
 Stored states rely on these exact numbers, so this is plain integer arithmetic: NumPy's generators may change.
 """
@@ -17,6 +18,8 @@ import numpy as np
 
 from voxfeed.datasets.stage import Draw
 
+VERSION = 2  # Version 1 had no classes of sizes.
+_SIZE_RATIO = 4  # within a class
 BLOCK = 4096  # indices that are computed at once
 _ROUNDS = 12  # the shortest ranges need this many to come out even
 _GOLDEN = 0x9E3779B97F4A7C15
@@ -44,6 +47,7 @@ class Order:
     rank: int = 0
     world_size: int = 1
     exact: bool = False
+    version: int = VERSION
 
     def __len__(self) -> int:
         return sum(map(len, self._spans()))
@@ -80,7 +84,9 @@ class Order:
 
     def _mixed(self, starts: np.ndarray, draw: Draw, start: int) -> Rest:
         groups, skips, counts = self._shuffled_runs(starts, draw)
-        mixer = Mixer(counts, self.mix if isinstance(self.mix, int) else len(counts), draw.number("mix", self.rank))
+        mix, key = self.mix if isinstance(self.mix, int) else len(counts), draw.number("mix", self.rank)
+        by_size = self.version > 1 and 1 < mix < len(counts) and _is_uneven(np.diff(starts))
+        mixer = (SizeMixer if by_size else Mixer)(counts, mix, key)
 
         def indices(runs: np.ndarray, places: np.ndarray) -> np.ndarray:
             # Ranks that share a volume take different parts of one permutation of it.
@@ -190,6 +196,83 @@ class Mixer:
 
     def _time(self, ticks: np.ndarray | int) -> np.ndarray:
         return ticks + (self._mix - 1) * (np.greater(ticks, 0).astype(np.int64) + np.equal(ticks, self._ticks))
+
+
+class SizeMixer:
+    """A Mixer keeps every run open equally long, so a very long one would fill its stretch of the epoch.
+
+    Here runs of like length share a Mixer and some of the `mix` places, and each such class lasts the whole epoch.
+    Each tick holds about a block of samples, an even part of every class, in which the classes take random turns.
+    """
+
+    def __init__(self, counts: np.ndarray, mix: int, key: int) -> None:
+        self._counts, self._key = counts, key
+        self._classes = _size_classes(counts, mix)
+        self._totals = np.array([counts[runs].sum() for runs in self._classes])
+        self._ticks = -(-int(self._totals.sum()) // BLOCK)
+        places = _places(self._totals, [len(runs) for runs in self._classes], mix)
+        keys = hashed(np.arange(len(places)), key) >> np.uint64(1)
+        self._mixers = [Mixer(counts[r], p, int(k)) for r, p, k in zip(self._classes, places, keys, strict=True)]
+
+    def walk(self, start: int) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        """As Mixer's."""
+        tick, given, turns = self._enter(start)
+        walks = [mixer.walk(int(count)) for mixer, count in zip(self._mixers, given, strict=True)]
+        ahead = [np.empty((2, 0), np.int64) for _ in walks]  # each class's next runs and places
+        for classes in itertools.chain([turns], map(self._turns, range(tick + 1, self._ticks))):
+            runs, places = np.empty((2, len(classes)), np.int64)
+            for number, members in enumerate(self._classes):
+                slots = np.flatnonzero(classes == number)
+                while ahead[number].shape[1] < len(slots):
+                    ahead[number] = np.hstack([ahead[number], next(walks[number])])
+                taken, ahead[number] = np.split(ahead[number], [len(slots)], axis=1)
+                runs[slots], places[slots] = members[taken[0]], taken[1]
+            yield runs, places
+
+    def owed(self, start: int) -> np.ndarray:
+        """As Mixer's."""
+        owed = np.zeros_like(self._counts)
+        for runs, mixer, given in zip(self._classes, self._mixers, self._enter(start)[1], strict=True):
+            owed[runs] = mixer.owed(int(given))
+        return owed
+
+    def _enter(self, start: int) -> tuple[int, np.ndarray, np.ndarray]:
+        """That position's tick, what each class has given before it, and the turns that the tick has left."""
+        tick = bisect.bisect(range(self._ticks), start, key=lambda tick: self._given(tick).sum()) - 1
+        past, left = np.split(self._turns(tick), [start - self._given(tick).sum()])
+        return tick, self._given(tick) + np.bincount(past, minlength=len(self._classes)), left
+
+    def _given(self, tick: int) -> np.ndarray:
+        return self._totals * tick // self._ticks
+
+    def _turns(self, tick: int) -> np.ndarray:
+        """The class of each of the tick's samples."""
+        classes = np.repeat(np.arange(len(self._classes)), self._given(tick + 1) - self._given(tick))
+        return classes[permuted(np.arange(len(classes)), len(classes), hashed(tick, self._key + 1))]
+
+
+def _is_uneven(counts: np.ndarray) -> bool:
+    return counts.max() >= _SIZE_RATIO * np.quantile(counts[counts > 0], 0.5, method="lower")
+
+
+def _size_classes(counts: np.ndarray, most: int) -> list[np.ndarray]:
+    """The runs of each class, from the longest down. If there would be too many, the last takes all that are left."""
+    classes: list[np.ndarray] = []
+    left = np.flatnonzero(counts)
+    while left.size:
+        is_in = (counts[left] * _SIZE_RATIO > counts[left].max()) | (len(classes) + 1 == most)
+        classes.append(left[is_in])
+        left = left[~is_in]
+    return classes
+
+
+def _places(totals: np.ndarray, runs: list[int], mix: int) -> list[int]:
+    """Shares out `mix` by the roots of the classes' totals, so that a few long runs can all be open throughout."""
+    places, samples = [1] * len(runs), totals.tolist()
+    for _ in range(min(mix, sum(runs)) - len(runs)):
+        wanting = (number for number, count in enumerate(runs) if places[number] < count)
+        places[max(wanting, key=lambda number: samples[number] / places[number] ** 2)] += 1
+    return places
 
 
 def hashed(values: Any, key: Any) -> np.ndarray:

@@ -6,14 +6,13 @@ from typing import Any
 
 from voxfeed.datasets.stage import Draw
 from voxfeed.errors import UsageError
-from voxfeed.loading.order import Order
-
-STATE_VERSION = 1
+from voxfeed.loading.order import VERSION, Order
 
 
 class Position:
     def __init__(self, seed: int) -> None:
         self.seed, self.epoch, self.batch = seed, 0, 0
+        self.version = VERSION  # of the order. A run that began under an earlier one stays with it.
         self._owner: object | None = None  # the pass that has begun here, finished or not
 
     def next_pass(self) -> tuple[Draw, int]:
@@ -22,9 +21,11 @@ class Position:
             return Draw(self.seed, self.epoch), self.batch
         return Draw(self.seed, self.epoch + 1), 0
 
-    def begin(self, owner: object) -> tuple[Draw, int]:
+    def begin(self, owner: object, first: int | None = None) -> tuple[Draw, int]:
+        """Starts the next pass, at its own batch or at `first`."""
         if owner is not self._owner:
-            draw, self.batch = self.next_pass()
+            draw, batch = self.next_pass()
+            self.batch = batch if first is None else first
             self.epoch, self._owner = draw.epoch, owner
         return Draw(self.seed, self.epoch), self.batch
 
@@ -44,16 +45,16 @@ class Position:
 
     def state(self, signature: Mapping[str, Any]) -> dict[str, Any]:
         """`signature` is everything else that the order depends on."""
-        return {"version": STATE_VERSION, "seed": self.seed, "epoch": self.epoch, "batch": self.batch, **signature}
+        return {"version": self.version, "seed": self.seed, "epoch": self.epoch, "batch": self.batch, **signature}
 
     def restore(self, state: Any, signature: Mapping[str, Any], batches: int | None) -> None:
         """`batches` is the length of an epoch, where that is certain."""
         numbers = ("version", "seed", "epoch", "batch")
         if not isinstance(state, Mapping) or not all(type(state.get(name)) is int for name in numbers):
             raise UsageError("This is not the state of a vf.DataLoader. Pass what its state_dict() returned.")
-        if state["version"] != STATE_VERSION:
+        if not 1 <= state["version"] <= VERSION:
             raise UsageError(
-                f"The state has format version {state['version']}, and this voxfeed reads {STATE_VERSION}. Upgrade it."
+                f"The state has format version {state['version']}, and this voxfeed reads 1 to {VERSION}. Upgrade it."
             )
         differences = [
             f"{name} is {state.get(name)!r} in the state and {value!r} here"
@@ -68,6 +69,7 @@ class Position:
                 f"loader as it was, or start the next epoch afresh with set_epoch({state['epoch'] + 1})."
             )
         self.seed, self.epoch, self.batch, self._owner = state["seed"], state["epoch"], state["batch"], None
+        self.version = state["version"]
 
 
 class EpochSampler:

@@ -2,6 +2,7 @@
 
 import os
 import re
+import sys
 
 import psutil
 
@@ -12,6 +13,8 @@ from voxfeed.memory.sizes import MIB, format_size
 AUTO_SHARE = 0.25  # The rest is for the model, the interpreters, batches handed over and the page cache.
 UNCHECKED_BYTES = 64 * MIB  # A look-up costs about a millisecond, which only a larger allocation hides.
 _USUAL_RANKS_ON_A_NODE = 8
+
+_roll_call: tuple[int, int] | None = None
 
 
 def available_memory() -> int:
@@ -48,13 +51,30 @@ def require_memory(nbytes: int, what: str) -> None:
 
 
 def local_ranks() -> int:
-    """The number of training processes on this machine, as their launcher tells it."""
+    """The number of training processes on this machine. Those whose place is unknown are taken to be here."""
+    if told := told_local_ranks():
+        return told
+    dist = sys.modules.get("torch.distributed")
+    if dist is not None and dist.is_available() and dist.is_initialized():
+        world_size = dist.get_world_size()
+        here, unheard = _roll_call or (0, world_size)
+        return min(world_size, max(here, min(here + unheard, _USUAL_RANKS_ON_A_NODE)))
+    if "LOCAL_RANK" in os.environ and (world := _counts("WORLD_SIZE")):  # Lightning tells only the whole job's size
+        return min(world[0], _USUAL_RANKS_ON_A_NODE)
+    return 1
+
+
+def told_local_ranks() -> int | None:
+    """What torchrun, mpirun or srun says. One task of the last two may yet start ranks of its own."""
     if told := _counts("LOCAL_WORLD_SIZE"):
         return told[0]
-    tasks = _local_tasks()
-    if tasks == 1 and "LOCAL_RANK" in os.environ and (world := _counts("WORLD_SIZE")):
-        return min(world[0], _USUAL_RANKS_ON_A_NODE)  # Lightning's launcher tells only the size of the whole job.
-    return tasks
+    return tasks if (tasks := _local_tasks()) > 1 else None
+
+
+def note_ranks(here: int, unheard: int) -> None:
+    """How many ranks have said that they are on this machine, and how many have not said where they are."""
+    global _roll_call
+    _roll_call = here, unheard
 
 
 def _local_tasks() -> int:
