@@ -69,6 +69,36 @@ def test_slices_stored_in_different_ways(tmp_path, odd, planar):
     check_reader(tmp_path, values)
 
 
+@pytest.mark.parametrize(
+    "written", [{}, {"bigtiff": True, "byteorder": ">"}, {"compression": "zlib"}, {"tile": (16, 16)}]
+)
+def test_like_slices_are_parsed_once_and_each_is_checked(tmp_path, monkeypatch, written):
+    values = VALUES >> np.arange(12, dtype="u2")[:, None, None]  # so they compress to different lengths
+    for z, plane in enumerate(values):
+        notes = {"description": f"exposure {10**z}", "datetime": f"2020:01:01 10:00:{z:02}", "metadata": None}
+        tifffile.imwrite(tmp_path / f"{z}.tif", plane, rowsperstrip=7, **notes, **written)
+    parsed, parse = [], tifffile.TiffFile.__init__
+    monkeypatch.setattr(tifffile.TiffFile, "__init__", lambda *given, **more: parsed.append(parse(*given, **more)))
+    np.testing.assert_array_equal(vf.open(tmp_path).read()[0], values)
+    assert len(parsed) <= 1
+    (tmp_path / "5.tif").write_bytes((tmp_path / "5.tif").read_bytes()[:-1])
+    with pytest.raises(ReadError, match=r"5\.tif.*truncated"):
+        vf.open(tmp_path)
+    tifffile.imwrite(tmp_path / "5.tif", values[5].view("i2"), rowsperstrip=7, **notes, **written)
+    with pytest.raises(ReadError, match=r"5\.tif is int16"):
+        vf.open(tmp_path)
+    tifffile.imwrite(tmp_path / "5.tif", values[5:7], rowsperstrip=7, **notes, **written)
+    with pytest.raises(ReadError, match=r"3D are 5\.tif"):
+        vf.open(tmp_path)
+
+
+def test_a_like_slice_whose_strips_lie_in_another_order(tmp_path):
+    paths = write(tmp_path, ["0.tif", "1.tif"], lambda path, plane: tifffile.imwrite(path, plane, rowsperstrip=20))
+    with tifffile.TiffFile(paths[1], mode="r+") as tiff:
+        tiff.pages[0].tags["StripOffsets"].overwrite(tiff.pages[0].dataoffsets[::-1])
+    np.testing.assert_array_equal(vf.open(tmp_path).read()[0], [VALUES[0], np.roll(VALUES[1], 20, 0)])
+
+
 def test_clutter_and_notes_change_nothing(tmp_path, slices):
     slices[4].rename(tmp_path / "Slice4.TIF")
     for name in (".DS_Store", "._slice1.tif", "Thumbs.db", "README", "slice1.txt", "meta.json", "scan.log", "a.vgi"):

@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from voxfeed.errors import ReadError
+from voxfeed.memory.scratch import borrow, borrowed_bytes, give_back
 from voxfeed.memory.sizes import KIB
 from voxfeed.util.windows import Shape, Window, relative, size_of, tiles
 
@@ -64,8 +65,8 @@ class Axes:
         if not self.reorders:
             return 0
         if unit:
-            return math.prod(unit) * dtype.itemsize
-        return min(_REORDER_BYTES, math.prod(self.shape) * dtype.itemsize)
+            return borrowed_bytes(math.prod(unit) * dtype.itemsize)
+        return borrowed_bytes(min(_REORDER_BYTES, math.prod(self.shape) * dtype.itemsize))
 
     def fill(
         self, window: Window, out: np.ndarray, read: Callable[[Window, np.ndarray], None], *, decoded: bool = False
@@ -79,9 +80,10 @@ class Axes:
                 read(stored, target)
                 continue
             for tile in [stored] if decoded else tiles(stored, _REORDER_BYTES // out.itemsize):
-                buffer = np.empty(size_of(tile), out.dtype)
-                read(tile, buffer)
-                target[relative(tile, stored)] = buffer
+                buffer = borrow(math.prod(size := size_of(tile)) * out.itemsize)
+                read(tile, values := np.ndarray(size, out.dtype, buffer))
+                target[relative(tile, stored)] = values
+                give_back(buffer)
 
     def pieces(self, window: Window, out: np.ndarray) -> list[tuple[Window, np.ndarray]]:
         """The stored windows that make up a window, each with its part of `out` viewed in stored order."""

@@ -17,6 +17,7 @@ from voxfeed.formats.sources import asking_once, file_source, unreadable
 from voxfeed.io.files import any_remote
 from voxfeed.io.listing import natural_key, some_names
 from voxfeed.io.paths import is_url
+from voxfeed.memory.scratch import borrow, borrowed_bytes, give_back
 from voxfeed.util.tags import Tag
 from voxfeed.util.threads import overlapped
 from voxfeed.util.windows import Window, cells, size_of, whole
@@ -96,7 +97,8 @@ def _images(source: Source, paths: list[str], options: Options, recognise: Recog
 
     def opened(path: str) -> Reader | None:
         # A glob or a list picks files, so none of them may bring in the rest of its set.
-        return recognise(dataclasses.replace(file_source(path), listed=not source.folder), options)
+        found = file_source(path)
+        return recognise(found if source.folder else dataclasses.replace(found, listed=True), options)
 
     def opened_apart(path: str) -> Reader | None:
         with asking_once(path):
@@ -155,7 +157,7 @@ class StackReader(Reader):
         units = {reader.header.unit for reader in slices if reader.header.unit}
         scratch = max(reader.header.scratch for reader in slices)
         if len(units) > 1:
-            scratch += max(map(math.prod, units)) * header.dtype.itemsize
+            scratch += borrowed_bytes(max(map(math.prod, units)) * header.dtype.itemsize)
             units = {slices[0].header.shape}
         self.header = dataclasses.replace(header, unit=units.pop() if units else None, scratch=scratch)
 
@@ -175,10 +177,11 @@ class StackReader(Reader):
         unit = reader.header.unit
         if unit and unit != self.header.unit:
             for part in cells(whole(out.shape), unit):
-                decoded = np.empty(size_of(part), out.dtype)
-                reader.fill(part, decoded)
+                buffer = borrow(out[part].nbytes)
+                reader.fill(part, decoded := np.ndarray(size_of(part), out.dtype, buffer))
                 out[part] = decoded
-                del decoded
+                give_back(buffer)
+                del buffer, decoded
         elif out.flags.c_contiguous:
             reader.fill((channels, slice(0, 1), *area), out)
         else:

@@ -4,6 +4,7 @@ Each thread has an arena, which keeps what the thread frees. With many threads t
 """
 
 import collections
+import contextvars
 import mmap
 import threading
 from collections.abc import Callable
@@ -61,7 +62,7 @@ def call_allocating(nbytes: int, function: Callable[[], object]) -> None:
         except BaseException as error:
             errors.append(error)
 
-    thread = threading.Thread(target=call, name="voxfeed-decode", daemon=True)
+    thread = threading.Thread(target=contextvars.copy_context().run, args=[call], name="voxfeed-decode", daemon=True)
     thread.start()
     thread.join()
     if errors:

@@ -6,28 +6,40 @@ import functools
 import math
 import os
 import threading
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from voxfeed.errors import ReadError
 from voxfeed.formats import saved_geometry
 from voxfeed.formats.axes import Axes, value_dtype
-from voxfeed.formats.channels import with_channels
+from voxfeed.formats.channels import Colours, with_channels
 from voxfeed.formats.planes import PlanesReader
 from voxfeed.formats.reader import Header, Options, Reader, Source
 from voxfeed.formats.sources import asking_once
 from voxfeed.formats.tiff import describe
+from voxfeed.formats.tiff.directory import PageLike, lone_directory
 from voxfeed.formats.tiff.pages import CodedPages, raw_places
-from voxfeed.formats.tiff.series import SIGNATURES, Choice, Level, chosen_image
+from voxfeed.formats.tiff.series import SIGNATURES, Choice, Image, Level, chosen_image, is_lone_page
 from voxfeed.io.files import File
 from voxfeed.io.raw import RAW_SCRATCH, RawPlanes
-from voxfeed.memory.sizes import KIB
+from voxfeed.memory.memo import Memo
+from voxfeed.memory.sizes import KIB, MIB
 from voxfeed.util.tags import Tag
 from voxfeed.util.windows import Shape, Window, relative, size_of, tiles
 
 _INTERLEAVED_BYTES = 256 * KIB
 _one_remote_parse = threading.Lock()  # or each request for the first window would fetch the directories
+# tifffile takes most of a millisecond for a file, so slices whose tags are equal share what it made of the first.
+_lone_pages = Memo(2 * MIB)
+_PARSED_BYTES = 32 * KIB
+
+
+class _Described(NamedTuple):
+    level: Level
+    axes: Axes
+    header: Header
+    colours: Colours | None
 
 
 class TiffReader(Reader):
@@ -40,19 +52,17 @@ class TiffReader(Reader):
         if not source.file or not source.head.startswith(SIGNATURES):
             return None
         choice = Choice(source.file, options.series, options.level, alone=source.listed)
+        is_ordinary = not source.file.is_remote and (options.series, options.level, options.axes) == (None, 0, None)
+        directory = lone_directory(source.file, source.head) if is_ordinary else None
+        if directory and (like := _lone_pages.get((directory.tags, options.channels))):
+            level = Level([PageLike(like.level.pages[0], directory)], like.level.shape, like.level.axes)
+            return _reader_of(choice, level, [source.file], like, options.channels)
         with chosen_image(choice) as image:
-            level, page = image.level, image.level.pages[0].keyframe
-            if page.dtype is None:
-                raise ReadError(f"{source.name}: its {page.bitspersample}-bit samples are of no known number type.")
-            axes = Axes(source.name, level.shape, options.axes or describe.axis_letters(level))
-            spacing, meta = describe.spacing_and_meta(image)
-            header = Header(axes.shape, value_dtype(source.name, page.dtype), axes.planar, spacing, meta=meta)
-            if not options.axes:
-                header = saved_geometry.restore(source.name, header, page.tags.valueof(saved_geometry.TIFF_TAG))
-            reader = _reader_of(choice, level, axes, header)
-            is_picture = options.channels and axes.shape[0] == page.samplesperpixel and not options.axes
-            colours = describe.colours(source.name, page) if is_picture else None
-            return with_channels(reader, options.channels, colours)
+            described, page = _described(source.name, image, options), image.full
+            reader = _reader_of(choice, image.level, _files_of(choice, image.level), described, options.channels)
+            if directory and directory[1:3] == (page.dataoffsets, page.databytecounts) and is_lone_page(image):
+                _lone_pages.put((directory.tags, options.channels), described, _PARSED_BYTES + 2 * directory.nbytes)
+            return reader
 
     def __init__(self, choice: Choice, level: Level, axes: Axes, header: Header, files: list[File]) -> None:
         self.name, self.files = choice.file.path, tuple(dict.fromkeys(files))
@@ -122,16 +132,33 @@ class _RawPages:
             out[relative(tile, pixels)] = buffer[..., window[4]]
 
 
-def _reader_of(choice: Choice, level: Level, axes: Axes, header: Header) -> Reader:
+def _described(name: str, image: Image, options: Options) -> _Described:
+    level, page = image.level, image.level.pages[0].keyframe
+    if page.dtype is None:
+        raise ReadError(f"{name}: its {page.bitspersample}-bit samples are of no known number type.")
+    axes = Axes(name, level.shape, options.axes or describe.axis_letters(level))
+    spacing, meta = describe.spacing_and_meta(image)
+    header = Header(axes.shape, value_dtype(name, page.dtype), axes.planar, spacing, meta=meta)
+    if not options.axes:
+        header = saved_geometry.restore(name, header, page.tags.valueof(saved_geometry.TIFF_TAG))
+    is_picture = options.channels and axes.shape[0] == page.samplesperpixel and not options.axes
+    return _Described(level, axes, header, describe.colours(name, page) if is_picture else None)
+
+
+def _reader_of(choice: Choice, level: Level, files: list[File], described: _Described, channels: int | None) -> Reader:
+    reader = _stored_reader(choice, level, files, described.axes, described.header)
+    return with_channels(reader, channels, described.colours)
+
+
+def _stored_reader(choice: Choice, level: Level, files: list[File], axes: Axes, header: Header) -> Reader:
     page = level.pages[0].keyframe
-    files = _files_of(choice, level)
     long_letters = "".join(letter for letter, n in zip(axes.letters, level.shape, strict=True) if n > 1)
     in_planes = page.shaped[2:] == (*axes.shape[2:], 1) and long_letters.endswith("YX")
     if in_planes and (places := raw_places(level, files)):
-        numbers = np.arange(len(places)).reshape([n for n in level.shape if n > 1][:-2])
         if "Z" in long_letters:
-            numbers = np.moveaxis(numbers, long_letters.index("Z"), -1)
-        return PlanesReader(choice.file.path, header, [places[n] for n in numbers.ravel()], _stored_dtype(page))
+            numbers = np.arange(len(places)).reshape([n for n in level.shape if n > 1][:-2])
+            places = [places[n] for n in np.moveaxis(numbers, long_letters.index("Z"), -1).ravel()]
+        return PlanesReader(choice.file.path, header, places, _stored_dtype(page))
     return TiffReader(choice, level, axes, header, files)
 
 

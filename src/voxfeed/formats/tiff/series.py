@@ -82,6 +82,16 @@ def chosen_image(choice: Choice) -> Iterator[Image]:
         yield Image(tiff, number, levels, group[0].keyframe, level)
 
 
+def is_lone_page(image: Image) -> bool:
+    """Whether the image is the file's only page, and would be whatever else the file held."""
+    tiff, page = image.tiff, image.full
+    if len(tiff.pages) > 1 or page.subifds or page.is_ndpi or tiff.is_ome or image.level.pages != [page]:
+        return False
+    series = tiff.series[0]
+    is_plain = series.kind in ("generic", "uniform", "shaped", "imagej") and series.size == page.size
+    return is_plain and _declared_pages(tiff, series) <= 1
+
+
 def _parse(stack: contextlib.ExitStack, file: File, **options: Any) -> Any:
     import tifffile
 
