@@ -1,6 +1,11 @@
 import csv
 import datetime
 import io
+import json
+import random
+import subprocess
+import sys
+import warnings
 
 import numpy as np
 import openpyxl
@@ -13,6 +18,7 @@ from hypothesis import strategies as st
 
 import voxfeed as vf
 from tests.datasets.folders import samples, values, write_text
+from voxfeed.datasets.records import arrow
 from voxfeed.datasets.records.columns import BLOCK, Column, natural_ranks
 from voxfeed.io.listing import natural_key
 
@@ -255,8 +261,10 @@ def test_what_the_csv_module_writes_comes_back(tmp_path, rows, separator):
 @given(st.one_of(*(st.lists(st.none() | kind, min_size=1) for kind in (st.integers(), st.text(), st.booleans()))))
 def test_a_packed_column_equals_the_list(cells):
     cells = cells * (BLOCK // len(cells) + 2)
-    column = Column(cells)
+    column = Column.of(cells)
     assert list(column) == cells
+    chosen = np.random.default_rng(0).integers(len(cells), size=BLOCK + 5)
+    assert list(column.take(chosen)) == [cells[index] for index in chosen]
     for index in (0, 1, BLOCK - 1, BLOCK, -1, -BLOCK, -len(cells)):
         assert (type(column[index]), column[index]) == (type(cells[index]), cells[index])
     for index in (len(cells), -len(cells) - 1, 5 * len(cells)):
@@ -268,3 +276,110 @@ def test_a_packed_column_equals_the_list(cells):
 def test_samples_sort_as_slices_do(names):
     in_order = [natural_key(names[index])[0] for index in np.argsort(natural_ranks(names))]
     assert in_order == sorted(in_order)
+
+
+@pytest.mark.parametrize("late", ["text", 1.5, 7, True, 2**70, "with\0nul"])
+@pytest.mark.parametrize("early", [None, "é", 3])
+def test_a_packed_column_may_change_its_type_on_the_way(early, late):
+    cells = [early] * BLOCK + [late, None]
+    assert [(type(cell), cell) for cell in Column.of(cells)] == [(type(cell), cell) for cell in cells]
+
+
+def test_a_cell_may_be_of_any_length(tmp_path):
+    cells, limit = ["4 2", "17 3 " * 40_000 + "9 1"], csv.field_size_limit()
+    assert column_of(tmp_path, cells, ",") == column_of(tmp_path, [f'"{cell}"' for cell in cells]) == cells
+    assert csv.field_size_limit() == limit < len(cells[1])
+
+
+def test_run_lengths_that_look_like_thousands_are_reported_and_can_stay_text(tmp_path):
+    with pytest.warns(vf.VoxfeedWarning, match=r"line 3, column 'v': '3 120' is read as one number.*text='v'"):
+        assert column_of(tmp_path, ["-1", "3 120", "5 200 640 110"]) == [-1, 3120, 5200640110]
+    dataset = vf.Dataset([{"id": 0}, {"id": 1}])
+    assert values(dataset.join(tmp_path / "t.csv", on="id", text="V"), "v") == ["-1", "3 120"]
+    assert values(dataset.join({"id": [0, 1], "v": [5, 6]}, on="id", text=["v"]), "v") == ["5", "6"]
+    with pytest.raises(vf.VoxfeedError, match=r"text=: .*t\.csv has no column 'w'"):
+        dataset.join(tmp_path / "t.csv", on="id", text="w")
+
+
+def test_spaces_that_can_mean_only_one_thing_are_not_reported(tmp_path):
+    assert column_of(tmp_path, ["1 500", "12 000"]) == [1500, 12000]
+    assert column_of(tmp_path, ["1 500", "2,5"]) == [1500, 2.5]
+    assert column_of(tmp_path, ["1 500", "2 300", "40 7"]) == ["1 500", "2 300", "40 7"]
+
+
+ROWS = pd.DataFrame(COLUMNS).to_dict("records")
+JSON = {
+    "a list": json.dumps(ROWS, indent=2),
+    "lines": "\r\n\r\n".join(map(json.dumps, ROWS)),
+    "columns": json.dumps(COLUMNS),
+    "pandas": pd.DataFrame(COLUMNS).to_json(),
+    "inside an object": json.dumps({"id": 1, "authors": [{"name": "a"}], "test": ["x"], "training": ROWS}),
+}
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("name", JSON)
+def test_json(tmp_path, name, encoding):
+    assert typed(joined(write_text(tmp_path / "t.json", JSON[name], encoding))) == typed(EXPECTED)
+
+
+def test_the_lists_of_a_decathlon_file(tmp_path):
+    for number in range(3):
+        np.save(tmp_path / f"{number}.npy", np.full((2, 2), number))
+    lists = {"training": [{"image": "./0.npy"}], "validation": [{"image": "./1.npy"}], "test": ["./2.npy"]}
+    path = write_text(tmp_path / "dataset.json", json.dumps({"labels": {"0": "background"}} | lists))
+    for number, rows in enumerate(lists):
+        assert vf.from_table(path, {"image": "{image}"}, root=tmp_path, rows=rows).sample(0)["image"].max() == number
+    for rows, message in {None: "several lists.*rows='training'", "trainig": "Did you mean 'training'"}.items():
+        with pytest.raises(vf.VoxfeedError, match=rf"dataset\.json.*{message}"):
+            vf.from_table(path, {"image": "{image}"}, root=tmp_path, rows=rows)
+
+
+@pytest.mark.parametrize(
+    ("text", "rows", "message"),
+    [
+        ('{"id": 7}\n{"id": 12,}', None, "not valid JSON.*line 2"),
+        ('{"id": 7}\n\n[12]', None, "line 3: is no object"),
+        ('{"id": 7, "v": 1}', None, "no row for 1 sample: id='00012'"),
+        ("[" * 100_000, None, "not valid JSON"),
+        ('[{"id": 7}]', "training", "a list of rows itself"),
+        ("id,v\n7,1\n", "training", "Leave rows= out"),
+    ],
+    ids=range(6),
+)
+def test_bad_json_is_refused_with_its_name_and_the_cause(tmp_path, text, rows, message):
+    with pytest.raises(vf.VoxfeedError, match=rf"t\.json.*{message}"):
+        vf.Dataset([{"id": "00012"}]).join(write_text(tmp_path / "t.json", text), on="id", rows=rows)
+
+
+def test_a_long_table_reads_as_a_short_one_does(tmp_path, monkeypatch):
+    kinds = [["1", "-40"], ["1.5", "1e5", "inf", "+3", "1.", "1\u0663"], ["é", " x ", '"a,b"', ' "q"', '"x\ny"', '5"']]
+
+    def outcome(path, ids):
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            try:
+                result = typed(samples(vf.Dataset([{"id": each} for each in ids]).join(path, on="id")))
+            except vf.VoxfeedError as error:
+                result = str(error)
+        return result, [str(warning.message) for warning in caught]
+
+    for seed in range(150):
+        rng = random.Random(seed)
+        spellings = rng.choices(["{}", "0{}", "{}.0", " {}", "é{}"], [4, 4, 2, 2, 1], k=2)
+        columns = [[*kind * 5, "", "NA", '"'] for kind in rng.choices(kinds, k=2)]
+        lines = ["id,a,b", *(",".join([spellings[0].format(row), *map(rng.choice, columns)]) for row in range(4))]
+        if rng.random() < 0.4:
+            lines.insert(rng.randrange(6), rng.choice(["", "# note", ",,", "id,a,b", "9,1,2,3"]))
+        path = write_text(tmp_path / "t.csv", rng.choice(["\n", "\r\n"]).join(lines))
+        ids = [spellings[1].format(row) for row in (3, 0, 2, 1)]
+        short = outcome(path, ids)
+        with monkeypatch.context() as patch:
+            patch.setattr(arrow, "LONG", 1)
+            assert outcome(path, ids) == short, lines
+
+
+def test_a_short_table_does_not_wait_for_pyarrow(tmp_path):
+    path = write_text(tmp_path / "t.csv", CLEAN)
+    script = f"import sys, voxfeed as vf; vf.Dataset([dict(id=7)]).join({str(path)!r}, 'id'); print(*sys.modules)"
+    assert b"pyarrow" not in subprocess.run([sys.executable, "-c", script], capture_output=True, check=True).stdout

@@ -125,9 +125,14 @@ class Dataset:
                 return list(stage.classes)
         raise AttributeError("This dataset has no classes. Call .encode_classes(field) first.")
 
-    def join(self, table: Any, on: Any, boxes: str | None = None) -> "Dataset":
-        """Adds the columns of each sample's one row. With `boxes="name"`, its rows, however many, become that field."""
-        return self._of(JoinStage(self._stage, table, on, boxes))
+    def join(
+        self, table: Any, on: Any, boxes: str | None = None, *, rows: str | None = None, text: Any = ()
+    ) -> "Dataset":
+        """Adds the columns of each sample's one row. With `boxes="name"`, its rows, however many, become that field.
+
+        `rows` names the list inside a JSON file. `text` names columns that stay text, though they look like numbers.
+        """
+        return self._of(JoinStage(self._stage, table, on, boxes, rows, text))
 
     def filter(self, fn: Callable[[Record], Any]) -> "Dataset":
         """Keeps the samples whose record passes. No voxel is read."""
@@ -220,9 +225,21 @@ def from_files(patterns: Any, *, root: Any = ".", label_maps: Any = (), **option
     return Dataset._of(FilesStage(patterns, root, label_maps, _begin_source(options)))
 
 
-def from_table(table: Any, patterns: Any, *, root: Any = ".", label_maps: Any = (), **options: Any) -> Dataset:
-    """One sample a row. Columns become fields, and fill in the patterns. `options` are those of `vf.open`."""
-    return Dataset._of(TableStage(table, patterns, root, label_maps, _begin_source(options)))
+def from_table(
+    table: Any,
+    patterns: Any,
+    *,
+    root: Any = ".",
+    label_maps: Any = (),
+    rows: str | None = None,
+    text: Any = (),
+    **options: Any,
+) -> Dataset:
+    """One sample a row. Columns become fields, and fill in the patterns. `options` are those of `vf.open`.
+
+    `rows` names the list inside a JSON file. `text` names columns that stay text, though they look like numbers.
+    """
+    return Dataset._of(TableStage(table, patterns, root, label_maps, _begin_source(options), rows, text))
 
 
 @contextlib.contextmanager

@@ -1,9 +1,10 @@
 """The fields of any stage's records, as whole columns."""
 
+import itertools
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from voxfeed.datasets.records.columns import Column, plain
+from voxfeed.datasets.records.columns import Column, blocks_of, plain, plain_column
 from voxfeed.datasets.records.tables.table import find_name, lower_name, unknown_name
 from voxfeed.datasets.stage import Record, Stage
 from voxfeed.datasets.wording import counted, listed
@@ -13,7 +14,7 @@ from voxfeed.errors import UsageError
 class RecordStage(Stage):
     """A stage that works on records and leaves the voxels as they are."""
 
-    def column(self, name: str) -> Sequence[Any]:
+    def column(self, name: str) -> Column:
         """One field of every record. Stages that hold it whole answer without making the records."""
         return _collected(self, name)
 
@@ -24,15 +25,21 @@ def fields_of(stage: Stage, index: int) -> Record:
     return dict(record) if isinstance(record, Mapping) else {}
 
 
-def column(stage: Stage, name: str) -> Sequence[Any]:
+def column(stage: Stage, name: str) -> Column:
     return stage.column(name) if isinstance(stage, RecordStage) else _collected(stage, name)
 
 
 def _collected(stage: Stage, name: str) -> Column:
-    return Column(plain(fields_of(stage, index).get(name)) for index in range(len(stage)))
+    def values(records: list[Any]) -> Iterable[Any]:
+        if set(map(type, records)) == {dict}:
+            return map(dict.get, records, itertools.repeat(name))
+        return (record.get(name) if isinstance(record, Mapping) else None for record in records)
+
+    blocks = blocks_of(map(stage.record, range(len(stage))))
+    return plain_column(itertools.chain.from_iterable(map(values, blocks)), plain)
 
 
-def filled_column(stage: Stage, field: str, step: str) -> Sequence[Any]:
+def filled_column(stage: Stage, field: str, step: str) -> Column:
     """The field's column, refused if a sample has no value in it."""
     values = column(stage, field)
     empty = [index for index, value in enumerate(values) if value is None or (type(value) is str and not value.strip())]

@@ -1,21 +1,20 @@
 """Decides which files are each sample's, from names alone."""
 
 import functools
-import itertools
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from voxfeed.datasets.records.columns import Column, identity, natural_ranks, take
+from voxfeed.datasets.records.columns import BLOCK, Column, columns_of, identity, natural_ranks
 from voxfeed.datasets.records.patterns import Field, Pattern, Values, Wildcard, is_folder, list_folder
 from voxfeed.datasets.wording import listed, printable, warn
 from voxfeed.errors import MissingFileError
 from voxfeed.formats.stack import is_note
 from voxfeed.io.listing import natural_key
 
-Columns = Mapping[str, Sequence[Any]]
+Columns = Mapping[str, Column]
 Source = str | tuple[str, ...]
 
 
@@ -41,7 +40,6 @@ class Located:
 
 def discover(pattern: Pattern) -> dict[str, Column]:
     """Each distinct set of the pattern's fields, in natural order."""
-    columns = {field: Column() for field in pattern.fields}
     seen: set[tuple[str, ...]] = set()
     matched = False
     ending = pattern.segments[-1][-1] if pattern.segments[-1] else None
@@ -54,16 +52,19 @@ def discover(pattern: Pattern) -> dict[str, Column]:
             overlooked.update(folder + name for name in names if name.endswith(other_case))
         return names
 
-    for values, path in pattern.matches(lister):
-        if isinstance(ending, Field) and is_note(path) and not is_folder(path):
-            continue
-        matched = True
-        if pattern.is_wild:
-            if (key := tuple(values.values())) in seen:
+    def rows() -> Iterator[list[str]]:
+        nonlocal matched
+        for values, path in pattern.matches(lister):
+            if isinstance(ending, Field) and is_note(path) and not is_folder(path):
                 continue
-            seen.add(key)
-        for field, value in values.items():
-            columns[field].append(value)
+            matched = True
+            if pattern.is_wild:
+                if (key := tuple(values.values())) in seen:
+                    continue
+                seen.add(key)
+            yield [values[field] for field in pattern.fields]
+
+    columns = dict(zip(pattern.fields, columns_of(rows(), len(pattern.fields)), strict=True))
     if not matched:
         raise MissingFileError(f"The pattern {pattern.text!r} matches nothing. {pattern.near()}")
     if overlooked:
@@ -72,27 +73,30 @@ def discover(pattern: Pattern) -> dict[str, Column]:
     if not columns:
         return columns
     order = np.lexsort([natural_ranks(column) for column in reversed(columns.values())])
-    return {field: take(column, order) for field, column in columns.items()}
+    return {field: column.take(order) for field, column in columns.items()}
 
 
 def as_discovered(pattern: Pattern, columns: Columns, count: int) -> Located:
     """For an exact pattern with its own fields, whose files need no second look."""
-    return Located(pattern, columns, Column(itertools.repeat(None, count)))
+    return Located(pattern, columns, Column(np.zeros(count, bool), np.ones(count, bool)))
 
 
 def locate(pattern: Pattern, columns: Columns, count: int) -> tuple[Located, dict[int, str]]:
     """The sources, and what is wrong for each sample that has none."""
     finder = _Finder(pattern)
-    exceptions = Column()
     problems = {}
-    rows = zip(range(count), *(columns[field] for field in pattern.fields), strict=True)
-    for index, *row in rows:
-        try:
-            exceptions.append(finder.exception(dict(zip(pattern.fields, row, strict=True))))
-        except ValueError as problem:
-            exceptions.append(None)
-            problems[index] = str(problem)
-    return Located(pattern, columns, exceptions), problems
+    parts = []
+    for start in range(0, count, BLOCK):
+        rows = range(start, min(start + BLOCK, count))
+        block = {field: columns[field].block(start) for field in pattern.fields}
+        exceptions: list[str | None] = [None] * len(rows)
+        for place in finder.in_doubt(block, len(rows)):
+            try:
+                exceptions[place] = finder.exception({field: values[place] for field, values in block.items()})
+            except ValueError as problem:
+                problems[rows[place]] = str(problem)
+        parts.append(Column.of(exceptions))
+    return Located(pattern, columns, Column.joined(parts)), problems
 
 
 class _Finder:
@@ -121,6 +125,16 @@ class _Finder:
 
     def _identity(self, values: Mapping[str, Any]) -> str:
         return "\0".join(map(identity, values.values()))
+
+    def in_doubt(self, block: Mapping[str, list[Any]], count: int) -> Sequence[int]:
+        """The rows that need a closer look. Most name a file that is there, which is quicker to see in bulk."""
+        if self.pattern.is_wild or self.pattern.is_in_bucket or not block:
+            return range(count)
+        try:
+            filled = enumerate(self.pattern.fill_all(block))
+            return [place for place, path in filled if "://" not in path and not os.access(path, os.F_OK)]
+        except ValueError:
+            return range(count)
 
     def exception(self, values: dict[str, Any]) -> str | None:
         """What Located keeps. Raises ValueError where there is no source, or no single one."""

@@ -3,6 +3,7 @@
 import bisect
 import difflib
 import functools
+import itertools
 import os
 import re
 import string
@@ -37,6 +38,12 @@ class Field(NamedTuple):
             return format(float(value) if self.spec.endswith(("f", "e", "g")) else value, self.spec)
         except (ValueError, TypeError, OverflowError) as error:
             raise UsageError(f"{self.name}={value!r} does not fit the format ':{self.spec}'") from error
+
+    def texts(self, values: list[Any]) -> Iterator[str]:
+        kinds = set(map(type, values))
+        if (kinds == {str} and not self.spec) or (kinds == {int} and self.spec[-1:] in ("", "d")):
+            return map(format, values, itertools.repeat(self.spec))
+        return map(self.text, values)
 
 
 class Wildcard(NamedTuple):
@@ -107,6 +114,11 @@ class Pattern:
     def fill(self, values: Mapping[str, Any]) -> str:
         """The path, with any wildcards left standing. Raises ValueError for a value that does not fit."""
         return self.absolute(self._template % tuple([slot.text(values[slot.name]) for slot in self._slots]))
+
+    def fill_all(self, columns: Mapping[str, list[Any]]) -> Iterator[str]:
+        """`fill` for each row."""
+        rows = zip(*[slot.texts(columns[slot.name]) for slot in self._slots], strict=True)
+        return map(self.absolute, map(self._template.__mod__, rows))
 
     def absolute(self, path: str) -> str:
         if path.startswith(os.sep) or (":" in path and ("://" in path or os.path.isabs(path))):

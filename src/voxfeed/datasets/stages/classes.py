@@ -1,7 +1,7 @@
 """Turns a field's values into class numbers."""
 
 import itertools
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
 from voxfeed.datasets.fields import (
@@ -71,9 +71,9 @@ class ClassesStage(RecordStage):
                     ) from None
         return fields
 
-    def column(self, name: str) -> Sequence[Any]:
+    def column(self, name: str) -> Column:
         if name in self.names:
-            return Column(map(self.numbers.__getitem__, column(self.parents[0], self.field)))
+            return Column.of(map(self.numbers.__getitem__, column(self.parents[0], self.field)))
         return column(self.parents[0], name)
 
     def record(self, index: int) -> Record:

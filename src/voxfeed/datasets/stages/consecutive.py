@@ -17,7 +17,7 @@ from voxfeed.datasets.fields import (
     names_in,
     spellings,
 )
-from voxfeed.datasets.records.columns import codes_of, fingerprints, natural_ranks
+from voxfeed.datasets.records.columns import group_numbers, natural_ranks
 from voxfeed.datasets.stage import Draw, Inputs, Record, Stage
 from voxfeed.datasets.wording import counted, listed, warn
 from voxfeed.errors import UsageError
@@ -79,7 +79,7 @@ class ConsecutiveStage(RecordStage):
         self.shared = {name for field in by for name in spellings(parent, field)}
         groups = np.zeros(len(parent), np.int64)
         if by:  # The folders 1 and 01 are two sensors, so groups go by their exact text.
-            groups = codes_of(fingerprints([filled_column(parent, field, "consecutive") for field in by], str))
+            groups = group_numbers([filled_column(parent, field, "consecutive") for field in by], str)
         ranks = [_ranks(parent, field) for field in order]
         self.order = np.lexsort([*reversed(ranks), groups])
         if ranks:

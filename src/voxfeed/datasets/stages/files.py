@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from voxfeed.datasets.fields import RecordStage, names_in
-from voxfeed.datasets.records.columns import take
+from voxfeed.datasets.records.columns import Column
 from voxfeed.datasets.records.locating import Columns, Located, Source, as_discovered, discover, locate
 from voxfeed.datasets.records.patterns import Pattern
 from voxfeed.datasets.records.tables.boxes import Kinds, is_box_file, read_box_file, survey_box_files
@@ -66,7 +66,7 @@ class _PatternStage(RecordStage):
     def __len__(self) -> int:
         return self.count
 
-    def column(self, name: str) -> Sequence[Any]:
+    def column(self, name: str) -> Column:
         return self.columns[name] if name in self.columns else super().column(name)
 
     def record(self, index: int) -> Record:
@@ -169,7 +169,7 @@ class FilesStage(_PatternStage):
         self._take(discover(first))
         problems = self._locate(self.columns, first)
         if problems and len(kept := self._without_partners(problems)) < self.count:
-            self._take({name: take(column, kept) for name, column in self.columns.items()})
+            self._take({name: column.take(kept) for name, column in self.columns.items()})
             problems = self._locate(self.columns, first)
         if problems:
             remedy = "Add the files, correct the pattern, or list the samples to use with vf.from_table."
@@ -203,11 +203,18 @@ class TableStage(_PatternStage):
     _tag = Tag("TableStage")
 
     def __init__(
-        self, table: Any, patterns: Patterns, root: PathLike, label_maps: Iterable[str], options: dict[str, Any]
+        self,
+        table: Any,
+        patterns: Patterns,
+        root: PathLike,
+        label_maps: Iterable[str],
+        options: dict[str, Any],
+        rows: str | None = None,
+        text: Any = (),
     ) -> None:
         super().__init__(patterns, root, label_maps, options)
         fields = dict.fromkeys(field for each in self.patterns.values() for one in each for field in one.fields)
-        table = read_table(table, Wanted.all_of(fields))
+        table = read_table(table, Wanted.all_of(fields), rows, names_in(text))
         self.count = len(table.lines)
         if not self.count:
             raise ReadError(f"{table.name} has no rows, so there are no samples. Check that it was saved in full.")
@@ -223,7 +230,7 @@ class TableStage(_PatternStage):
         self.columns = {name: cells for name, cells in as_fields(plain).items() if name not in self.patterns}
         if hidden := [title for title in table.columns if title not in plain and title not in titles.values()]:
             warn(f"{table.name}: the columns {hidden} are left out, since patterns have their names. Rename either.")
-        warn_of_empty_cells(table, plain, range(self.count))
+        warn_of_empty_cells(table, plain, np.arange(self.count))
         self._check_stacks()
         self._survey_boxes()
 

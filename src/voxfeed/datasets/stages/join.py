@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from voxfeed.datasets.fields import RecordStage, as_dict, column, fields_of, look_for_fields, names_in
-from voxfeed.datasets.records.columns import fingerprints, identity, take
+from voxfeed.datasets.records.columns import Column, row_codes, shared_codes
 from voxfeed.datasets.records.tables.boxes import BOX_HEADER, BoxTable
 from voxfeed.datasets.records.tables.reading import read_table
 from voxfeed.datasets.records.tables.table import Table, Wanted, as_fields, find_name, lower_name, warn_of_empty_cells
@@ -25,16 +25,17 @@ class _Matches:
         self.table = table
         self.sample_keys = {field: column(parent, field) for field in fields}
         self.row_keys = {title: table.columns[title] for title in titles}
-        keys = fingerprints(list(self.row_keys.values()))
+        pairs = zip(titles, fields, strict=True)
+        codes = row_codes([shared_codes([self.row_keys[title], self.sample_keys[field]]) for title, field in pairs])
+        distinct, codes = np.unique(codes, return_inverse=True)
+        keys, wanted = np.split(codes, [len(table.lines)])
         # An empty key matches nothing, not even another empty one.
-        self.keyed = np.ones(len(keys), bool)
-        for cells in self.row_keys.values():
-            self.keyed &= np.fromiter((cell is not None for cell in cells), bool, len(keys))
+        self.keyed = ~np.logical_or.reduce([cells.empty for cells in self.row_keys.values()])
         rows = np.argsort(keys, kind="stable")
         self.rows = rows[self.keyed[rows]]
-        keys = keys[self.rows]
-        wanted = fingerprints(list(self.sample_keys.values()))
-        self.starts, self.stops = np.searchsorted(keys, wanted), np.searchsorted(keys, wanted, side="right")
+        counts = np.bincount(keys[self.keyed], minlength=len(distinct))
+        self.stops = np.cumsum(counts)[wanted]
+        self.starts = self.stops - counts[wanted]
 
     def single_rows(self) -> np.ndarray:
         counts = self.stops - self.starts
@@ -77,10 +78,16 @@ def _key(columns: Mapping[str, Sequence[Any]], index: int) -> str:
 
 class JoinStage(RecordStage):
     def __init__(
-        self, parent: Stage, table: Any, on: str | Iterable[str] | Mapping[str, str], boxes: str | None = None
+        self,
+        parent: Stage,
+        table: Any,
+        on: str | Iterable[str] | Mapping[str, str],
+        boxes: str | None = None,
+        rows: str | None = None,
+        text: Any = (),
     ) -> None:
         self.parents = (parent,)
-        self.columns: dict[str, Sequence[Any]] = {}
+        self.columns: dict[str, Column] = {}
         self.box_field = boxes
         if not isinstance(boxes, str | None):
             raise UsageError(f"join: boxes= is the name of the new field, such as boxes='boxes', not {boxes!r}.")
@@ -91,9 +98,9 @@ class JoinStage(RecordStage):
         wanted = Wanted.all_of(headers)
         if boxes is not None:
             wanted = Wanted(wanted.names | BOX_HEADER.names, wanted.enough + BOX_HEADER.enough)
-        table = read_table(table, wanted)
+        table = read_table(table, wanted, rows, names_in(text))
         if boxes is not None and not table.columns:  # An empty file holds no boxes, as a bare header does.
-            table = table._replace(columns=dict.fromkeys([*headers, "x1", "y1", "x2", "y2"], ()))
+            table = table._replace(columns=dict.fromkeys([*headers, "x1", "y1", "x2", "y2"], Column.of(())))
         fields, problems = look_for_fields(parent, names)
         titles = [title for header in headers if (title := find_name(header, table.columns)) is not None]
         problems += [table.no_column(header) for header in headers if find_name(header, table.columns) is None]
@@ -112,19 +119,20 @@ class JoinStage(RecordStage):
     def _add_columns(self, table: Table, titles: list[str], rows: np.ndarray) -> None:
         parent = self.parents[0]
         existing = {lower_name(str(name)): name for name in parent.record(0)} if len(parent) else {}
-        added: dict[str, Sequence[Any]] = {}
+        added: dict[str, Column] = {}
         for title, cells in table.columns.items():
             if title in titles:
                 continue
             if (field := existing.get(lower_name(title))) is None:
-                added[title] = take(cells, rows)
+                added[title] = cells.take(rows)
                 continue
-            for index, (own, row) in enumerate(zip(column(parent, field), rows, strict=True)):
-                if identity(own) != identity(cells[row]):
-                    raise UsageError(
-                        f"{table.name}, {table.place(row)}, column {title!r}: {cells[row]!r} would replace the field "
-                        f"{field}={own!r} of sample {index}. Rename the column or the field."
-                    )
+            own, given = column(parent, field), cells.take(rows)
+            if (differs := np.not_equal(*np.split(shared_codes([own, given]), 2))).any():
+                index = int(differs.argmax())
+                raise UsageError(
+                    f"{table.name}, {table.place(rows[index])}, column {title!r}: {given[index]!r} would replace the "
+                    f"field {field}={own[index]!r} of sample {index}. Rename the column or the field."
+                )
         self.columns = as_fields(added)
         warn_of_empty_cells(table, added, rows)
 
@@ -155,7 +163,7 @@ class JoinStage(RecordStage):
         rows = self.rows[self.starts[index] : self.stops[index]]
         return {self.box_field: self.box_table.boxes(rows[~np.isnan(self.box_table.xyxy[rows, 0])])}
 
-    def column(self, name: str) -> Sequence[Any]:
+    def column(self, name: str) -> Column:
         if name == self.box_field:
             return super().column(name)
         return self.columns[name] if name in self.columns else column(self.parents[0], name)

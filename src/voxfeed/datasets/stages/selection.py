@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from voxfeed.datasets.fields import RecordStage, column, describe, fields_of, filled_column, find_fields, names_in
-from voxfeed.datasets.records.columns import Column, codes_of, fingerprints, take
+from voxfeed.datasets.records.columns import Column, group_numbers
 from voxfeed.datasets.stage import FIXED_DRAW, Draw, Inputs, Record, Stage
 from voxfeed.datasets.stages.classes import require_same_classes
 from voxfeed.datasets.stages.splitting import assign_parts, checked_fractions
@@ -29,8 +29,8 @@ class SubsetStage(RecordStage):
     def __len__(self) -> int:
         return len(self.indices)
 
-    def column(self, name: str) -> Sequence[Any]:
-        return take(column(self.parents[0], name), self.indices)
+    def column(self, name: str) -> Column:
+        return column(self.parents[0], name).take(self.indices)
 
     def record(self, index: int) -> Record:
         return self.parents[0].record(self.indices.item(index))
@@ -77,8 +77,8 @@ class ConcatStage(RecordStage):
         seed = Draw(draw.seed, 0).number("concat", self.lengths[0])
         return self.parents[1], index - self.lengths[0], draw._replace(seed=seed)
 
-    def column(self, name: str) -> Sequence[Any]:
-        return Column(value for parent in self.parents for value in column(parent, name))
+    def column(self, name: str) -> Column:
+        return Column.joined([column(parent, name) for parent in self.parents])
 
     def record(self, index: int) -> Record:
         first, second = self.parents
@@ -160,4 +160,4 @@ def split(
 
 
 def _codes(stage: Stage, fields: list[str]) -> np.ndarray:
-    return codes_of(fingerprints([filled_column(stage, field, "split") for field in fields]))
+    return group_numbers([filled_column(stage, field, "split") for field in fields])

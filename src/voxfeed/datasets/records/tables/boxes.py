@@ -88,10 +88,16 @@ def _smaller_size(table: Table, titles: dict[str, str]) -> tuple[str, ...]:
 
 
 def _numbers(table: Table, titles: list[str]) -> np.ndarray:
-    for title in titles:
-        if _kind(table.columns[title]) not in (int, float, type(None)):
+    numbers = np.empty((len(titles), len(table.lines)))
+    for values, title in zip(numbers, titles, strict=True):
+        column = table.columns[title]
+        if column.kind in (int, float):
+            values[:] = column.array
+            values[column.empty] = np.nan
+        else:
             _require_numbers(table, title)
-    return np.array([list(table.columns[title]) for title in titles], np.float64).T
+            values[:] = np.array(list(column), np.float64)
+    return numbers.T
 
 
 def _corners(table: Table, titles: list[str], layout: tuple[str, ...]) -> np.ndarray:
@@ -170,11 +176,11 @@ def survey_box_files(path_of: Callable[[int], str], count: int) -> tuple[Kinds, 
             except ReadError as error:
                 problems.append(str(error))
                 continue
-            rows = table.filled_rows().tolist()
-            seen_box |= bool(rows)
+            rows = table.filled_rows()
+            seen_box |= len(rows) > 0
             for name, kind in table.kinds.items():
                 kinds[name] = _wider(kinds.get(name, kind), kind)
-                if any(table.columns[name][row] is None for row in rows):
+                if table.columns[name].empty[rows].any():
                     unlabelled.append(f"{name!r} in {path_of(index)}")
         if seen_box or problems:
             break

@@ -1,14 +1,18 @@
 """CSV and its kin, in any usual encoding and with any usual separator."""
 
 import codecs
-import csv
+import importlib.util
 import io
 import itertools
+import operator
 import re
 import unicodedata
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
+from typing import Any
 
-from voxfeed.datasets.records.tables.rows import Row, find_header, text_table
+from voxfeed.datasets.records import arrow
+from voxfeed.datasets.records.columns import blocks_of
+from voxfeed.datasets.records.tables.rows import ROWS_AT_ONCE, Row, find_header, text_table
 from voxfeed.datasets.records.tables.table import Table, Wanted
 from voxfeed.datasets.records.tables.values import typed
 from voxfeed.errors import ReadError
@@ -25,8 +29,21 @@ _KEPT_ZEROS = re.compile(rb'=(?<![^,;\t|\r\n]=)(?="[0-9]+")')  # Exports write =
 _END = "\0"
 
 
-def read_delimited(name: str, data: bytes, wanted: Wanted) -> Table:
-    data = _KEPT_ZEROS.sub(b"", _as_utf8(name, data))
+def _own_parser() -> Any:
+    """A second instance of the csv module's parser. The limit on a cell's length is a setting of each instance."""
+    spec: Any = importlib.util.find_spec("_csv")
+    parser: Any = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(parser)
+    parser.field_size_limit(2**31 - 1)
+    return parser
+
+
+_csv = _own_parser()
+
+
+def read_delimited(name: str, data: bytes, wanted: Wanted, text: Collection[str]) -> Table:
+    """`data` is UTF-8."""
+    data = _KEPT_ZEROS.sub(b"", data)
     if hint := _HINT.match(data):
         separators, data = [hint[1].decode()], data[hint.end() :]
     else:
@@ -35,10 +52,16 @@ def read_delimited(name: str, data: bytes, wanted: Wanted) -> Table:
     if found is None:
         return Table(name, {}, ())
     separator = separators[found[0]]
-    return typed(text_table(name, _rows(name, data, separator), found[1], "line"), separator)
+
+    def at_once(line: int, width: int) -> list[str] | None:
+        if data.count(b"\n") < arrow.LONG or (b"\r" in data and data.count(b"\r") != data.count(b"\r\n")):
+            return None
+        return arrow.split(data.split(b"\n", line - 1)[-1], separator, width)
+
+    return typed(text_table(name, _rows(name, data, separator), found[1], "line", at_once), text, separator)
 
 
-def _as_utf8(name: str, data: bytes) -> bytes:
+def as_utf8(name: str, data: bytes) -> bytes:
     encodings = [encoding for mark, encoding in _MARKS.items() if data.startswith(mark)][:1]
     if not encodings and 0 in data[:2]:
         encodings = ["utf-16-be" if data[0] == 0 else "utf-16-le"]
@@ -49,27 +72,23 @@ def _as_utf8(name: str, data: bytes) -> bytes:
             continue
         if "\0" not in text:
             return unicodedata.normalize("NFC", text).encode().rstrip(b"\x1a")
-    raise ReadError(f"{name}: this is not a table, or it is damaged. Save it as CSV, TSV, Parquet or xlsx.")
+    raise ReadError(f"{name}: this is not a table, or it is damaged. Save it as CSV, TSV, JSON, Parquet or xlsx.")
 
 
 def _rows(name: str, data: bytes, separator: str, trial: bool = False) -> Iterator[Row]:
     """On trial the separator may be the wrong one, so a fault only ends the rows."""
-    # The csv module lets an unclosed quote swallow the rest of the file; the end mark shows when it has.
+    # The parser lets an unclosed quote swallow the rest of the file; the end mark shows when it has.
     lines = itertools.chain(io.TextIOWrapper(io.BytesIO(data), "utf-8", newline=""), [_END])
-    reader = csv.reader(lines, delimiter=separator, skipinitialspace=True)
-    line = 1
-    try:
-        for cells in reader:
-            if cells and cells[-1].endswith(_END):
-                if cells == [_END]:
-                    return
-                break
-            yield line, list(map(str.strip, cells))
-            line = reader.line_num + 1
-    except csv.Error:
-        pass
-    if not trial:
-        raise ReadError(
-            f"{name}, line {line}: a double quote is never closed, or a cell is longer than "
-            f"{csv.field_size_limit():,} characters. Close or remove the quote, or save the table as Parquet."
-        )
+    reader = _csv.reader(lines, delimiter=separator, skipinitialspace=True)
+    # A quoted cell can span lines, so the reader is asked before each row. No Python runs for a row here.
+    numbers = map(operator.add, map(operator.attrgetter("line_num"), itertools.repeat(reader)), itertools.repeat(1))
+
+    def blocks() -> Iterator[list[Row]]:
+        for block in blocks_of(zip(numbers, reader, strict=False), ROWS_AT_ONCE):
+            line, cells = block[-1]
+            is_last = bool(cells) and cells[-1].endswith(_END)
+            yield block[:-1] if is_last else block
+            if is_last and cells != [_END] and not trial:
+                raise ReadError(f"{name}, line {line}: a double quote is never closed. Close or remove it.")
+
+    return itertools.chain.from_iterable(blocks())

@@ -4,10 +4,13 @@ import datetime
 import decimal
 import itertools
 import os
+import unicodedata
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-from voxfeed.datasets.records.columns import BLOCK, Column, plain
+import numpy as np
+
+from voxfeed.datasets.records.columns import BLOCK, END, Column, blocks_of, plain, plain_column
 from voxfeed.datasets.records.tables.table import Table, check_header
 from voxfeed.datasets.records.tables.values import restored_ints
 from voxfeed.datasets.records.tables.workbook import cell_text
@@ -40,7 +43,7 @@ def read_frame(frame: Any, name: str = "the table") -> Table:
     named = [(str(title).strip(), values) for title, values in _columns(frame)]
     named = [(title, values) for title, values in named if title and not title.startswith("__index_level_")]
     check_header(name, [title for title, _ in named])
-    columns = {title: _of_one_type(Column(map(_value, values))) for title, values in named}
+    columns = {title: _typed(values) for title, values in named}
     lengths = {title: len(column) for title, column in columns.items()}
     if len(set(lengths.values())) > 1:
         raise UsageError(f"The columns of {name} differ in length: {lengths}. Give each one value for every row.")
@@ -53,28 +56,48 @@ def _columns(frame: Any) -> list[tuple[Any, Iterable[Any]]]:
             frame = frame.reset_index(allow_duplicates=True)
         return [(title, _pandas_values(series)) for title, series in frame.items()]
     if hasattr(frame, "collect_schema"):
-        return [(series.name, series) for series in frame.lazy().collect().get_columns()]
+        return [(series.name, _polars_values(series)) for series in frame.lazy().collect().get_columns()]
     if hasattr(frame, "column_names") and hasattr(frame, "schema"):
         return list(zip(frame.column_names, map(_arrow_values, frame.columns), strict=True))
     if isinstance(frame, Mapping):
         if all(isinstance(values, Iterable) and not isinstance(values, str | Mapping) for values in frame.values()):
             return list(frame.items())
-    elif isinstance(frame, Sequence) and all(isinstance(row, Mapping) for row in frame):
+    elif isinstance(frame, Sequence) and all(issubclass(kind, Mapping) for kind in set(map(type, frame))):
         titles = dict.fromkeys(itertools.chain.from_iterable(frame))
         return [(title, [row.get(title) for row in frame]) for title in titles]
     raise UsageError(
-        f"This {type(frame).__name__} is not a table. Pass the path of a CSV, TSV, Parquet or xlsx file; a pandas, "
-        "polars or Arrow frame; a dict of columns; or a list of dicts."
+        f"This {type(frame).__name__} is not a table. Pass the path of a CSV, TSV, JSON, Parquet or xlsx file; a "
+        "pandas, polars or Arrow frame; a dict of columns; or a list of dicts."
     )
 
 
-def _pandas_values(series: Any) -> Iterator[Any]:
-    return (None if empty else value for value, empty in zip(series, series.isna(), strict=True))
+def _pandas_values(series: Any) -> Iterable[Any]:
+    if isinstance(series.dtype, np.dtype) and series.dtype.kind in "biuf":
+        return series.to_numpy()
+    values = series.to_numpy(object, copy=True)
+    values[series.isna().to_numpy()] = None
+    return values
+
+
+def _polars_values(series: Any) -> Iterator[Any]:
+    return itertools.chain.from_iterable(series.slice(at, BLOCK).to_list() for at in range(0, len(series), BLOCK))
 
 
 def _arrow_values(array: Any) -> Iterator[Any]:
-    for start in range(0, len(array), BLOCK):
-        yield from array.slice(start, BLOCK).to_pylist()
+    return itertools.chain.from_iterable(array.slice(at, BLOCK).to_pylist() for at in range(0, len(array), BLOCK))
+
+
+def _typed(values: Iterable[Any]) -> Column:
+    if type(values) is np.ndarray and values.ndim == 1 and values.dtype.kind in "biufU":
+        values = values.tolist()
+    column = plain_column(values, _value)
+    if column.kind is object:
+        return _of_one_type(column)
+    if column.kind is not str:
+        return restored_ints(column)
+    blocks = (END.join(map(str.strip, filled)) + END for filled in blocks_of(Column(column.text)))
+    column = Column(unicodedata.normalize("NFC", "".join(blocks)))
+    return Column(column.text, np.diff(column.array) == 1)
 
 
 def _value(value: Any) -> Any:
@@ -86,9 +109,9 @@ def _value(value: Any) -> Any:
     return cell_text(value) if isinstance(value, datetime.date) else value
 
 
-def _of_one_type(column: Column) -> Sequence[Any]:
+def _of_one_type(column: Column) -> Column:
     kinds = set(map(type, column)) - {type(None)}
     if len(kinds) > 1 and kinds <= {int, float, str}:
         kind = str if str in kinds else float
-        return Column(None if value is None else kind(value) for value in column)
-    return restored_ints(column) if kinds == {float} else column
+        return Column.of(None if value is None else kind(value) for value in column)
+    return column

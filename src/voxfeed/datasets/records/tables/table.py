@@ -7,6 +7,9 @@ import unicodedata
 from collections.abc import Collection, Iterable, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
+
+from voxfeed.datasets.records.columns import Column
 from voxfeed.datasets.wording import counted, listed, warn
 from voxfeed.errors import ReadError
 
@@ -55,7 +58,7 @@ class Table(NamedTuple):
     """Each column holds values of one type, and None for empty cells. `lines` are the rows' places in the source."""
 
     name: str
-    columns: dict[str, Sequence[Any]]
+    columns: dict[str, Column]
     lines: Sequence[int]
     unit: str = "line"
 
@@ -79,19 +82,18 @@ def check_header(source: str, names: Sequence[str]) -> None:
         )
 
 
-def as_fields(columns: dict[str, Sequence[Any]]) -> dict[str, Sequence[Any]]:
+def as_fields(columns: dict[str, Column]) -> dict[str, Column]:
     """Each column under its header as written and, where that differs, under its lower-case name too."""
     return {field: column for name, column in columns.items() for field in (name, lower_name(name))}
 
 
-def warn_of_empty_cells(table: Table, names: Iterable[str], rows: Collection[int]) -> None:
+def warn_of_empty_cells(table: Table, names: Iterable[str], rows: np.ndarray) -> None:
     """Training on a label that is None fails far from its cause, so the cause is named here."""
     reports = []
     for name in names:
-        is_empty = bytes(value is None for value in table.columns[name])
-        if any(is_empty) and (count := sum(is_empty[row] for row in rows)):
-            places = (table.place(row) for row in rows if is_empty[row])
-            reports.append(f"column {name!r} is empty for {counted(count, 'sample')} ({listed(places, count)})")
+        if count := len(empty := rows[table.columns[name].empty[rows]]):
+            places = listed(map(table.place, empty), count)
+            reports.append(f"column {name!r} is empty for {counted(count, 'sample')} ({places})")
     if reports:
         warn(
             f"{table.name}: {listed(reports, len(reports), '; ')}. Those fields are None. If one is a label, fill "

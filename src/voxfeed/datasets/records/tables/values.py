@@ -1,11 +1,15 @@
 """Gives columns of text their types, whichever way their numbers are written."""
 
+import functools
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection
 from typing import Any
 
-from voxfeed.datasets.records.columns import Column
-from voxfeed.datasets.records.tables.table import Table
+import numpy as np
+
+from voxfeed.datasets.records import arrow
+from voxfeed.datasets.records.columns import BLOCK, END, Column
+from voxfeed.datasets.records.tables.table import Table, find_name
 from voxfeed.datasets.wording import warn
 from voxfeed.errors import ReadError
 
@@ -17,6 +21,8 @@ _TRUTH = {"true": True, "false": False}
 _SPACES = " '\N{RIGHT SINGLE QUOTATION MARK}\N{NO-BREAK SPACE}\N{NARROW NO-BREAK SPACE}\N{THIN SPACE}"
 _SIGN = "[-+\N{MINUS SIGN}]?"
 _FULL_WIDTH = {ord(character) + 0xFEE0: character for character in "0123456789.,+-"}
+_AS_ONES = bytes.maketrans(b"23456789", b"11111111")
+_BYTES_AT_ONCE = 1 << 16
 
 
 class _Notation:
@@ -31,9 +37,10 @@ class _Notation:
         self.is_fraction = re.compile(f"[{decimal}eEf]").search
         self.to_python = str.maketrans(f"{decimal}\N{MINUS SIGN}", ".-", thousands + _SPACES)
 
-    def read(self, cells: Sequence[str]) -> Column:
-        kind = float if any(map(self.is_fraction, _filled(cells))) else int
-        return _converted(cells, lambda cell: kind(cell.translate(self.to_python)))
+    def read(self, cells: Column, forms: set[str]) -> Column:
+        kind = float if any(map(self.is_fraction, forms - _NO_NUMBER)) else int
+        empty = None if forms.isdisjoint(_NO_NUMBER) else _among(cells, _NO_NUMBER)
+        return _numbers(Column(cells.text.translate(self.to_python)), kind, empty)
 
 
 _POINT, _COMMA = _Notation(".", ","), _Notation(",", ".")
@@ -42,72 +49,109 @@ _is_plain = re.compile(r"-?(?:0|[1-9][0-9]{0,17})(?:\.[0-9]+)?").fullmatch
 _is_word = re.compile(r"[A-Za-z/]").match
 _SPECIAL_WORDS = frozenset([*map(str.lower, _NO_NUMBER), *_TRUTH, "inf", "infinity"])
 _has_mark = re.compile("[.,]").search
+_is_list = re.compile(r"-?[0-9]+(?: +[0-9]+)*").fullmatch
+_could_be_list = re.compile(r"-?[0-9]+(?: [1-9][0-9]*)*").fullmatch
 
 
-def typed(table: Table, separator: str = "") -> Table:
-    """The same table, with each column of texts as ints, floats, bools or texts."""
-    table = table._replace(columns={name: _narrowed(cells) for name, cells in table.columns.items()})
-    columns: dict[str, Sequence[Any]] = {}
+def typed(table: Table, text: Collection[str], separator: str = "") -> Table:
+    """The same table, with each column of texts as ints, floats, bools or texts. Those named in `text` stay texts."""
+    kept = {find_name(name, table.columns) for name in text}
+    table = table._replace(columns=dict(table.columns))
+    columns: dict[str, Column] = {}
     fitting: dict[str, list[_Notation]] = {}
+    filled: dict[str, set[str]] = {}
+    all_forms: dict[str, set[str]] = {}
     for name, cells in table.columns.items():
-        if all(map(_is_whole, cells)):
-            columns[name] = Column(map(int, cells))
-        elif separator == "," and all(map(_is_plain, cells)):
-            columns[name] = Column(map(float, cells))
-        elif all(map(_is_word, cells)) and _SPECIAL_WORDS.isdisjoint(map(str.lower, cells)):
+        if name in kept:
+            columns[name] = _emptied(cells, {""})
+            continue
+        forms = _forms(cells)
+        if _is_full_width(forms):
+            cells = table.columns[name] = Column(cells.text.translate(_FULL_WIDTH))
+            forms = _forms(cells)
+        if all(map(_is_whole, forms)):
+            columns[name] = _numbers(cells, int)
+        elif separator == "," and all(map(_is_plain, forms)):
+            columns[name] = _numbers(cells, float)
+        elif all(map(_is_word, forms)) and _SPECIAL_WORDS.isdisjoint(map(str.lower, forms)):
             columns[name] = cells
-        elif notations := [notation for notation in (_POINT, _COMMA) if all(map(notation.fits, _filled(cells)))]:
-            fitting[name] = notations
+        elif (some := forms - _NO_NUMBER) and (
+            fits := [each for each in (_POINT, _COMMA) if all(map(each.fits, some))]
+        ):
+            fitting[name], filled[name], all_forms[name] = fits, some, forms
         else:
-            columns[name] = _read_words(table, name)
+            columns[name] = _read_words(table, name, forms)
     proven = {name: notations[0] for name, notations in fitting.items() if len(notations) == 1}
     for name, notations in fitting.items():
-        cells = table.columns[name]
-        if next(_filled(cells), None) is None:
-            columns[name] = _read_words(table, name)
-            continue
         if notations == [_COMMA] and separator == ",":
             warn(
                 f"{_cell(table, name, lambda cell: ',' in cell)} is read as a number with a decimal comma. If it "
-                "is a list, pass the table as a frame, whose types are kept."
+                f"is a list, pass text={name!r}."
             )
-        notation = notations[0] if len(notations) == 1 else _choose(table, name, proven, separator)
-        columns[name] = restored_ints(notation.read(cells))
+        if all(map(_could_be_list, filled[name])) and any(" " in form for form in filled[name]):
+            warn(
+                f"{_cell(table, name, lambda cell: ' ' in cell)} is read as one number, with spaces between its "
+                f"thousands. If it is a list, such as run lengths, pass text={name!r}; if not, remove the spaces."
+            )
+        notation = notations[0] if len(notations) == 1 else _choose(table, name, filled, proven, separator)
+        columns[name] = restored_ints(notation.read(table.columns[name], all_forms[name]))
     return table._replace(columns={name: columns[name] for name in table.columns})
+
+
+def _forms(cells: Column) -> set[str]:
+    """The distinct cells, with 1 for every digit but 0. No rule tells those apart, and numbers have few forms."""
+    data, start = cells.text.encode().translate(_AS_ONES), 0
+    forms: set[str] = set()
+    while start < len(data):
+        stop = data.index(0, min(start + _BYTES_AT_ONCE, len(data) - 1))
+        forms.update(data[start:stop].decode().split(END))
+        start = stop + 1
+    return forms
+
+
+def _among(cells: Column, texts: Collection[str]) -> np.ndarray:
+    return np.fromiter(map(texts.__contains__, cells), bool, len(cells))
+
+
+def _numbers(cells: Column, kind: type, empty: np.ndarray | None = None) -> Column:
+    filled = cells if empty is None or not empty.any() else cells.take(np.flatnonzero(~empty))
+    if len(filled) < arrow.LONG or (values := arrow.numbers(filled.text, kind)) is None:
+        values = np.fromiter(map(kind, filled), kind, len(filled))
+    if empty is None:
+        return Column(values)
+    numbers: np.ndarray = np.zeros(len(cells), kind)
+    numbers[~empty] = values
+    return Column(numbers, empty)
+
+
+def _emptied(cells: Column, nothing: Collection[str]) -> Column:
+    return Column(cells.text, _among(cells, nothing))
 
 
 def restored_ints(column: Column) -> Column:
     """pandas turns a column of ints into floats as soon as one is missing."""
-    if None in column and all(value is None or _is_whole_float(value) for value in column):
-        return Column(None if value is None else int(value) for value in column)
+    if column.kind is float and column.empty.any():
+        values = column.array
+        if (np.abs(values) <= 2**53).all() and (values == np.floor(values)).all():
+            return Column(values.astype(np.int64), column.empty)
     return column
 
 
-def _is_whole_float(value: Any) -> bool:
-    return type(value) is float and value.is_integer() and abs(value) <= 2**53
-
-
-def _narrowed(cells: Sequence[str]) -> Sequence[str]:
+def _is_full_width(forms: set[str]) -> bool:
     """Numbers that were typed in full-width characters. Other text stays, since it may name a file."""
-    if all(map(str.isascii, cells)) or not all(_is_number(cell.translate(_FULL_WIDTH)) for cell in _filled(cells)):
-        return cells
-    return Column(cell.translate(_FULL_WIDTH) for cell in cells)
+    return not all(map(str.isascii, forms)) and all(
+        _is_number(form.translate(_FULL_WIDTH)) for form in forms - _NO_NUMBER
+    )
 
 
-def _filled(cells: Sequence[str]) -> Iterator[str]:
-    return (cell for cell in cells if cell not in _NO_NUMBER)
-
-
-def _converted(cells: Sequence[str], convert: Callable[[str], Any]) -> Column:
-    return Column(None if cell in _NO_NUMBER else convert(cell) for cell in cells)
-
-
-def _choose(table: Table, name: str, proven: dict[str, _Notation], separator: str) -> _Notation:
+def _choose(
+    table: Table, name: str, filled: dict[str, set[str]], proven: dict[str, _Notation], separator: str
+) -> _Notation:
     """For a column in which every mark, as in 1,234, could be a decimal mark or stand between thousands.
 
-    `proven` has the columns that fit only one notation.
+    `filled` has the forms of each column of numbers, and `proven` the columns that fit only one notation.
     """
-    marks = {mark and mark[0] for mark in map(_has_mark, _filled(table.columns[name]))}
+    marks = {mark and mark[0] for mark in map(_has_mark, filled[name])}
     used, known = marks - {None}, set(proven.values())
     if not used or (used == {"."} and _COMMA not in known and (known or separator != ";")):
         return _POINT
@@ -115,7 +159,7 @@ def _choose(table: Table, name: str, proven: dict[str, _Notation], separator: st
         return _COMMA
     for other, notation in proven.items():
         if (known, used) == ({notation}, {notation.thousands}) and any(
-            notation.thousands in cell for cell in _filled(table.columns[other])
+            notation.thousands in cell for cell in filled[other]
         ):
             return notation
     cell = _cell(table, name, lambda cell: cell not in _NO_NUMBER and _has_mark(cell))
@@ -130,13 +174,18 @@ def _choose(table: Table, name: str, proven: dict[str, _Notation], separator: st
     )
 
 
-def _read_words(table: Table, name: str) -> Column:
-    cells = table.columns[name]
-    if next(_filled(cells), None) and all(cell.lower() in _TRUTH for cell in _filled(cells)):
-        return _converted(cells, lambda cell: _TRUTH[cell.lower()])
-    if any(map(_is_number, cells)):
+def _read_words(table: Table, name: str, forms: set[str]) -> Column:
+    cells, filled = table.columns[name], forms - _NO_NUMBER
+    if filled and all(form.lower() in _TRUTH for form in filled):
+        return Column(_among(cells, {form for form in filled if _TRUTH[form.lower()]}), _among(cells, _NO_NUMBER))
+    if any(map(_is_number, filled)) and not all(map(str.isdigit, filled)) and not _are_lists(filled):
         _warn_of_stray_text(table, name)
-    return Column(None if cell in _EMPTY else cell for cell in cells)
+    return cells if forms.isdisjoint(_EMPTY) else _emptied(cells, _EMPTY)
+
+
+def _are_lists(forms: set[str]) -> bool:
+    """Such as run lengths, of which a few may look like one number."""
+    return all(map(_is_list, forms)) and any(" " in form and not _is_number(form) for form in forms)
 
 
 def _is_number(cell: str) -> bool:
@@ -144,10 +193,8 @@ def _is_number(cell: str) -> bool:
 
 
 def _warn_of_stray_text(table: Table, name: str) -> None:
-    cells = table.columns[name]
-    if all(map(str.isdigit, _filled(cells))):
-        return
-    numbers = bytes(map(_is_number, _filled(cells)))
+    filled = (cell for cell in table.columns[name] if cell not in _NO_NUMBER)
+    numbers = bytes(map(functools.lru_cache(BLOCK)(_is_number), filled))
     if all(numbers):
         stray = _cell(table, name, lambda cell: cell not in _NO_NUMBER and not _POINT.fits(cell))
         warn(f"{stray} is not written like the other numbers, so the whole column is read as text. Write them alike.")

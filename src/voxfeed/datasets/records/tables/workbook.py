@@ -5,7 +5,7 @@ import datetime
 import io
 import unicodedata
 import warnings
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import Any
 
 from voxfeed.datasets.records.tables.rows import Row, find_header, text_table
@@ -14,7 +14,7 @@ from voxfeed.datasets.records.tables.values import typed
 from voxfeed.errors import ReadError, VoxfeedError
 
 
-def read_workbook(name: str, data: bytes, wanted: Wanted) -> Table:
+def read_workbook(name: str, data: bytes, wanted: Wanted, text: Collection[str]) -> Table:
     try:
         import openpyxl
     except ImportError as error:
@@ -33,7 +33,7 @@ def read_workbook(name: str, data: bytes, wanted: Wanted) -> Table:
         raise
     except Exception as error:  # A damaged workbook fails in zipfile, in XML parsing or in openpyxl, each its own way.
         raise ReadError(f"{name}: cannot be read as a workbook ({error!r}). Save it again as xlsx or CSV.") from error
-    return typed(table)
+    return typed(table, text)
 
 
 def _rows(sheet: Any) -> Iterator[Row]:
