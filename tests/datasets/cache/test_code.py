@@ -4,6 +4,7 @@ import re
 
 import pytest
 
+from voxfeed.datasets.cache.changes import observed
 from voxfeed.datasets.cache.code import code_state
 
 PRELUDE = "import collections, dataclasses, functools, itertools, logging, operator, threading, torch, numpy as np\n"
@@ -19,6 +20,7 @@ def digest(code):
     return code_state([code]).digest
 
 
+MODULE = "import types\nm = types.ModuleType('settings'); m.K, m.L = N, 0\n"
 CASES = {
     "body": "def f(x): return x + N",
     "nested": "def f(x): return [v + N for v in [x]]",
@@ -93,6 +95,34 @@ CASES = {
     "def f(x):\n with lock: log.debug(next(c))\n return N",
     "generator": "r = np.random.default_rng(), np.random.RandomState(), torch.Generator()\n"
     "f = lambda x: r[0].random() + r[1].rand() + torch.rand(1, generator=r[2]) + N",
+    "options filled in": "class C:\n def __call__(self, x): self.o.setdefault('b', 0)\nf = C(); f.o = {'a': N}",
+    "options updated": "o = {'a': N}\ndef f(x): o.update(last=x)",
+    "option taken": "o = {'b': 0, 'a': N}\ndef f(x): o.pop('a', None)",
+    "table with entries": "t = {5: N}\ndef f(x): t[x] = x",
+    "list with entries": "t = [N]\ndef f(x): t.append(x)",
+    "long table": "t = dict.fromkeys(range(9, 999), N)\ndef f(x): t[x] = [x]",
+    "long list": "t = [N] * 999\ndef f(x): t[x] = 'x'",
+    "set of calls": "s = {N + 5}\ndef f(x): s.add(x)",
+    "global default": "K = N\ndef f(x):\n global K\n if x: K = 7",
+    "new global": "def f(x):\n global K\n K = x + N",
+    "attribute default": "class C:\n def __call__(self, x):\n  if x: self.k = 7\nf = C(); f.k = N",
+    "written array": "a = np.full(4, N)\ndef f(x): a[x] += 1",
+    "large buffer": "a = np.full(10**5, N)\ndef f(x): a[:] = x",
+    "log made by a call": "class C:\n def __call__(self, x): vars(self).setdefault('log', []).append(N)\nf = C()",
+    "named Generator": "class Generator(torch.nn.Linear): pass\ng = Generator(1, 1); g.bias.data[0] = N\n"
+    "f = lambda x: g",
+    "own iterator": "class C:\n def __iter__(self): return self\n def __next__(self): return self.k\n"
+    "c = C(); c.k = N\nf = lambda x: next(c)",
+    "assigned cached property": "class C:\n k = functools.cached_property(lambda self: 0)\n"
+    "c = C(); c.k = N\nf = lambda x: c.k",
+    "held class": "K = N\nclass C:\n def __init__(self): self.k = K\nf = functools.partial(lambda c, x: c().k, C)",
+    "module as an attribute": MODULE + "class C:\n def __call__(self, x): return self.m.K\nf = C(); f.m = m",
+    "module in a partial": MODULE + "f = functools.partial(lambda m, x: m.K, m)",
+    "module as a default": MODULE + "def f(x, m=m): return m.K",
+    "module handed to a helper": MODULE + "def g(c): return c.K\nf = lambda x: g(m) + m.L",
+    "module handed to a library": MODULE + "f = lambda x: '{.K}'.format(m)",
+    "module searched by text": MODULE + "f = lambda x: getattr(m, 'k'.upper()) + m.L",
+    "counter in a module of settings": MODULE + "def f(x):\n m.L += 1\n return m.K",
     "lazy attributes": "class C:\n def __init__(self): self.memo, self.m, self.k = {}, None, N\n"
     " @functools.cached_property\n def table(self): return np.ones(3)\n"
     " def __call__(self, x):\n  self.m = self.m or torch.nn.ReLU()\n"
@@ -104,10 +134,13 @@ CASES = {
 @pytest.mark.parametrize("source", CASES.values(), ids=CASES)
 def test_only_a_real_change_counts(source):
     code, same, other = (defined(re.sub(r"\bN\b", number, source)) for number in "112")
-    before = digest(code)
+    state = code_state([code])
+    before = state.digest
     assert before == digest(same)
     assert before != digest(other)
-    code(0), code(1)
+    for argument in (0, 1):
+        with observed([code]):
+            code(argument)
     assert before == digest(code)
 
 

@@ -6,18 +6,19 @@ import re
 import sys
 import types
 from collections import deque
-from collections.abc import Iterable, Iterator, MappingView
+from collections.abc import Iterable, Iterator, MappingView, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from voxfeed.datasets.cache.fingerprint import Fingerprint, attributes_of
-from voxfeed.datasets.cache.methods import constructors, function_of, is_parameter, methods_of, reached_methods
-from voxfeed.datasets.cache.own_state import ANY, Place, uses_of
-from voxfeed.datasets.cache.stamps import guessed_stamps
+from voxfeed.datasets.cache import changes
+from voxfeed.datasets.cache.changes import ABSENT, History, Spot, Watch
+from voxfeed.datasets.cache.fingerprint import Fingerprint, cached_properties
+from voxfeed.datasets.cache.methods import constructors, function_of, reached_methods
+from voxfeed.datasets.cache.stamps import Stamp, guessed_stamps
 from voxfeed.formats.array import is_tensor
-from voxfeed.util.introspect import is_library_file, names_used
-from voxfeed.util.tags import tag_name
+from voxfeed.util.introspect import attributes_of, is_users, names_used, references
+from voxfeed.util.tags import tag_name, tag_of
 
 _ENTRY_POINTS = frozenset({"__call__", "__getitem__", "__getattr__", "__enter__", "__exit__", "forward"})
 # Objects of these packages hold the state of a process, and nothing that decides a value.
@@ -28,7 +29,7 @@ _VOLATILE = re.compile(
 # Other files that code names are as likely to be its logs.
 _DATA_FILE = re.compile(
     r".*\.(np[yz]|nii|gz|dcm|ima|tiff?|png|jpe?g|bmp|webp|h(df)?5|mat|mh[ad]|nrrd|raw|fits?|mrc|parquet|[ct]sv"
-    r"|pth?|ckpt|onnx|safetensors|pkl)",
+    r"|pth?|ckpt|onnx|safetensors|pkl|zarr[/\\].*)",
     re.IGNORECASE,
 )
 _DRAWS = re.compile(
@@ -36,52 +37,130 @@ _DRAWS = re.compile(
     r"|(^|_)(normal|uniform|exponential|cauchy|geometric)_?$",
     re.IGNORECASE,
 )
-_ABSENT: Any = object()
+_LOOKS_UP_BY_TEXT = frozenset({"getattr", "vars", "__dict__"})
+# By the digest of code as it was found: the tables that it met already filled by other code, and the key it then got.
+_keys_with_tables: dict[str, list[tuple[set[int], str]]] = {}
 
 
 class CodeState(NamedTuple):
     digest: str
     draws: bool  # whether it seems to take random numbers, whose seeds depend on a sample's index
     weights: list[tuple[Any, int]]  # each tensor, and how often it had been written
+    watch: Watch
 
     def weights_changed(self) -> bool:
         return any(tensor._version != version for tensor, version in self.weights)
 
 
-def code_state(code: Any, *, in_eval_mode: bool = False, is_source: bool = False) -> CodeState:
-    written: set[tuple[int, Any]] = set()
+def code_state(code: Sequence[Any], *, in_eval_mode: bool = False, is_source: bool = False) -> CodeState:
+    watch = changes.watch_for(code)
+    walk = _walked(code, in_eval_mode, is_source, spares_tables=True)
+    key = digest = walk.digest()
+    # A table that was filled under other settings may hold their results, which a new process would not have.
+    tables = [history for history in walk.spared.values() if not history.only_counts]
+    serials = {history.serial for history in tables}
+    for met, key in [*reversed(_keys_with_tables.get(digest, ())), (set(), digest)]:
+        if met <= serials and all(table.serial in met or key in table.made_under for table in tables):
+            break
+    else:
+        key = _walked(code, in_eval_mode, is_source, spares_tables=False).digest()
+        _keys_with_tables.setdefault(digest, []).append((serials, key))
+    watch.aim([spot for _, spot in sorted(walk.spots.values(), key=lambda each: each[0])], key)
+    return CodeState(key, any(map(_DRAWS.search, walk.names | walk.kinds)), walk.weights, watch)
+
+
+def _walked(code: Sequence[Any], in_eval_mode: bool, is_source: bool, spares_tables: bool) -> "_CodeFingerprint":
+    """Again and again, until the names that the code mentions reach no further method."""
     names = set(_ENTRY_POINTS)
     while True:
-        walk = _CodeFingerprint(written, names, in_eval_mode, is_source)
+        walk = _CodeFingerprint(names, in_eval_mode, is_source, spares_tables)
         walk.add(code)
-        if not walk.is_outdated and all(reached_methods(kind, names) == found for kind, found in walk.reached.items()):
-            return CodeState(walk.digest(), any(map(_DRAWS.search, walk.names | walk.kinds)), walk.weights)
+        walk.add_the_rest()
+        if all(reached_methods(kind, names) == found for kind, found in walk.reached.items()):
+            return walk
 
 
 class _CodeFingerprint(Fingerprint):
-    """Leaves out what the code itself writes to, which `written` holds as the id of a holder and a key in it."""
+    """Sees every object as it was before the calls that have been observed. Stored keys fix the order of the walk."""
 
-    def __init__(self, written: set[tuple[int, Any]], names: set[str], in_eval_mode: bool, is_source: bool) -> None:
+    def __init__(self, names: set[str], in_eval_mode: bool, is_source: bool, spares_tables: bool) -> None:
         super().__init__(guesses_paths=True)
         self.names = names  # all that the code met so far mentions
         self.reached: dict[type, list[types.FunctionType]] = {}  # by the user's class: the methods that went in
         self.kinds: set[str] = set()
         self.weights: list[tuple[Any, int]] = []
-        self.is_outdated = False  # something went in before it was known to be written to
-        self._written, self._in_eval_mode, self._is_source = written, in_eval_mode, is_source
-        self._variables: set[int] = set()
-        self._followed: set[tuple[int, str]] = set()
+        self.spots: dict[Any, tuple[int, Spot]] = {}  # what calls could change, and how deep it lies
+        self.spared: dict[int, History] = {}
+        self._in_eval_mode, self._is_source, self._spares_tables = in_eval_mode, is_source, spares_tables
+        self._in_data = 0  # how many long containers lie around what is being added
+        self._globals: set[tuple[int, str]] = set()  # that have gone in, by their namespace and name
+        self._modules: dict[int, types.ModuleType] = {}  # the user's, however the code comes by them
+        self._named: set[int] = set()  # the namespaces of those whose parts a function mentions
+        self._held_classes: list[type] = []
+
+    def add_the_rest(self) -> None:
+        """What one function may hand to another: of a module, whatever any of them names, and a class's constructor."""
+        length = -1
+        while length < (length := len(self._tokens)):
+            for module in list(self._modules.values()):
+                self._add_settings(vars(module))
+            while self._held_classes:
+                for constructor in constructors(self._held_classes.pop()):
+                    if id(constructor) not in self._seen:
+                        self.add(constructor)
+        if self._is_source:
+            self.add_plain_names()
+
+    def _add_settings(self, namespace: dict[str, Any]) -> None:
+        """All the data of a module that is only handed on, or that may be searched by a text."""
+        is_whole = id(namespace) not in self._named or not _LOOKS_UP_BY_TEXT.isdisjoint(self.names)
+        for name, value in sorted(namespace.items()):
+            if (id(namespace), name) not in self._globals and not name.startswith("__"):
+                is_named = name in self.names
+                if isinstance(value, types.ModuleType | types.FunctionType | type):
+                    counts = (is_named or name in self._plain_names) and is_users(value)
+                else:
+                    counts = is_named or is_whole
+                if counts:
+                    self._add_global(namespace, name, [])
+
+    def _found(self, spot: Spot) -> changes.State | None:
+        """Has the spot watched. Its state before the calls, or None if they have not changed it."""
+        if not self._in_data:
+            self.spots.setdefault((spot.name, spot.keys), (self._depth, spot))
+        if (history := changes.history_of(spot)) is None or not (self._spares_tables or history.only_counts):
+            return None
+        state = changes.as_found(spot)
+        if history.changes if spot.keys is None else not history.changes.keys().isdisjoint(spot.keys):
+            self.spared[history.serial] = history
+        return state
+
+    def _state(self, spot: Spot) -> changes.State:
+        return spot.state() if (found := self._found(spot)) is None else found
+
+    def _members(self, container: Any) -> Any:
+        if not isinstance(container, dict | list | deque | set):
+            return container
+        if (found := self._found(Spot(container, changes.items))) is None:
+            return container
+        return list(found.values()) if isinstance(container, list | deque) else found
+
+    def _checksums(self, array: Any) -> list[int]:
+        if changes.has_plain_data(array) and (found := self._found(Spot(array, changes.data))):
+            return np.frombuffer(found[None], "u4").tolist()
+        return super()._checksums(array)
 
     def _guess_path(self, text: str) -> None:
         if _DATA_FILE.fullmatch(text) or (self._is_source and text.strip("./~")):
-            found = guessed_stamps(text, folders=self._is_source)
-            self._guesses_left = max(0, self._guesses_left - max(1, len(found)))
-            self._add_stamps([stamp for stamp in found if _DATA_FILE.fullmatch(stamp[0])])
+            self._add_stamps(self._stamps_of(text))
+
+    def _stamps_of(self, text: str) -> list[Stamp]:
+        found = guessed_stamps(text, folders=self._is_source and bool(text.strip("./~")))
+        self._guesses_left = max(0, self._guesses_left - max(1, len(found)))
+        return [stamp for stamp in found if _DATA_FILE.fullmatch(stamp[0])]
 
     def _add_contents(self, value: Any) -> None:
         self.kinds.add(type(value).__name__)
-        if (id(value), ANY) in self._written:
-            return
         if (original := _uncompiled(value)) is not None:
             self.add(original)
             return
@@ -89,10 +168,12 @@ class _CodeFingerprint(Fingerprint):
             self.weights.append((value, value._version))
         super()._add_contents(value)
 
-    def _add_items(self, holder: Any, items: Iterable[tuple[Any, Any]]) -> None:
-        if written := self._written:
-            items = [(key, value) for key, value in items if (id(holder), key) not in written]
-        super()._add_items(holder, items)
+    def _add_items(self, items: Iterable[tuple[Any, Any]]) -> None:
+        items = list(items)
+        self._held_classes += [value for _, value in items if issubclass(type(value), type) and is_users(value)]
+        self._in_data += (is_data := len(items) > changes.LONG)
+        super()._add_items(items)
+        self._in_data -= is_data
 
     def _add_object(self, value: Any) -> None:
         kind = type(value)
@@ -102,16 +183,14 @@ class _CodeFingerprint(Fingerprint):
         elif kind is types.CodeType:
             self._add_bytecode(value)
         elif kind in (types.MethodType, types.BuiltinFunctionType):
-            self.names.add(name := getattr(value, "__name__", ""))
-            self._note_method(value.__self__, name)
+            self.names.add(getattr(value, "__name__", ""))
             self.add((getattr(value, "__func__", None) or value.__qualname__, value.__self__))
         elif isinstance(value, functools.partial):
-            if isinstance(value.func, types.FunctionType):
-                given = dict(zip(value.func.__code__.co_varnames, value.args, strict=False)) | value.keywords
-                self._note_writes(value.func, given)
             self.add((value.func, value.args, value.keywords))
         elif isinstance(value, types.ModuleType):
             self._tokens.append(value.__name__)
+            if is_users(value):
+                self._modules[id(value)] = value
         elif isinstance(value, type):
             self._add_class(value)
         elif isinstance(value, MappingView):
@@ -122,15 +201,13 @@ class _CodeFingerprint(Fingerprint):
             with contextlib.suppress(Exception):  # closed
                 self.add_source(value.file.filename)
                 self.add(value.name)
-        elif not (_VOLATILE.match(str(kind.__module__)) or isinstance(value, Iterator) or kind.__name__ == "Generator"):
+        elif not _is_volatile(value):
             self._add_instance(value)
 
     def _add_instance(self, value: Any) -> None:
         if _is_torchs(value, "torch.jit", "ScriptModule"):
             self.add((dict(value.state_dict()), getattr(value, "code", None), self._in_eval_mode or value.training))
             return
-        for name in _ENTRY_POINTS:
-            self._note_method(value, name)
         self.add(type(value))
         holds_pixels = str(type(value).__module__).startswith(("PIL.", "SimpleITK."))
         if not holds_pixels:
@@ -140,7 +217,12 @@ class _CodeFingerprint(Fingerprint):
                 self.add(value.__reduce_ex__(2)[1:3])
 
     def _attributes(self, value: Any) -> list[tuple[str, Any]]:
-        attributes = super()._attributes(value)
+        if tag_of(type(value)):
+            return super()._attributes(value)
+        state = self._state(Spot(value, attributes_of))
+        # What a library's cached property holds follows from the rest. The user's may have been assigned.
+        lazy = () if is_users(type(value)) else cached_properties(value)
+        attributes = sorted(item for item in state.items() if item[0] not in lazy)
         if not _is_torchs(value, "torch.nn", "Module"):
             return attributes
         left_out = {"_compiled_call_impl", "training" * self._in_eval_mode}
@@ -153,80 +235,75 @@ class _CodeFingerprint(Fingerprint):
     def _add_class(self, kind: type) -> None:
         self._tokens.append(tag_name(kind))
         reached = reached_methods(kind, self.names)
-        for base in filter(_is_users, kind.__mro__):
+        for base in filter(is_users, kind.__mro__):
             self.reached[kind], members = reached, []
-            for name, member in sorted(vars(base).items()):
+            for name, member in sorted(self._state(Spot(base, _class_members)).items()):
                 if (function := function_of(member)) is not None:
                     members.append((name, function if function in reached else function.__code__))
                 elif not name.startswith(("__", "_abc_")) and not hasattr(type(member), "__get__"):
                     members.append((name, member))
-            self._add_items(base, members)
+            self._add_items(members)
 
     def _add_function(self, function: types.FunctionType) -> None:
-        code = function.__code__
-        is_users = not is_library_file(code.co_filename)
-        names = names_used(code) if is_users else []
+        code, is_own = function.__code__, is_users(function)
+        names = names_used(code) if is_own else []
         self.names.update(names)
         self.kinds.add(function.__name__)
-        self._note_writes(function, _defaults(function))
-        self.add(code if is_users else (function.__module__, function.__qualname__))
+        self.add(code if is_own else (function.__module__, function.__qualname__))
         for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
             if name != "__class__":  # which is there for super(), and makes no instance
-                self._add_variable(cell, None, _contents(cell), names)
-        if is_users:
+                self._add_variable(None, self._state(Spot(cell, changes.contents)).get(None, ABSENT), names)
+        if is_own:
             self.add(_defaults(function))
-            self._add_items(function, sorted(vars(function).items()))
-        for name in names:
-            self._add_variable(function.__globals__, name, function.__globals__.get(name, _ABSENT), names)
+            self._add_items(sorted(self._state(Spot(function, attributes_of)).items()))
+            for name in names:
+                self._add_global(function.__globals__, name, names)
+            self._note_imports(function, names)
 
-    def _add_variable(self, holder: Any, key: str | None, value: Any, names: list[str]) -> None:
-        if value is _ABSENT or (id(holder), key) in self._written:
+    def _note_imports(self, function: types.FunctionType, names: list[str]) -> None:
+        """The user's modules that it imports as it runs. One that a call was the first to import is not there yet."""
+        package = function.__globals__.get("__package__")
+        candidates = (*names, *(f"{package}.{name}" for name in names if package))
+        imported = self._state(Spot(sys.modules, changes.items, candidates))
+        namespaces = {id(reference.holder) for reference in references(function) if reference.is_remote}
+        for module in imported.values():
+            if id(getattr(module, "__dict__", None)) in namespaces:
+                self._modules[id(module)] = module
+                self._named.add(id(vars(module)))
+
+    def _add_global(self, namespace: dict[str, Any], name: str, names: list[str]) -> None:
+        self._globals.add((id(namespace), name))
+        self._add_variable(name, self._state(Spot(namespace, changes.items, (name,))).get(name, ABSENT), names)
+
+    def _add_variable(self, key: str | None, value: Any, names: list[str]) -> None:
+        if value is ABSENT:
             return
-        self._variables.add(id(holder))
         self.add((key, value))
-        if isinstance(value, type) and _is_users(value):  # the code may make one
+        if isinstance(value, type) and is_users(value):  # the code may make one
             self.add(constructors(value))
-        if isinstance(value, types.ModuleType) and not is_library_file(vars(value).get("__file__") or "<frozen "):
+        if isinstance(value, types.ModuleType) and is_users(value):
+            if not vars(value).keys().isdisjoint(names):
+                self._named.add(id(vars(value)))
             for name in names:  # of the user's own module, the parts that the function mentions
                 if not name.startswith("__"):
-                    rest = [other for other in names if other != name]
-                    self._add_variable(vars(value), name, vars(value).get(name, _ABSENT), rest)
+                    self._add_global(vars(value), name, [other for other in names if other != name])
 
     def _add_bytecode(self, code: types.CodeType) -> None:
         self._tokens.append((code.co_code, code.co_exceptiontable, code.co_names, code.co_argcount))
         self.add(code.co_consts)
 
-    def _note_method(self, instance: Any, name: str) -> None:
-        kind: Any = type(instance)
-        if (methods := methods_of(kind).get(name)) and (id(instance), name) not in self._followed:
-            self._followed.add((id(instance), name))
-            for method in methods:
-                self._note_writes(method, dict.fromkeys(method.__code__.co_varnames[:1], instance))
 
-    def _note_writes(self, function: types.FunctionType, arguments: dict[str, Any]) -> None:
-        """Follows only the methods of objects that it can find: a name alone, such as `load`, proves nothing."""
-        uses = uses_of(function.__code__)
-        for place in uses.written:
-            if (target := _target(function, arguments, place)) is None:
-                continue
-            holder, key = target
-            is_setting = place not in uses.counters and is_parameter(type(holder), key)  # such as a default filled in
-            if not is_setting and (id(holder), key) not in self._written:
-                self._written.add((id(holder), key))
-                self.is_outdated |= id(holder) in self._seen or id(holder) in self._variables
-        for place in uses.attributes:
-            if target := _target(function, arguments, place):
-                self._note_method(*target)
+def _is_volatile(value: Any) -> bool:
+    """The user's own classes never are, whatever they are called."""
+    kind = type(value)
+    if is_users(kind):
+        return False
+    is_generator = kind.__name__ == "Generator" and not _is_torchs(value, "torch.nn", "Module")
+    return bool(_VOLATILE.match(str(kind.__module__))) or isinstance(value, Iterator) or is_generator
 
 
-def _target(function: types.FunctionType, arguments: dict[str, Any], place: Place) -> tuple[Any, Any] | None:
-    code, variable, steps = function.__code__, place[0], place[1:]
-    if variable in code.co_varnames or variable in code.co_cellvars:
-        return _resolve(arguments.get(variable), steps) if steps else None
-    if variable in code.co_freevars:
-        cell = (function.__closure__ or ())[code.co_freevars.index(variable)]
-        return _resolve(_contents(cell), steps) if steps else (cell, None)
-    return _resolve(function.__globals__.get(variable), steps) if steps else (function.__globals__, variable)
+def _class_members(kind: type) -> changes.State:
+    return dict(vars(kind))
 
 
 def _uncompiled(value: Any) -> Any:
@@ -239,40 +316,15 @@ def _uncompiled(value: Any) -> Any:
     return getattr(value, "py_func", None) if str(kind.__module__).startswith("numba.") else None
 
 
-def _resolve(holder: Any, steps: Place) -> tuple[Any, Any] | None:
-    """The object that a place lies in, and its key there."""
-    for step in steps[:-1]:
-        parts = holder if isinstance(holder, dict) else {**attributes_of(holder), "__class__": type(holder)}
-        holder = parts.get(step)
-    if isinstance(holder, np.ndarray):
-        return holder, ANY
-    if holder is None or (steps[-1] is ANY and not isinstance(holder, dict | list | set | deque)):
-        return None
-    return vars(holder) if isinstance(holder, types.ModuleType) else holder, steps[-1]
-
-
 def _is_torchs(value: Any, module: str, name: str) -> bool:
     """Without importing torch."""
     return isinstance(value, getattr(sys.modules.get(module), name, ()))
-
-
-def _is_users(kind: type) -> bool:
-    if kind.__module__ == "__main__" or (module := sys.modules.get(kind.__module__)) is None:
-        return True
-    return not is_library_file(vars(module).get("__file__") or "<frozen ")
 
 
 def _defaults(function: types.FunctionType) -> dict[str, Any]:
     names = function.__code__.co_varnames[: function.__code__.co_argcount]
     given = zip(reversed(names), reversed(function.__defaults__ or ()), strict=False)
     return dict(given) | (function.__kwdefaults__ or {})
-
-
-def _contents(cell: types.CellType) -> Any:
-    try:
-        return cell.cell_contents
-    except ValueError:  # not assigned yet
-        return _ABSENT
 
 
 def _columns(table: Any) -> Any:

@@ -41,6 +41,7 @@ class Fingerprint:
         self._tokens: list[Any] = []
         self._seen: dict[int, tuple[int, Any]] = {}
         self._depth = 0
+        self._plain_names: dict[str, None] = {}  # texts with no dot or slash, which may be paths all the same
 
     def digest(self) -> str:
         return hashlib.blake2b(ascii(self._tokens).encode(), digest_size=16).hexdigest()
@@ -63,8 +64,11 @@ class Fingerprint:
         kind = type(value)
         if kind is str:
             self._tokens.append(value)
-            if self._guesses_left and ("." in value or os.sep in value) and len(value) < _LONGEST_PATH:
-                self._guess_path(value)
+            if self._guesses_left and len(value) < _LONGEST_PATH:
+                if "." in value or os.sep in value:
+                    self._guess_path(value)
+                elif value and len(self._plain_names) < MOST_GUESSED:
+                    self._plain_names[value] = None
         elif kind in _PLAIN:
             self._tokens.append(value)
         elif id(value) in self._seen:
@@ -77,13 +81,22 @@ class Fingerprint:
             self._add_contents(value)
             self._depth -= 1
 
+    def add_plain_names(self) -> None:
+        """Adds, last, what lies under such a name. Not where a path inside it has gone in: that makes it a label."""
+        for name in self._plain_names:
+            if os.path.lexists(name):
+                inside = os.path.join(os.path.abspath(name), "")
+                if not any(path.startswith(inside) for path in self.covered) and (stamps := self._stamps_of(name)):
+                    self._add_stamps(stamps)
+        self._plain_names.clear()
+
     def _add_contents(self, value: Any) -> None:
         if type(value) is dict:
-            self._add_items(value, value.items())
+            self._add_items(self._members(value).items())
         elif type(value) in (list, tuple, deque):
-            self._add_sequence(value)
+            self._add_sequence(self._members(value))
         elif isinstance(value, set | frozenset):
-            self._tokens.append(sorted(digest_of(member) for member in value))
+            self._tokens.append(sorted(digest_of(member) for member in self._members(value)))
         elif isinstance(value, np.ndarray | np.generic):
             self._add_array(value)
         elif is_tensor(value):
@@ -106,12 +119,18 @@ class Fingerprint:
             if isinstance(value, base):
                 self._tokens.append(base.__repr__(value))  # type: ignore[arg-type]
         if isinstance(value, dict | type(type.__dict__)):
-            self._add_items(value, value.items())
+            self._add_items(self._members(value).items())
         elif isinstance(value, list | tuple):
-            self._add_sequence(value)
+            self._add_sequence(self._members(value))
         elif isinstance(value, slice):
             self.add((value.start, value.stop, value.step))
-        self._add_items(value, self._attributes(value))
+        self._add_items(self._attributes(value))
+
+    def _members(self, container: Any) -> Any:
+        return container
+
+    def _checksums(self, array: Any) -> list[int]:
+        return checksums(np.asarray(array))
 
     def _attributes(self, value: Any) -> list[tuple[str, Any]]:
         if tag := tag_of(type(value)):
@@ -119,7 +138,7 @@ class Fingerprint:
         lazy = cached_properties(value)
         return sorted(item for item in attributes_of(value).items() if item[0] not in lazy)
 
-    def _add_items(self, holder: Any, items: Iterable[tuple[Any, Any]]) -> None:
+    def _add_items(self, items: Iterable[tuple[Any, Any]]) -> None:
         for key, value in list(items):
             if type(key) is str:
                 self._tokens.append(key)
@@ -132,7 +151,7 @@ class Fingerprint:
         if len(values) > 16 and _PLAIN.issuperset(map(type, values)):
             self._tokens.append(list(values))
         else:
-            self._add_items(values, enumerate(values))
+            self._add_items(enumerate(values))
 
     def _add_array(self, value: Any) -> None:
         array = np.asarray(value)
@@ -146,7 +165,7 @@ class Fingerprint:
             self._tokens.append((value.offset, value.strides, value.ctypes.data - root.ctypes.data))
             self.add_source(value.filename)
         else:
-            self._tokens.append(checksums(array))
+            self._tokens.append(self._checksums(value))
             self.add(getattr(value, "mask", None))
 
     def _add_tensor(self, tensor: Any) -> None:
@@ -185,7 +204,10 @@ class Fingerprint:
     def _guess_path(self, text: str) -> None:
         if text not in self.covered:
             self._guesses_left -= 1
-            self._add_stamps(guessed_stamps(text, folders=bool(text.strip("./~"))))
+            self._add_stamps(self._stamps_of(text))
+
+    def _stamps_of(self, text: str) -> list[Stamp]:
+        return guessed_stamps(text, folders=bool(text.strip("./~")))
 
     def _add_stamps(self, stamps: list[Stamp]) -> None:
         self._tokens.append(stamps)

@@ -34,6 +34,7 @@ class Tracer:
         inputs = Traced(self)
         for index in indices:
             stage.trace(index, inputs)
+        inputs._fingerprint.add_plain_names()
         return inputs
 
 

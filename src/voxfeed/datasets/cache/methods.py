@@ -19,11 +19,6 @@ def constructors(kind: type) -> list[types.FunctionType]:
     return [method for name in _CONSTRUCTORS for method in methods_of(kind).get(name, ())]
 
 
-def is_parameter(kind: type, name: Any) -> bool:
-    codes = [method.__code__ for method in constructors(kind)]
-    return any(name in code.co_varnames[: code.co_argcount + code.co_kwonlyargcount] for code in codes)
-
-
 @functools.lru_cache(maxsize=1024)
 def _reached_from(kind: type, names: frozenset[str]) -> list[types.FunctionType]:
     """The methods that can run when those of these names are called."""

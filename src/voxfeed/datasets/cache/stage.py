@@ -124,6 +124,7 @@ class CacheStage(Stage):
                 else runner.once_a_sending((id(stage), "code"), functools.partial(_state_of, stage, runner))
                 for stage in self._coded
             ]
+            self._watches = [state.watch for state in states]  # so that calls between passes are observed too
             return View(self._store.shelf(digest_of((self._settings, *[state.digest for state in states]))), states)
 
         return runner.once_a_pass(id(self), begin)

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from voxfeed.datasets.cache.changes import observed
 from voxfeed.datasets.context import name_origin
 from voxfeed.datasets.opening import Opening, kinds_of
 from voxfeed.datasets.runner import Runner, render_into, whole_reads
@@ -119,7 +120,7 @@ class BatchStage(Stage):
         from voxfeed.batching.device import move
 
         try:
-            with globals_restored(), torch.no_grad(), models.in_eval_mode():
+            with observed(self.user_code()), globals_restored(), torch.no_grad(), models.in_eval_mode():
                 seed_globals(draw.number(self._salt, block.start))
                 result = move(self.function(move(batch, self._device)), "cpu")
             return replaced(uncollate(result, count), _own_array)

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from voxfeed.datasets.cache.changes import observed
 from voxfeed.datasets.context import name_origin
 from voxfeed.datasets.opening import Kinds, Opening, kinds_of
 from voxfeed.datasets.runner import Runner
@@ -61,6 +62,7 @@ class Calls:
 
     def __init__(self, calls: tuple[Call, ...], salt: int) -> None:
         self.calls, self.salt = calls, salt
+        self.code = [call.code for call in calls]
         self._generators: list[Any] | None = None
 
     def __reduce__(self) -> tuple[type, tuple[Any, ...]]:
@@ -71,7 +73,7 @@ class Calls:
 
     def generators(self) -> list[Any]:
         if self._generators is None:
-            self._generators = own_generators([call.code for call in self.calls])
+            self._generators = own_generators(self.code)
         return self._generators
 
     def run(self, index: int, draw: Draw, sample: Any, kinds: Kinds, *, seeded: bool = True) -> tuple[Any, Laps]:
@@ -84,12 +86,11 @@ class Calls:
             if seeded:
                 seed_globals(draw.number(salt, index, "globals"), self.generators())
             try:
-                if call.is_source:
-                    sample = call.code[index]
-                else:
-                    sample = call.apply(sample, functools.partial(draw.rng, salt, index))
-                    if sample is None:
-                        raise UsageError("The function returned None. End it with `return sample`.")
+                with observed(self.code):
+                    rng = functools.partial(draw.rng, salt, index)
+                    sample = call.code[index] if call.is_source else call.apply(sample, rng)
+                if sample is None and not call.is_source:
+                    raise UsageError("The function returned None. End it with `return sample`.")
                 sample = call.opening.lazy(sample, kinds)
             except Exception as error:
                 name_origin(error, f"in {call!r}, on item {index}")
@@ -120,7 +121,7 @@ class UserStage(Stage):
         """The record of the user's own Dataset is its item, so asking for one reads it."""
         if self.parents:
             return self.parents[0].record(index)
-        with globals_restored(self.calls.generators()):
+        with globals_restored(self.calls.generators()), observed(self.calls.code):
             seed_globals(index, self.calls.generators())
             return self.calls.calls[0].code[index]
 
@@ -141,4 +142,4 @@ class UserStage(Stage):
             inputs.add(index)
 
     def user_code(self) -> list[Any]:
-        return [call.code for call in self.calls.calls]
+        return self.calls.code
