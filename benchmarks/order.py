@@ -8,7 +8,7 @@ import tracemalloc
 import numpy as np
 
 from benchmarks.report import describe_machine
-from voxfeed.datasets.stage import Draw
+from voxfeed.datasets.stage import SeedKey
 from voxfeed.loading.order import Order
 
 MOST_SECONDS, MOST_BYTES = 1.0, 100e6
@@ -27,7 +27,7 @@ CASES = [
 
 def first_indices(order: Order, done: float) -> tuple[float, itertools.chain]:
     began = time.process_time()
-    indices = order.rest(Draw(0, 0), int(done * len(order))).indices
+    indices = order.rest(SeedKey(0, 0), int(done * len(order))).indices
     first = next(indices)
     return time.process_time() - began, itertools.chain([first], indices)
 

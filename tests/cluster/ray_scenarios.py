@@ -14,7 +14,7 @@ import ray
 
 import voxfeed as vf
 from voxfeed.cluster import fill_cache, reading
-from voxfeed.datasets.stage import Draw
+from voxfeed.datasets.stage import SeedKey
 
 DEPTHS = [4, 9, 2, 6]
 
@@ -47,7 +47,7 @@ def calls(log):
 
 
 def tasks_of(dataset, parallelism=200):
-    tasks = reading.VoxfeedDatasource(dataset._stage, Draw(0, 0)).get_read_tasks(parallelism)
+    tasks = reading.VoxfeedDatasource(dataset._stage, SeedKey(0, 0)).get_read_tasks(parallelism)
     return [(task.metadata.num_rows, task.metadata.size_bytes, sum(block.nbytes for block in task())) for task in tasks]
 
 
@@ -68,7 +68,7 @@ def tasks(folder):
     found = {"patches": tasks_of(patches(volumes(folder))), "volumes": tasks_of(volumes(folder))}
     found["merged"] = tasks_of(patches(volumes(folder)), 2)
     huge = volumes(folder).filter(lambda record: int(record["id"]) == 0).patches((2, 32, 32), 200_000)
-    split = reading.VoxfeedDatasource(huge._stage, Draw(0, 0)).get_read_tasks(200)
+    split = reading.VoxfeedDatasource(huge._stage, SeedKey(0, 0)).get_read_tasks(200)
     return {
         **found,
         "huge": [task.metadata.num_rows for task in split],

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 import voxfeed as vf
 from tests.datasets.folders import marks, samples, values, write_images, write_text
-from voxfeed.datasets.stage import Draw, Stage
+from voxfeed.datasets.stage import SeedKey, Stage
 from voxfeed.datasets.stages.selection import ConcatStage, SubsetStage
 
 pytestmark = pytest.mark.filterwarnings("error::voxfeed.VoxfeedWarning")
@@ -196,8 +196,8 @@ def test_subsets_and_sums_keep_their_groups():
     assert total.group_starts().tolist() == [0, 1, 2, 4, 6]
     assert SubsetStage(grouped, []).group_starts().tolist() == [0]
     assert ConcatStage(alone, alone).group_starts() is None
-    total.open_group(4, Draw(1, 2), None)
-    assert grouped.opened == [total.make(4, Draw(1, 2), None)]
+    total.open_group(4, SeedKey(1, 2), None)
+    assert grouped.opened == [total.make(4, SeedKey(1, 2), None)]
     assert grouped.opened[0][0] == 5
 
 

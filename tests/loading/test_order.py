@@ -10,13 +10,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy.stats import chisquare
 
-from voxfeed.datasets.stage import Draw
+from voxfeed.datasets.stage import SeedKey
 from voxfeed.loading.batch_sampler import batched, with_groups
 from voxfeed.loading.order import Order, hashed, permuted
 
 COUNTS = st.lists(st.integers(1, 40) | st.integers(1, 3), min_size=1, max_size=30)
 MIXES = st.sampled_from([1, 2, 3, 16, "all"])
-DRAWS = st.builds(Draw, st.integers(-5, 2**64), st.integers(0, 3))
+DRAWS = st.builds(SeedKey, st.integers(-5, 2**64), st.integers(0, 3))
 
 
 def order_of(counts, mix=16, *place, shuffle=True):
@@ -64,15 +64,15 @@ def test_every_sample_comes_once_from_at_most_mix_open_volumes(counts, mix, draw
 )
 def test_an_order_of_many_blocks_is_whole_and_can_be_entered_anywhere(counts, mix):
     order = order_of(counts, mix)
-    indices = list(order.indices(Draw(0, 0)))
+    indices = list(order.indices(SeedKey(0, 0)))
     assert sorted(indices) == list(range(sum(counts)))
     for start in (1500, len(indices) // 2, len(indices) - 1):
-        assert list(order.rest(Draw(0, 0), start).indices) == indices[start:]
+        assert list(order.rest(SeedKey(0, 0), start).indices) == indices[start:]
 
 
 def test_volumes_enter_one_by_one_and_fill_batches_evenly():
     counts = [200] * 64
-    volumes = volumes_of(counts, order_of(counts).indices(Draw(0, 0)))
+    volumes = volumes_of(counts, order_of(counts).indices(SeedKey(0, 0)))
     entries = sorted(first for first, _ in lifetimes(volumes))
     assert most_open(volumes) == 16
     assert min(np.diff(entries[16:])) > 30  # 200 samples apart on average, and never in a burst
@@ -87,7 +87,7 @@ def test_volumes_enter_one_by_one_and_fill_batches_evenly():
 def test_large_volumes_are_spread_over_the_epoch(large, mix, world):
     counts = [4] * 1000 + large + [3, 0, 5] * 500
     for seed in range(3):
-        shares = [list(order_of(counts, mix, rank, world).indices(Draw(seed, 0))) for rank in range(world)]
+        shares = [list(order_of(counts, mix, rank, world).indices(SeedKey(seed, 0))) for rank in range(world)]
         steps = np.array([volumes_of(counts, share) for share in shares]).T.ravel()
         is_large = np.array(counts)[steps] > 5
         assert np.ptp([tenth.mean() for tenth in np.array_split(is_large, 10)]) < 0.1
@@ -103,13 +103,13 @@ def test_volumes_of_like_sizes_keep_the_order_of_version_1(counts, mix, draw, wo
 
 
 def test_neighbours_within_a_volume_are_not_neighbours_in_time():
-    indices = np.array(list(order_of([500] * 8, 2).indices(Draw(0, 0))))
+    indices = np.array(list(order_of([500] * 8, 2).indices(SeedKey(0, 0))))
     for volume in range(8):
         assert abs(np.corrcoef(indices[indices // 500 == volume], np.arange(500))[0, 1]) < 0.15
 
 
 def test_seed_and_epoch_are_not_added():
-    orders = [tuple(order_of([5] * 9).indices(Draw(seed, epoch))) for seed in range(3) for epoch in range(3)]
+    orders = [tuple(order_of([5] * 9).indices(SeedKey(seed, epoch))) for seed in range(3) for epoch in range(3)]
     assert len(set(orders)) == 9
 
 
@@ -133,7 +133,7 @@ def test_ranks_cover_the_epoch_and_share_only_the_volumes_at_the_cuts(counts, mi
 @settings(max_examples=60)
 @given(COUNTS, MIXES, st.integers(1, 4), st.booleans(), st.booleans(), st.data())
 def test_entering_anywhere_gives_the_rest_and_closes_volumes_in_time(counts, mix, world, shuffle, grouped, data):
-    starts, draw = np.cumsum([0, *counts]) if grouped else None, Draw(1, 2)
+    starts, draw = np.cumsum([0, *counts]) if grouped else None, SeedKey(1, 2)
     order = Order(sum(counts), starts, shuffle, mix, data.draw(st.integers(0, world - 1)), world)
     start = data.draw(st.integers(0, len(order)))
     indices, spent = order.rest(draw, start)
@@ -148,7 +148,7 @@ def test_entering_anywhere_gives_the_rest_and_closes_volumes_in_time(counts, mix
 def test_a_billion_patches_are_entered_near_their_end_in_little_memory(mix, first):
     order = Order(10**9, np.r_[0, np.arange(first, 10**9 + 1, 10**5)], True, mix)
     tracemalloc.start()
-    tail = list(order.rest(Draw(0, 0), 10**9 - 5000).indices)
+    tail = list(order.rest(SeedKey(0, 0), 10**9 - 5000).indices)
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert len(set(tail)) == 5000

@@ -13,7 +13,7 @@ from voxfeed.datasets.cache.stage import CacheStage
 from voxfeed.datasets.dataset import Dataset
 from voxfeed.datasets.progress import with_progress
 from voxfeed.datasets.runner import Runner
-from voxfeed.datasets.stage import FIXED_DRAW
+from voxfeed.datasets.stage import FIXED_SEED_KEY
 from voxfeed.datasets.wording import warn
 from voxfeed.errors import UsageError, WriteError
 
@@ -39,7 +39,7 @@ def fill_cache(dataset: Dataset, **remote_options: Any) -> Dataset:
 
 
 def _store(cache: CacheStage, bounds: np.ndarray) -> None:
-    deque(made(cache, bounds, FIXED_DRAW), maxlen=0)
+    deque(made(cache, bounds, FIXED_SEED_KEY), maxlen=0)
 
 
 def _finished(pending: list[Any]) -> Iterator[None]:

@@ -9,7 +9,7 @@ import numpy as np
 
 from voxfeed.datasets.cache.filling import _FillingRunner
 from voxfeed.datasets.runner import Runner
-from voxfeed.datasets.stage import Draw, Stage
+from voxfeed.datasets.stage import SeedKey, Stage
 
 
 def group_bounds(stage: Stage) -> np.ndarray:
@@ -18,7 +18,7 @@ def group_bounds(stage: Stage) -> np.ndarray:
     return np.arange(len(stage) + 1) if starts is None else starts
 
 
-def made(stage: Stage, bounds: np.ndarray, draw: Draw) -> Iterator[Any]:
+def made(stage: Stage, bounds: np.ndarray, draw: SeedKey) -> Iterator[Any]:
     """The lazy samples of these groups. Each group's upstream work runs once, and is let go after it."""
     whole_run, turn = Runner(), threading.RLock()
     for start, stop in itertools.pairwise(bounds.tolist()):

@@ -16,7 +16,7 @@ from voxfeed.datasets.cache.stage import CacheStage
 from voxfeed.datasets.dataset import Dataset
 from voxfeed.datasets.progress import for_each
 from voxfeed.datasets.runner import Runner
-from voxfeed.datasets.stage import Draw, Stage
+from voxfeed.datasets.stage import SeedKey, Stage
 from voxfeed.formats.array import as_numpy, is_tensor
 from voxfeed.memory.sizes import MIB
 from voxfeed.volume.boxes import Boxes
@@ -33,12 +33,12 @@ def to_ray(dataset: Dataset, *, seed: int = 0, epoch: int = 0) -> "ray.data.Data
     if not len(dataset):
         return ray.data.from_items([])
     return ray.data.read_datasource(
-        VoxfeedDatasource(dataset._stage, Draw(operator.index(seed), operator.index(epoch)))
+        VoxfeedDatasource(dataset._stage, SeedKey(operator.index(seed), operator.index(epoch)))
     )
 
 
 class VoxfeedDatasource(Datasource):
-    def __init__(self, stage: Stage, draw: Draw) -> None:
+    def __init__(self, stage: Stage, draw: SeedKey) -> None:
         super().__init__()
         bounds = group_bounds(stage)
         sample_bytes = _surveyed(stage, bounds, draw)
@@ -61,7 +61,7 @@ class VoxfeedDatasource(Datasource):
         return tasks
 
 
-def _surveyed(stage: Stage, bounds: np.ndarray, draw: Draw) -> np.ndarray:
+def _surveyed(stage: Stage, bounds: np.ndarray, draw: SeedKey) -> np.ndarray:
     """The bytes of a sample of each group, from headers. Groups that there is no time for get the others' mean."""
     count, deadline = len(bounds) - 1, time.monotonic() + _SURVEY_SECONDS
     must_compute = stage.follows_user_code() or any(isinstance(each, CacheStage) for each in stage.walk())
@@ -94,7 +94,7 @@ def _nbytes(sample: Any) -> int:
     return max(1, total)
 
 
-def _blocks(stage_reference: Any, bounds: np.ndarray, draw: Draw) -> Iterator[Any]:
+def _blocks(stage_reference: Any, bounds: np.ndarray, draw: SeedKey) -> Iterator[Any]:
     rows, nbytes = [], 0
     for index, sample in enumerate(made(ray.get(stage_reference), bounds, draw), int(bounds[0])):
         rows.append(_row(rendered(sample)))

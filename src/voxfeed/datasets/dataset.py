@@ -13,7 +13,7 @@ from voxfeed.datasets.cache.stage import CacheStage
 from voxfeed.datasets.context import name_origin
 from voxfeed.datasets.opening import Opening
 from voxfeed.datasets.runner import Runner
-from voxfeed.datasets.stage import Draw, Record, Stage
+from voxfeed.datasets.stage import Record, SeedKey, Stage
 from voxfeed.datasets.stages.batched import BatchStage
 from voxfeed.datasets.stages.classes import ClassesStage
 from voxfeed.datasets.stages.consecutive import ConsecutiveStage
@@ -83,7 +83,7 @@ class Dataset:
     def lazy(self, index: int, seed: int = 0, epoch: int = 0) -> Any:
         """Sample `index`, with its Volumes unread."""
         try:
-            position, draw = operator.index(index), Draw(operator.index(seed), operator.index(epoch))
+            position, draw = operator.index(index), SeedKey(operator.index(seed), operator.index(epoch))
         except TypeError:
             raise UsageError(
                 f"A sample's index, seed and epoch are ints, not {index!r}, {seed!r} and {epoch!r}. For part of a "

@@ -20,7 +20,7 @@ from voxfeed.volume.volume import Volume
 from voxfeed.volume.workspace import Workspace, common_cache
 
 if TYPE_CHECKING:
-    from voxfeed.datasets.stage import Draw
+    from voxfeed.datasets.stage import SeedKey
     from voxfeed.datasets.stages.user_code import Calls
 
 T = TypeVar("T")
@@ -84,7 +84,7 @@ class Runner:
         require_memory(nbytes + scratch, f"Reading {', '.join(volume._name for volume, _ in reads[:3])}")
         yield work
 
-    def call(self, calls: "Calls", index: int, draw: "Draw", given: Any) -> Any:
+    def call(self, calls: "Calls", index: int, draw: "SeedKey", given: Any) -> Any:
         """Runs the user's code on the lazy sample `given`, and returns a lazy sample."""
         arrays = rendered(given)
         with globals_restored(calls.generators()):

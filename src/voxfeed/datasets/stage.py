@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 Record = dict[str, Any]
 
 
-class Draw(NamedTuple):
+class SeedKey(NamedTuple):
     """All that a sample's randomness depends on, beside its index. `repeat` counts its earlier uses this epoch."""
 
     seed: int
@@ -21,7 +21,7 @@ class Draw(NamedTuple):
     repeat: int = 0
 
     def number(self, *context: object) -> int:
-        """A 63-bit hash of this draw and some ints or strings."""
+        """A 63-bit hash of this key and some ints or strings."""
         digest = hashlib.blake2b(repr((*self, *context)).encode(), digest_size=8).digest()
         return int.from_bytes(digest, "little") >> 1
 
@@ -29,7 +29,7 @@ class Draw(NamedTuple):
         return np.random.Generator(np.random.PCG64(self.number(*context)))
 
 
-FIXED_DRAW = Draw(0, 0)  # under which a cache makes its samples
+FIXED_SEED_KEY = SeedKey(0, 0)  # under which a cache makes its samples
 
 
 class Inputs(Protocol):
@@ -61,7 +61,7 @@ class Stage(abc.ABC):
         return len(self.parents[0])
 
     @abc.abstractmethod
-    def make(self, index: int, draw: Draw, runner: "Runner") -> Any:
+    def make(self, index: int, draw: SeedKey, runner: "Runner") -> Any:
         """The sample, with its Volumes unread. The caller may not change it, since it may be shared."""
 
     def record(self, index: int) -> Record:
@@ -72,7 +72,7 @@ class Stage(abc.ABC):
         """Where each run of samples that share upstream work starts, then the length. None if all stand alone."""
         return self.parents[0].group_starts() if self.parents else None
 
-    def open_group(self, index: int, draw: Draw, runner: "Runner") -> None:
+    def open_group(self, index: int, draw: SeedKey, runner: "Runner") -> None:
         """Does, ahead of need, the work that this sample shares with its group."""
         if self.parents:
             self.parents[0].open_group(index, draw, runner)

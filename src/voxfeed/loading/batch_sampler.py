@@ -14,7 +14,7 @@ from voxfeed.datasets.dataset import Dataset
 from voxfeed.datasets.progress import for_each
 from voxfeed.datasets.runner import Runner
 from voxfeed.datasets.seeding import globals_restored, seed_globals
-from voxfeed.datasets.stage import Draw
+from voxfeed.datasets.stage import SeedKey
 from voxfeed.errors import OutOfRangeError, UsageError
 from voxfeed.loading.config import LoaderConfig
 from voxfeed.loading.order import Order, permuted
@@ -29,7 +29,7 @@ _MOST_STAND_INS, _MOST_STAND_INS_SENT = 1 << 16, 64
 class BatchIndices(NamedTuple):
     """All that it takes to make one batch."""
 
-    draw: Draw
+    draw: SeedKey
     number: int  # within the epoch
     indices: list[Any]
     repeats: list[int] | None = None  # for each index, its earlier uses this epoch; None if all are 0
@@ -37,7 +37,7 @@ class BatchIndices(NamedTuple):
     closes: tuple[int, ...] = ()  # the groups that are not needed after this batch
     stand_ins: list[Any] | None = None  # the indices that may replace one that fails; None for all of the dataset's
 
-    def draw_of(self, position: int) -> Draw:
+    def draw_of(self, position: int) -> SeedKey:
         return self.draw._replace(repeat=self.repeats[position]) if self.repeats else self.draw
 
 
@@ -133,7 +133,7 @@ class BatchSampler:
             "num_workers": max(1, config.num_workers) if config.is_iterable else None,
         }
 
-    def stream(self, draw: Draw, first: int, runs_on: bool) -> Stream:
+    def stream(self, draw: SeedKey, first: int, runs_on: bool) -> Stream:
         """The epoch's batches from number `first`, and with `runs_on` those of the epochs after it."""
 
         def after(last: BatchIndices | None) -> Iterator[BatchIndices]:
@@ -157,7 +157,7 @@ class BatchSampler:
         digest = hashlib.blake2b(np.ascontiguousarray(self.starts, "<i8").data, digest_size=4).hexdigest()
         return f"{len(self.starts) - 1} with counts {digest}"
 
-    def _epoch(self, draw: Draw, first: int) -> Iterator[BatchIndices]:
+    def _epoch(self, draw: SeedKey, first: int) -> Iterator[BatchIndices]:
         """The loader's own order is entered where it is needed. The user's sampler has to be replayed."""
         config = self.config
         buckets = config.rules.buckets and config.batch_sampler is None
@@ -188,7 +188,7 @@ class BatchSampler:
                 choices = [given[place] for place in places]
             yield batch._replace(stand_ins=choices)
 
-    def _sampled(self, draw: Draw) -> Iterator[list[Any]]:
+    def _sampled(self, draw: SeedKey) -> Iterator[list[Any]]:
         """Samplers shuffle as they start. Seeding the global generators for that moment makes them repeat on resume."""
         with globals_restored():
             # Ranks that share out one shuffle need the same numbers, and ranks that each draw their own need others.
@@ -235,8 +235,8 @@ class BatchSampler:
     def _fixed_sample(self, index: Any, runner: Runner) -> Any:
         """Random code must show the same shape in every process, or a resumed run would fill its buckets otherwise."""
         if isinstance(self.config.dataset, Dataset):
-            return self.config.dataset._stage.make(index, Draw(0, 0), runner)
-        seed_globals(Draw(0, 0).number(repr(index)))
+            return self.config.dataset._stage.make(index, SeedKey(0, 0), runner)
+        seed_globals(SeedKey(0, 0).number(repr(index)))
         return self.config.dataset[index]
 
 
@@ -248,7 +248,7 @@ def batched(indices: Iterable[Any], size: int, drop_last: bool) -> Iterator[list
 
 
 def _bucketed(
-    batches: Iterator[list[Any]], shapes_of: Callable[[list[Any]], list[Any]], draw: Draw | None, first: int
+    batches: Iterator[list[Any]], shapes_of: Callable[[list[Any]], list[Any]], draw: SeedKey | None, first: int
 ) -> Iterator[list[Any]]:
     """Deals the samples of a pool of batches again, by shape. The number of batches and their sizes stay.
 
@@ -268,7 +268,7 @@ def _bucketed(
 
 def with_groups(
     batches: Iterable[list[Any]],
-    draw: Draw,
+    draw: SeedKey,
     starts: np.ndarray | None,
     may_repeat: bool,
     first: int,
@@ -298,7 +298,7 @@ def with_groups(
         yield BatchIndices(draw, number, indices, repeats, groups, tuple(closes))
 
 
-def turns(draw: Draw, workers: int, ended: set[int]) -> Iterator[BatchIndices]:
+def turns(draw: SeedKey, workers: int, ended: set[int]) -> Iterator[BatchIndices]:
     """For an iterable dataset: each worker's turn, round after round, until all have `ended`."""
     numbers = itertools.count()
     for turn in itertools.count():

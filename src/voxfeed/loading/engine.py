@@ -9,7 +9,7 @@ from typing import Any
 
 from voxfeed.batching.device import Transfer
 from voxfeed.batching.ragged import Ragged
-from voxfeed.datasets.stage import Draw
+from voxfeed.datasets.stage import SeedKey
 from voxfeed.errors import MemoryBudgetError, WorkerError
 from voxfeed.loading.batch_sampler import BatchIndices, Stream
 from voxfeed.loading.scheduler import Scheduler
@@ -32,7 +32,7 @@ class Settings:
     skips: bool
 
 
-def substitute(draw: Draw, index: Any, attempt: int, choices: Sequence[Any]) -> Any:
+def substitute(draw: SeedKey, index: Any, attempt: int, choices: Sequence[Any]) -> Any:
     """Another of the choices, to stand in for one that failed. It follows from the seed, so every run agrees."""
     place = draw.number("substitute", repr(index), attempt) % max(len(choices) - 1, 1)
     return choices[-1] if repr(choices[place]) == repr(index) else choices[place]

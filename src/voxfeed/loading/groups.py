@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from voxfeed.datasets.stage import Draw, Stage
+from voxfeed.datasets.stage import SeedKey, Stage
 from voxfeed.datasets.stages.expanding import ExpandingStage, UnbatchStage
 from voxfeed.errors import Cancelled
 from voxfeed.loading.batch_sampler import BatchIndices
@@ -39,7 +39,7 @@ class Groups:
         self._at_once, self._may_cut = at_once, may_cut and _ends_in_built_in_steps(stage)
         self.ahead = 0 if starts is None else ahead
         self._current: dict[int, Group] = {}
-        self._draw: Draw | None = None
+        self._draw: SeedKey | None = None
 
     def join(self, rank: int, plan: BatchIndices) -> tuple[list[Group], int]:
         """The group of each of the plan's samples, and how many of them are new. Call with the lock held."""
@@ -58,7 +58,7 @@ class Groups:
         self._expect_no_more(rank, plan.closes)
         return groups, new
 
-    def stand_in(self, draw: Draw, index: int, attempt: int, allowed: list[int] | None) -> int:
+    def stand_in(self, draw: SeedKey, index: int, attempt: int, allowed: list[int] | None) -> int:
         """The samples of one group all get theirs from one other group, which is then opened only once for them."""
         choices, starts = allowed or range(len(self._stage)), self._starts
         if starts is None:
@@ -96,7 +96,7 @@ class Groups:
         group.cut = None
         group.holdings.release(self._site.scheduler)
 
-    def _open(self, group: Group, number: int, index: int, draw: Draw, rank: int) -> None:
+    def _open(self, group: Group, number: int, index: int, draw: SeedKey, rank: int) -> None:
         try:
             self._stage.open_group(index, draw, CountingRunner(self._site, rank, group.holdings))
             if self._may_cut and group.holdings.nbytes * self._at_once > 0.75 * self._site.scheduler.budget.limit:
@@ -112,7 +112,7 @@ class Groups:
                 for then in waiting:
                     then()
 
-    def _cut(self, group: Group, number: int, draw: Draw, rank: int) -> None:
+    def _cut(self, group: Group, number: int, draw: SeedKey, rank: int) -> None:
         """Keeps the group's samples in place of its volumes, if they are smaller."""
         assert self._starts is not None
         indices = range(*self._starts[number : number + 2].tolist())

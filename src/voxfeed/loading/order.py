@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from voxfeed.datasets.stage import Draw
+from voxfeed.datasets.stage import SeedKey
 
 VERSION = 2  # Version 1 had no classes of sizes.
 _SIZE_RATIO = 4  # within a class
@@ -52,10 +52,10 @@ class Order:
     def __len__(self) -> int:
         return sum(map(len, self._spans()))
 
-    def indices(self, draw: Draw) -> Iterator[int]:
+    def indices(self, draw: SeedKey) -> Iterator[int]:
         return self.rest(draw, 0).indices
 
-    def rest(self, draw: Draw, start: int) -> Rest:
+    def rest(self, draw: SeedKey, start: int) -> Rest:
         """This rank's samples from its position `start` on."""
         spans = self._spans(start)
         if not spans:
@@ -82,7 +82,7 @@ class Order:
         spans = range(first, min(stop, self.length)), range(max(0, first - self.length), stop - self.length)
         return [span for span in spans if span]
 
-    def _mixed(self, starts: np.ndarray, draw: Draw, start: int) -> Rest:
+    def _mixed(self, starts: np.ndarray, draw: SeedKey, start: int) -> Rest:
         groups, skips, counts = self._shuffled_runs(starts, draw)
         mix, key = self.mix if isinstance(self.mix, int) else len(counts), draw.number("mix", self.rank)
         by_size = self.version > 1 and 1 < mix < len(counts) and _is_uneven(np.diff(starts))
@@ -95,7 +95,7 @@ class Order:
 
         return Rest(_flat(itertools.starmap(indices, mixer.walk(start))), _spent(starts, groups, mixer.owed(start)))
 
-    def _shuffled_runs(self, starts: np.ndarray, draw: Draw) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    def _shuffled_runs(self, starts: np.ndarray, draw: SeedKey) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         count, key = len(starts) - 1, draw.number("order")
         listed = np.concatenate([permuted(block, count, key) for block in blocks(0, count)])
         places, skips, counts = _runs(np.cumsum(np.diff(starts)[listed]), self._spans())

@@ -16,7 +16,7 @@ from voxfeed.batching.device import Transfer
 from voxfeed.batching.unstacked import Unstacked
 from voxfeed.datasets.context import name_origin
 from voxfeed.datasets.runner import render_into
-from voxfeed.datasets.stage import Draw, Stage
+from voxfeed.datasets.stage import SeedKey, Stage
 from voxfeed.errors import Cancelled
 from voxfeed.loading.batch_sampler import BatchIndices
 from voxfeed.loading.engine import BATCHES, MOST_TRIES, Engine, Job, Settings, can_skip
@@ -112,7 +112,7 @@ class RenderingEngine(Engine):
             index, draw = job.indices[position], job.plan.draw_of(position)
             group = job.groups[position] if job.groups else None
             if job.tries[position]:
-                draw = Draw(draw.seed, draw.epoch, draw.number(job.plan.indices[position]))
+                draw = SeedKey(draw.seed, draw.epoch, draw.number(job.plan.indices[position]))
             try:
                 if group is not None and group.cut is not None and not job.tries[position]:
                     job.samples[position] = group.cut[index]

@@ -11,7 +11,7 @@ import numpy as np
 
 from voxfeed.datasets.opening import kinds_of
 from voxfeed.datasets.runner import Runner, copied_if_plain, render_into, whole_reads
-from voxfeed.datasets.stage import Draw
+from voxfeed.datasets.stage import SeedKey
 from voxfeed.datasets.stages.user_code import Calls
 from voxfeed.errors import Cancelled, MemoryBudgetError
 from voxfeed.formats.chunks import Chunk
@@ -156,7 +156,7 @@ class CountingRunner(Runner):
 
         return self._scheduler.in_caller(self._rank, timed)
 
-    def call(self, calls: Calls, index: int, draw: Draw, given: Any) -> Any:
+    def call(self, calls: Calls, index: int, draw: SeedKey, given: Any) -> Any:
         site, host, step = self._site, self._site.host, repr(calls)
         assert host is not None
         reads = whole_reads(given)

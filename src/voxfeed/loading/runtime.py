@@ -9,7 +9,7 @@ import torch
 
 from voxfeed.batching.device import Transfer
 from voxfeed.datasets.dataset import Dataset
-from voxfeed.datasets.stage import Draw
+from voxfeed.datasets.stage import SeedKey
 from voxfeed.datasets.stages.batched import BatchStage
 from voxfeed.datasets.stages.user_code import Calls, UserStage, name_of
 from voxfeed.io.paths import is_url
@@ -79,13 +79,13 @@ class Runtime:
         if self._pid != os.getpid():
             self._start_afresh(Tally())
 
-    def stream_ahead(self, draw: Draw, first: int) -> Stream | None:
+    def stream_ahead(self, draw: SeedKey, first: int) -> Stream | None:
         """The stream being worked on, if it has run on to just this place."""
         self.of_pass.clear()
         batch = self.engine.stream.at(0) if self.engine and self.runs_on else None
         return self.engine.stream if self.engine and batch and (batch.draw, batch.number) == (draw, first) else None
 
-    def serve(self, stream: Stream, draw: Draw) -> Engine:
+    def serve(self, stream: Stream, draw: SeedKey) -> Engine:
         """The engine, working on this stream. Work on any other is dropped."""
         if self.engine is not None and self.engine.scheduler.closed:  # by a pause that was interrupted
             self.pause()

@@ -4,7 +4,7 @@ import operator
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-from voxfeed.datasets.stage import Draw
+from voxfeed.datasets.stage import SeedKey
 from voxfeed.errors import UsageError
 from voxfeed.loading.order import VERSION, Order
 
@@ -15,19 +15,19 @@ class Position:
         self.version = VERSION  # of the order. A run that began under an earlier one stays with it.
         self._owner: object | None = None  # the pass that has begun here, finished or not
 
-    def next_pass(self) -> tuple[Draw, int]:
+    def next_pass(self) -> tuple[SeedKey, int]:
         """The draw and first batch of the pass that would begin now. An abandoned pass counts as an epoch."""
         if self._owner is None:
-            return Draw(self.seed, self.epoch), self.batch
-        return Draw(self.seed, self.epoch + 1), 0
+            return SeedKey(self.seed, self.epoch), self.batch
+        return SeedKey(self.seed, self.epoch + 1), 0
 
-    def begin(self, owner: object, first: int | None = None) -> tuple[Draw, int]:
+    def begin(self, owner: object, first: int | None = None) -> tuple[SeedKey, int]:
         """Starts the next pass, at its own batch or at `first`."""
         if owner is not self._owner:
             draw, batch = self.next_pass()
             self.batch = batch if first is None else first
             self.epoch, self._owner = draw.epoch, owner
-        return Draw(self.seed, self.epoch), self.batch
+        return SeedKey(self.seed, self.epoch), self.batch
 
     def move(self, owner: object, batch: int) -> None:
         if owner is self._owner:

@@ -9,7 +9,7 @@ import numpy as np
 
 from voxfeed.datasets.dataset import Dataset
 from voxfeed.datasets.runner import Runner
-from voxfeed.datasets.stage import Draw
+from voxfeed.datasets.stage import SeedKey
 from voxfeed.datasets.stages.expanding import ExpandingStage
 from voxfeed.datasets.stages.patches import Cutter, grid_corners
 from voxfeed.datasets.stages.slices import slice_of
@@ -84,7 +84,7 @@ class _SweepStage(ExpandingStage):
     def _open(self, sample: Any, item: int, runner: Runner) -> Any:
         return sample
 
-    def _part(self, opened: Any, number: int, index: int, draw: Draw, runner: Runner) -> Any:
+    def _part(self, opened: Any, number: int, index: int, draw: SeedKey, runner: Runner) -> Any:
         sweep = self._sweep
         corner = [axis[at] for axis, at in zip(sweep.corners, sweep.place(int(self._numbers[number])), strict=True)]
         if sweep.is_sliced:

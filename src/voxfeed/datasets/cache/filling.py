@@ -16,7 +16,7 @@ from voxfeed.datasets.opening import kinds_of
 from voxfeed.datasets.progress import with_progress
 from voxfeed.datasets.runner import Runner
 from voxfeed.datasets.seeding import globals_restored
-from voxfeed.datasets.stage import FIXED_DRAW, Draw, Stage
+from voxfeed.datasets.stage import FIXED_SEED_KEY, SeedKey, Stage
 from voxfeed.datasets.stages.user_code import Calls
 from voxfeed.errors import Cancelled, UsageError
 from voxfeed.formats.array import is_tensor
@@ -76,7 +76,7 @@ class _FillingRunner(Runner):
     def __exit__(self, *exception: object) -> None:
         self._shared.clear()
 
-    def call(self, calls: Calls, index: int, draw: Draw, given: Any) -> Any:
+    def call(self, calls: Calls, index: int, draw: SeedKey, given: Any) -> Any:
         arrays = rendered(given)
         with self._turn, globals_restored(calls.generators()):
             sample = calls.run(index, draw, arrays, kinds_of(given))[0]
@@ -110,7 +110,7 @@ def _filled(cache: CacheStage, threads: int) -> Iterator[int]:
     def store(group: range) -> range:
         with _FillingRunner(whole_run, turn, caller) as runner:
             for index in group:
-                cache.make(index, FIXED_DRAW, runner)
+                cache.make(index, FIXED_SEED_KEY, runner)
         return group
 
     # The first group goes alone, so that the code is fingerprinted once, before any of it runs.

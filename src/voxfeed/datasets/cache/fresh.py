@@ -8,7 +8,7 @@ from typing import Any
 from voxfeed.datasets.cache.fingerprint import digest_of
 from voxfeed.datasets.cache.stamps import dependency
 from voxfeed.datasets.runner import Runner
-from voxfeed.datasets.stage import Draw, Stage
+from voxfeed.datasets.stage import SeedKey, Stage
 from voxfeed.datasets.stages.mapping import OpenStage
 from voxfeed.errors import ReadError
 from voxfeed.io.files import File
@@ -36,7 +36,7 @@ class FreshStage(Stage):
     def __init__(self, parent: Stage) -> None:
         self.parents = (parent,)
 
-    def make(self, index: int, draw: Draw, runner: Runner) -> Any:
+    def make(self, index: int, draw: SeedKey, runner: Runner) -> Any:
         sample = self.parents[0].make(index, draw, runner)
         if not all(map(_is_as_opened, files_of(sample))):
             forget_opened()

@@ -7,7 +7,7 @@ from typing import Any
 from voxfeed.datasets.cache.fingerprint import Fingerprint
 from voxfeed.datasets.cache.fresh import files_of
 from voxfeed.datasets.runner import Runner
-from voxfeed.datasets.stage import FIXED_DRAW, Stage
+from voxfeed.datasets.stage import FIXED_SEED_KEY, Stage
 from voxfeed.io.files import File
 from voxfeed.util.tags import tag_name
 
@@ -54,7 +54,7 @@ class Traced:
     @functools.cached_property
     def files(self) -> list[File]:
         """Opens the sources to see which files they read."""
-        return files_of([stage.make(item, FIXED_DRAW, Runner()) for stage, item in self._roots])
+        return files_of([stage.make(item, FIXED_SEED_KEY, Runner()) for stage, item in self._roots])
 
     def add(self, value: Any) -> None:
         self._fingerprint.add(value)

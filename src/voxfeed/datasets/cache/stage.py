@@ -21,7 +21,7 @@ from voxfeed.datasets.cache.store import MISSING, Shelf, Store
 from voxfeed.datasets.cache.values import as_if_stored
 from voxfeed.datasets.context import name_origin
 from voxfeed.datasets.runner import Runner
-from voxfeed.datasets.stage import FIXED_DRAW, Draw, Stage
+from voxfeed.datasets.stage import FIXED_SEED_KEY, SeedKey, Stage
 from voxfeed.datasets.stages.batched import BatchStage
 from voxfeed.datasets.stages.expanding import ExpandingStage
 from voxfeed.datasets.stages.user_code import UserStage
@@ -89,12 +89,12 @@ class CacheStage(Stage):
     def group_starts(self) -> np.ndarray | None:
         return self.parents[0].group_starts() if self._blocks is None else None
 
-    def open_group(self, index: int, draw: Draw, runner: Runner) -> None:
+    def open_group(self, index: int, draw: SeedKey, runner: Runner) -> None:
         view = self._view(runner)
         if self._blocks is None and not view.shelf.has(view.tracer.trace(self.parents[0], index).digest):
-            self._upstream.open_group(index, FIXED_DRAW, runner)
+            self._upstream.open_group(index, FIXED_SEED_KEY, runner)
 
-    def make(self, index: int, draw: Draw, runner: Runner) -> Any:
+    def make(self, index: int, draw: SeedKey, runner: Runner) -> Any:
         if self._pid != os.getpid():  # the threads whose turn it was have not been forked
             self._start_afresh()
         view = self._view(runner)
@@ -138,7 +138,7 @@ class CacheStage(Stage):
                     self._save(view, index, name, inputs, upstream)
 
     def _save(self, view: View, index: int, name: str, inputs: Traced, runner: Runner) -> Any:
-        sample = self._upstream.make(index, FIXED_DRAW, runner)
+        sample = self._upstream.make(index, FIXED_SEED_KEY, runner)
         if any(state.weights_changed() for state in view.code):
             self._store.warn_once(
                 "weights", "stores nothing while weights change during a pass. Freeze the model, and call .eval()."

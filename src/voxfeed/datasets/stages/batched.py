@@ -14,7 +14,7 @@ from voxfeed.datasets.context import name_origin
 from voxfeed.datasets.opening import Opening, kinds_of
 from voxfeed.datasets.runner import Runner, render_into, whole_reads
 from voxfeed.datasets.seeding import globals_restored, seed_globals
-from voxfeed.datasets.stage import Draw, Inputs, Stage
+from voxfeed.datasets.stage import Inputs, SeedKey, Stage
 from voxfeed.datasets.stages.user_code import name_of
 from voxfeed.errors import MemoryBudgetError, UsageError, WorkerError
 from voxfeed.formats.array import as_numpy, is_tensor
@@ -63,10 +63,10 @@ class BatchStage(Stage):
         start = index - (index - first) % self.batch_size
         return range(start, min(start + self.batch_size, stop))
 
-    def open_group(self, index: int, draw: Draw, runner: Runner) -> None:
+    def open_group(self, index: int, draw: SeedKey, runner: Runner) -> None:
         self.make(index, draw, runner)
 
-    def make(self, index: int, draw: Draw, runner: Runner) -> Any:
+    def make(self, index: int, draw: SeedKey, runner: Runner) -> Any:
         block = self._block_of(index)
         draw = draw if self._salt else draw._replace(repeat=0)  # with nothing random before, a repeat is the same
         results, failures = runner.shared((id(self), block, draw), lambda: self._run(block, draw, runner))
@@ -74,7 +74,7 @@ class BatchStage(Stage):
             raise failures[index]
         return runner.taken_up(results[index])
 
-    def _run(self, block: range, draw: Draw, runner: Runner) -> tuple[dict[int, Any], dict[int, Exception]]:
+    def _run(self, block: range, draw: SeedKey, runner: Runner) -> tuple[dict[int, Any], dict[int, Exception]]:
         """An item that cannot be made or read fails alone, so that skipping it does not lose the rest of its block."""
         samples: dict[int, Any] = {}
         failures: dict[int, Exception] = {}
@@ -89,7 +89,7 @@ class BatchStage(Stage):
         return runner.set_aside(runner.own(lazy)), failures
 
     def _render_and_call(
-        self, samples: dict[int, Any], block: range, draw: Draw, runner: Runner, failures: dict[int, Exception]
+        self, samples: dict[int, Any], block: range, draw: SeedKey, runner: Runner, failures: dict[int, Exception]
     ) -> list[Any] | None:
         from voxfeed.batching.collate import Layout
         from voxfeed.batching.ragged import Ragged
@@ -113,7 +113,7 @@ class BatchStage(Stage):
             call = functools.partial(self._call, models, assembly.batch, len(samples), block, draw)
             return runner.in_caller(repr(self), call)
 
-    def _call(self, models: "Models", batch: Any, count: int, block: range, draw: Draw) -> list[Any]:
+    def _call(self, models: "Models", batch: Any, count: int, block: range, draw: SeedKey) -> list[Any]:
         import torch
 
         from voxfeed.batching.collate import uncollate

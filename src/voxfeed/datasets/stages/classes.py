@@ -15,7 +15,7 @@ from voxfeed.datasets.fields import (
     spellings,
 )
 from voxfeed.datasets.records.columns import Column, identity, plain
-from voxfeed.datasets.stage import Draw, Record, Stage
+from voxfeed.datasets.stage import Record, SeedKey, Stage
 from voxfeed.datasets.wording import listed, warn
 from voxfeed.errors import UsageError
 from voxfeed.util.tags import Tag
@@ -79,7 +79,7 @@ class ClassesStage(RecordStage):
     def record(self, index: int) -> Record:
         return self._encoded(dict(self.parents[0].record(index)), index)
 
-    def make(self, index: int, draw: Draw, runner: "Runner") -> Record:
+    def make(self, index: int, draw: SeedKey, runner: "Runner") -> Record:
         return self._encoded(as_dict(self.parents[0].make(index, draw, runner), "encode_classes"), index)
 
     def parameters(self) -> Any:

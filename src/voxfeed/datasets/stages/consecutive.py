@@ -18,7 +18,7 @@ from voxfeed.datasets.fields import (
     spellings,
 )
 from voxfeed.datasets.records.columns import group_numbers, natural_ranks
-from voxfeed.datasets.stage import Draw, Inputs, Record, Stage
+from voxfeed.datasets.stage import Inputs, Record, SeedKey, Stage
 from voxfeed.datasets.wording import counted, listed, warn
 from voxfeed.errors import UsageError
 from voxfeed.util.tags import Tag
@@ -121,7 +121,7 @@ class ConsecutiveStage(RecordStage):
     def record(self, index: int) -> Record:
         return self._merged([fields_of(self.parents[0], member) for member in self._members(index)], join_volumes=False)
 
-    def make(self, index: int, draw: Draw, runner: "Runner") -> Record:
+    def make(self, index: int, draw: SeedKey, runner: "Runner") -> Record:
         def member(item: int) -> Record:
             with runner.gathering():
                 sample = as_dict(self.parents[0].make(item, draw, runner), "consecutive")
@@ -139,7 +139,7 @@ class ConsecutiveStage(RecordStage):
         stretch_starts = np.maximum.accumulate(numbers * (np.diff(self.starts, prepend=-2) > 1))
         return np.append(np.flatnonzero((numbers - stretch_starts) % _RUNS_TOGETHER == 0), len(self))
 
-    def open_group(self, index: int, draw: Draw, runner: "Runner") -> None:
+    def open_group(self, index: int, draw: SeedKey, runner: "Runner") -> None:
         """Frames are opened by the first run that needs each."""
 
     def _merged(self, members: list[Record], join_volumes: bool) -> Record:

@@ -10,7 +10,7 @@ import numpy as np
 
 from voxfeed.datasets.progress import for_each
 from voxfeed.datasets.runner import Runner
-from voxfeed.datasets.stage import Draw, Inputs, Record, Stage
+from voxfeed.datasets.stage import Inputs, Record, SeedKey, Stage
 from voxfeed.errors import UsageError
 from voxfeed.util.tags import Tag
 from voxfeed.volume.grids import common_grid
@@ -28,7 +28,7 @@ class ExpandingStage(Stage):
         """Works out, once, whatever `_part` needs of the parent's sample number `item`."""
 
     @abc.abstractmethod
-    def _part(self, opened: Any, number: int, index: int, draw: Draw, runner: Runner) -> Any:
+    def _part(self, opened: Any, number: int, index: int, draw: SeedKey, runner: Runner) -> Any:
         """Sample `index`, which is part `number` of its item."""
 
     @functools.cached_property
@@ -54,16 +54,16 @@ class ExpandingStage(Stage):
         starts = self._starts if outer is None else self._starts[outer]
         return starts[np.diff(starts, prepend=-1) > 0]  # items without samples make no group
 
-    def open_group(self, index: int, draw: Draw, runner: Runner) -> None:
+    def open_group(self, index: int, draw: SeedKey, runner: Runner) -> None:
         self._opened(self.locate(index)[0], draw, runner)
 
-    def make(self, index: int, draw: Draw, runner: Runner) -> Any:
+    def make(self, index: int, draw: SeedKey, runner: Runner) -> Any:
         item, number = self.locate(index)
         return self._part(self._opened(item, draw, runner), number, index, draw, runner)
 
-    def _opened(self, item: int, draw: Draw, runner: Runner) -> Any:
+    def _opened(self, item: int, draw: SeedKey, runner: Runner) -> Any:
         def open_item() -> Any:
-            sample = self.parents[0].make(item, Draw(draw.seed, draw.epoch), runner)
+            sample = self.parents[0].make(item, SeedKey(draw.seed, draw.epoch), runner)
             runner.keep_open(sample)
             return self._open(sample, item, runner)
 
@@ -87,7 +87,7 @@ class ExpandingStage(Stage):
 
         def visit(item: int) -> Any:
             runner = Runner()
-            return look(parent.make(item, Draw(0, 0), runner), runner)
+            return look(parent.make(item, SeedKey(0, 0), runner), runner)
 
         return for_each(visit, len(parent), "Reading headers", threads=not parent.follows_user_code())
 
@@ -131,7 +131,7 @@ class UnbatchStage(ExpandingStage):
             )
         return runner.set_aside(sample)
 
-    def _part(self, opened: Any, number: int, index: int, draw: Draw, runner: Runner) -> Any:
+    def _part(self, opened: Any, number: int, index: int, draw: SeedKey, runner: Runner) -> Any:
         return runner.taken_up(opened[number])
 
     def __repr__(self) -> str:

@@ -20,7 +20,7 @@ from voxfeed.datasets.records.tables.table import (
     unknown_name,
     warn_of_empty_cells,
 )
-from voxfeed.datasets.stage import Draw, Inputs, Record
+from voxfeed.datasets.stage import Inputs, Record, SeedKey
 from voxfeed.datasets.wording import counted, listed, warn
 from voxfeed.errors import MissingFileError, ReadError, UsageError
 from voxfeed.util.tags import Tag
@@ -75,7 +75,7 @@ class _PatternStage(RecordStage):
             record[key] = located[0][index] if len(located) == 1 else [each[index] for each in located]
         return record
 
-    def make(self, index: int, draw: Draw, runner: "Runner") -> Record:
+    def make(self, index: int, draw: SeedKey, runner: "Runner") -> Record:
         sample = {key: self._open(key, [each[index] for each in located]) for key, located in self.sources.items()}
         return sample | {name: column[index] for name, column in self.columns.items()}
 

@@ -10,7 +10,7 @@ from voxfeed.datasets.records.columns import Column, row_codes, shared_codes
 from voxfeed.datasets.records.tables.boxes import BOX_HEADER, BoxTable
 from voxfeed.datasets.records.tables.reading import read_table
 from voxfeed.datasets.records.tables.table import Table, Wanted, as_fields, find_name, lower_name, warn_of_empty_cells
-from voxfeed.datasets.stage import Draw, Inputs, Record, Stage
+from voxfeed.datasets.stage import Inputs, Record, SeedKey, Stage
 from voxfeed.datasets.wording import counted, listed, warn
 from voxfeed.errors import UsageError
 
@@ -171,7 +171,7 @@ class JoinStage(RecordStage):
     def record(self, index: int) -> Record:
         return fields_of(self.parents[0], index) | self._fields(index)
 
-    def make(self, index: int, draw: Draw, runner: "Runner") -> Record:
+    def make(self, index: int, draw: SeedKey, runner: "Runner") -> Record:
         return as_dict(self.parents[0].make(index, draw, runner), "join") | self._fields(index)
 
     def parameters(self) -> None:

@@ -5,7 +5,7 @@ from typing import Any
 
 from voxfeed.datasets.opening import Opening
 from voxfeed.datasets.runner import Runner
-from voxfeed.datasets.stage import Draw, Inputs, Record, Stage
+from voxfeed.datasets.stage import Inputs, Record, SeedKey, Stage
 from voxfeed.transforms.base import Transform
 from voxfeed.util.tags import Tag
 from voxfeed.volume.samples import volumes_in
@@ -25,7 +25,7 @@ class ListStage(Stage):
     def record(self, index: int) -> Record:
         return self.items[index]
 
-    def make(self, index: int, draw: Draw, runner: Runner) -> Any:
+    def make(self, index: int, draw: SeedKey, runner: Runner) -> Any:
         if index in self._of_arrays:
             return self._of_arrays[index]
         sample = self.opening.lazy(self.items[index])
@@ -51,7 +51,7 @@ class OpenStage(Stage):
     def __init__(self, parent: Stage, opening: Opening) -> None:
         self.parents, self.opening = (parent,), opening
 
-    def make(self, index: int, draw: Draw, runner: Runner) -> Any:
+    def make(self, index: int, draw: SeedKey, runner: Runner) -> Any:
         return self.opening.lazy(self.parents[0].make(index, draw, runner))
 
     def __repr__(self) -> str:
@@ -75,7 +75,7 @@ class TransformStage(Stage):
         self.draws = int(transform.is_random)
         self._salt = parent.draws_so_far()
 
-    def make(self, index: int, draw: Draw, runner: Runner) -> Any:
+    def make(self, index: int, draw: SeedKey, runner: Runner) -> Any:
         rng = draw.rng(self._salt, index) if self.is_random else None
         return self.transform(self.parents[0].make(index, draw, runner), rng)
 

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from voxfeed.datasets.runner import Runner
-from voxfeed.datasets.stage import Draw, Record, Stage
+from voxfeed.datasets.stage import Record, SeedKey, Stage
 from voxfeed.datasets.stages.expanding import ExpandingStage
 from voxfeed.datasets.stages.foreground import Mask, MaskIndex
 from voxfeed.errors import UsageError
@@ -123,7 +123,7 @@ class PatchStage(ExpandingStage):
         labels = columns.get("label", next(iter(columns.values()))).tolist()
         return centres, np.array([self._classes.get(label, 0) / labels.count(label) for label in labels])
 
-    def _part(self, opened: _Opened, number: int, index: int, draw: Draw, runner: Runner) -> Any:
+    def _part(self, opened: _Opened, number: int, index: int, draw: SeedKey, runner: Runner) -> Any:
         rng, cutter = draw.rng(self._salt, index), opened.cutter
         on_foreground = self._foreground is not None and rng.random() < self._share and bool(opened.weights.any())
         if not on_foreground and opened.within is None:
@@ -181,7 +181,7 @@ class GridStage(ExpandingStage):
             raise UsageError(f"{self!r}: the shape of item {item} changes at random. Put such steps after .grid.")
         return cutter, corners
 
-    def _part(self, opened: Any, number: int, index: int, draw: Draw, runner: Runner) -> Any:
+    def _part(self, opened: Any, number: int, index: int, draw: SeedKey, runner: Runner) -> Any:
         cutter, corners = opened
         places = np.unravel_index(number, [len(axis) for axis in corners])
         return cutter.cut([axis[place] for axis, place in zip(corners, places, strict=True)])

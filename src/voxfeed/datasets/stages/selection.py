@@ -7,7 +7,7 @@ import numpy as np
 
 from voxfeed.datasets.fields import RecordStage, column, describe, fields_of, filled_column, find_fields, names_in
 from voxfeed.datasets.records.columns import Column, group_numbers
-from voxfeed.datasets.stage import FIXED_DRAW, Draw, Inputs, Record, Stage
+from voxfeed.datasets.stage import FIXED_SEED_KEY, Inputs, Record, SeedKey, Stage
 from voxfeed.datasets.stages.classes import require_same_classes
 from voxfeed.datasets.stages.splitting import assign_parts, checked_fractions
 from voxfeed.datasets.wording import counted
@@ -35,10 +35,10 @@ class SubsetStage(RecordStage):
     def record(self, index: int) -> Record:
         return self.parents[0].record(self.indices.item(index))
 
-    def make(self, index: int, draw: Draw, runner: "Runner") -> Any:
+    def make(self, index: int, draw: SeedKey, runner: "Runner") -> Any:
         return self.parents[0].make(self.indices.item(index), draw, runner)
 
-    def open_group(self, index: int, draw: Draw, runner: "Runner") -> None:
+    def open_group(self, index: int, draw: SeedKey, runner: "Runner") -> None:
         self.parents[0].open_group(self.indices.item(index), draw, runner)
 
     def group_starts(self) -> np.ndarray | None:
@@ -70,11 +70,11 @@ class ConcatStage(RecordStage):
     def __repr__(self) -> str:
         return f"concat({self.lengths[0]} + {self.lengths[1]})"
 
-    def _place(self, index: int, draw: Draw) -> tuple[Stage, int, Draw]:
+    def _place(self, index: int, draw: SeedKey) -> tuple[Stage, int, SeedKey]:
         if index < self.lengths[0]:
             return self.parents[0], index, draw
         # The seed is hashed alone, so that a + a draws twice. The length keeps a + a + a from reusing a hash.
-        seed = Draw(draw.seed, 0).number("concat", self.lengths[0])
+        seed = SeedKey(draw.seed, 0).number("concat", self.lengths[0])
         return self.parents[1], index - self.lengths[0], draw._replace(seed=seed)
 
     def column(self, name: str) -> Column:
@@ -84,11 +84,11 @@ class ConcatStage(RecordStage):
         first, second = self.parents
         return first.record(index) if index < self.lengths[0] else second.record(index - self.lengths[0])
 
-    def make(self, index: int, draw: Draw, runner: "Runner") -> Any:
+    def make(self, index: int, draw: SeedKey, runner: "Runner") -> Any:
         parent, index, draw = self._place(index, draw)
         return parent.make(index, draw, runner)
 
-    def open_group(self, index: int, draw: Draw, runner: "Runner") -> None:
+    def open_group(self, index: int, draw: SeedKey, runner: "Runner") -> None:
         parent, index, draw = self._place(index, draw)
         parent.open_group(index, draw, runner)
 
@@ -105,7 +105,7 @@ class ConcatStage(RecordStage):
         return ()
 
     def trace(self, index: int, inputs: Inputs) -> None:
-        parent, inner, draw = self._place(index, FIXED_DRAW)
+        parent, inner, draw = self._place(index, FIXED_SEED_KEY)
         inputs.add((inner == index, inputs.draws and draw.seed))
         parent.trace(inner, inputs)
 
@@ -155,7 +155,7 @@ def split(
     if count < np.count_nonzero(shares):
         units = f"{counted(count, 'distinct value')} of {by}" if by else counted(count, "sample")
         raise UsageError(f"split cannot make {np.count_nonzero(shares)} parts from {units}. Ask for fewer parts.")
-    parts = assign_parts(groups, strata, shares, Draw(int(seed), 0).rng("split"))
+    parts = assign_parts(groups, strata, shares, SeedKey(int(seed), 0).rng("split"))
     return [SubsetStage(parent, np.flatnonzero(parts == part)) for part in range(len(shares))]
 
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from voxfeed.datasets.runner import Runner
-from voxfeed.datasets.stage import Draw, Stage
+from voxfeed.datasets.stage import SeedKey, Stage
 from voxfeed.datasets.stages.expanding import ExpandingStage
 from voxfeed.datasets.stages.foreground import Mask
 from voxfeed.datasets.stages.patches import field_of
@@ -69,7 +69,7 @@ class SliceStage(ExpandingStage):
             raise UsageError(f"{self!r}: the slices of item {item} change at random. Put such steps after .slices.")
         return sample, positions
 
-    def _part(self, opened: Any, number: int, index: int, draw: Draw, runner: Runner) -> Any:
+    def _part(self, opened: Any, number: int, index: int, draw: SeedKey, runner: Runner) -> Any:
         sample, positions = opened
         position = int(positions[number])
         cut = {

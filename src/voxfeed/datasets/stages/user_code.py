@@ -12,7 +12,7 @@ from voxfeed.datasets.context import name_origin
 from voxfeed.datasets.opening import Kinds, Opening, kinds_of
 from voxfeed.datasets.runner import Runner
 from voxfeed.datasets.seeding import globals_restored, own_generators, seed_globals
-from voxfeed.datasets.stage import Draw, Inputs, Record, Stage
+from voxfeed.datasets.stage import Inputs, Record, SeedKey, Stage
 from voxfeed.errors import UsageError
 from voxfeed.util.tags import Tag
 from voxfeed.volume.samples import rendered
@@ -76,7 +76,7 @@ class Calls:
             self._generators = own_generators(self.code)
         return self._generators
 
-    def run(self, index: int, draw: Draw, sample: Any, kinds: Kinds, *, seeded: bool = True) -> tuple[Any, Laps]:
+    def run(self, index: int, draw: SeedKey, sample: Any, kinds: Kinds, *, seeded: bool = True) -> tuple[Any, Laps]:
         """From a rendered sample to a lazy one. Seeds the global generators, unless `seeded` is off."""
         laps: Laps = {}
         for salt, call in enumerate(self.calls, self.salt):
@@ -125,7 +125,7 @@ class UserStage(Stage):
             seed_globals(index, self.calls.generators())
             return self.calls.calls[0].code[index]
 
-    def make(self, index: int, draw: Draw, runner: Runner) -> Any:
+    def make(self, index: int, draw: SeedKey, runner: Runner) -> Any:
         given = self.parents[0].make(index, draw, runner) if self.parents else None
         return runner.call(self.calls, index, draw, given)
 
