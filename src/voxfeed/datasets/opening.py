@@ -9,7 +9,9 @@ import numpy as np
 
 from voxfeed.errors import UsageError
 from voxfeed.util.tags import Tag
+from voxfeed.util.warning import warned_topics
 from voxfeed.volume.boxes import Boxes
+from voxfeed.volume.masks import is_grey_in_colour
 from voxfeed.volume.opening import open, open_remembered
 from voxfeed.volume.volume import Volume
 
@@ -28,7 +30,8 @@ class Kind(NamedTuple):
         """The array as such a volume. Its geometry holds only while its size does."""
         shape = tuple(array.shape)
         has_channels = len(self.shape) == 3 or (shape != self.shape[1:] and shape[0] == self.shape[0])
-        volume = open(array, label_map=self.label_map, axes="CYX" if len(shape) == 3 and has_channels else None)
+        axes = "CYX" if len(shape) == 3 and has_channels else "CZYX"[-len(shape) :]
+        volume = open(array, label_map=self.label_map, axes=axes)
         volume = dataclasses.replace(volume, _name=self.name, _meta=self.meta)
         if volume.shape[1:] != self.shape[1:]:
             return volume
@@ -55,6 +58,7 @@ class Opening:
     volumes: tuple[Any, ...] = ()
     label_maps: tuple[Any, ...] = ()
     options: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    _warned: set[str] = dataclasses.field(default_factory=set, init=False, compare=False, repr=False)
     _tag = Tag("Opening", "volumes", "label_maps", "options")
 
     @classmethod
@@ -90,20 +94,30 @@ class Opening:
             elif value is not None and not isinstance(value, Boxes):
                 fields[key] = Boxes(value, **{c: fields.pop(f"{key}_{c}") for c in kind if f"{key}_{c}" in fields})
         for key in named:
-            fields[key] = self._opened(fields[key], key in self.label_maps)
+            fields[key] = open_field(fields[key], key in self.label_maps, self.options, self._warned)
         if isinstance(sample, Mapping):
             return fields
         if not isinstance(sample, list | tuple):
             return sample
         return type(sample)(*fields.values()) if hasattr(sample, "_fields") else type(sample)(fields.values())
 
-    def _opened(self, source: Any, label_map: bool) -> Volume:
-        if isinstance(source, Volume):
-            return open(source, label_map=label_map)
-        options = {name: value for name, value in self.options.items() if not (label_map and name == "channels")}
-        return open_remembered(
-            os.fspath(source) if isinstance(source, os.PathLike) else source, label_map=label_map, **options
-        )
+
+def open_field(source: Any, label_map: bool, options: Mapping[str, Any], warned: set[str]) -> Volume:
+    """Opens a field with its dataset's options. `warned` has the topics of the dataset's warnings so far."""
+    if isinstance(source, Volume):
+        return open(source, label_map=label_map)
+    source = os.fspath(source) if isinstance(source, os.PathLike) else source
+    outer = warned_topics.set(warned)
+    try:
+        if not label_map:
+            return open_remembered(source, **options)
+        # channels= is for the pictures. It would merge colours that are classes, or turn indices into colours.
+        kept = {name: value for name, value in options.items() if name not in ("channels", "label_map")}
+        if options.get("channels") == 1 and is_grey_in_colour(open_remembered(source, **kept)):
+            kept["channels"] = 1
+        return open_remembered(source, label_map=True, **kept)
+    finally:
+        warned_topics.reset(outer)
 
 
 def _entries(sample: Any) -> list[tuple[Any, Any]]:

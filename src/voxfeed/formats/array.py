@@ -20,10 +20,12 @@ class ArrayReader(Reader):
 
     def __init__(self, array: Any, axes: str | None = None) -> None:
         self._array = array = as_numpy(array)
+        if is_tensorstore(array):  # a view keeps the indices that it had in the whole
+            self._array = array = array.translate_to[0]
         self.name = f"{type(array).__name__} of shape {tuple(array.shape)}"
         self._axes = Axes(self.name, array.shape, axes)
         with naming_errors(self.name):
-            dtype = value_dtype(self.name, array.dtype)
+            dtype = value_dtype(self.name, getattr(array.dtype, "numpy_dtype", array.dtype))
         in_memory = isinstance(array, np.ndarray)
         scratch = 0 if in_memory else min(_SLICE_BYTES, math.prod(array.shape) * dtype.itemsize)
         self.header = Header(self._axes.shape, dtype, self._axes.planar, meta={"format": "array"}, scratch=scratch)
@@ -46,10 +48,18 @@ class ArrayReader(Reader):
                 target[relative(tile, stored)] = values
 
 
+def is_of(value: Any, module: str, name: str) -> bool:
+    """Whether it is of a library's class, without importing the library."""
+    kind = getattr(sys.modules.get(module), name, None)
+    return kind is not None and isinstance(value, kind)
+
+
 def is_tensor(value: Any) -> bool:
-    """Whether it is a torch tensor, without importing torch."""
-    tensor = getattr(sys.modules.get("torch"), "Tensor", None)
-    return tensor is not None and isinstance(value, tensor)
+    return is_of(value, "torch", "Tensor")
+
+
+def is_tensorstore(value: Any) -> bool:
+    return is_of(value, "tensorstore", "TensorStore")
 
 
 def as_numpy(value: Any) -> Any:

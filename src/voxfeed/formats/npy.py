@@ -11,6 +11,7 @@ import numpy as np
 
 from voxfeed.errors import ReadError
 from voxfeed.formats.axes import Axes
+from voxfeed.formats.axis_names import warn_of_channels_last
 from voxfeed.formats.block import BlockReader, Deflated
 from voxfeed.formats.keys import choose_a_key, no_such_key
 from voxfeed.formats.reader import Options, Reader, Source
@@ -48,7 +49,10 @@ class _Array(NamedTuple):
     def reader(self, file: File, offset: int, options: Options, meta: dict, deflated: Deflated | None = None) -> Reader:
         if self.dtype.hasobject:
             raise ReadError(f"{file.path}: holds pickled Python objects, which are never loaded. Save a plain array.")
-        axes = Axes(file.path, self.shape, options.axes or ("CYX" if PLANAR_MARK in self.header_bytes else None))
+        letters = options.axes or ("CYX" if PLANAR_MARK in self.header_bytes else None)
+        if not letters:
+            warn_of_channels_last(file.path, self.shape)
+        axes = Axes(file.path, self.shape, letters)
         return BlockReader(file, offset, axes, self.dtype, deflated=deflated, fortran=self.fortran, meta=meta)
 
 

@@ -9,7 +9,8 @@ from typing import Any, TypeVar
 import numpy as np
 
 from voxfeed.errors import UsageError, VoxfeedWarning
-from voxfeed.formats.array import ArrayReader
+from voxfeed.formats.array import ArrayReader, is_of, is_tensorstore
+from voxfeed.formats.axis_names import letters_of, warn_of_channels_last, warn_of_colours_first
 from voxfeed.formats.channels import with_channels
 from voxfeed.formats.dicom import DicomReader
 from voxfeed.formats.fits import FitsReader
@@ -20,7 +21,7 @@ from voxfeed.formats.nifti import open_nifti
 from voxfeed.formats.npy import open_npy, open_npz
 from voxfeed.formats.nrrd import NrrdReader
 from voxfeed.formats.parquet import ParquetReader
-from voxfeed.formats.picture import PictureReader
+from voxfeed.formats.picture import PictureReader, open_pillow
 from voxfeed.formats.png import PngReader
 from voxfeed.formats.reader import Header, Options, Reader, Source, naming_errors
 from voxfeed.formats.sources import asking_once, is_path, listed_source, source_at, unreadable
@@ -110,18 +111,25 @@ def _recognise(source: Source, options: Options) -> Reader | None:
 
 
 def _open_array(array: Any, options: Options) -> Reader:
+    if is_of(array, "PIL.Image", "Image"):
+        _refuse_unhonoured(picture := open_pillow(array, options.channels), options, ())
+        return picture
     if not all(hasattr(array, attribute) for attribute in ("shape", "dtype", "__getitem__")):
         raise UsageError(
             f"vf.open cannot open a {type(array).__name__}. Give a path, a glob, a list of slice files, or an "
             "object with shape, dtype and slicing."
         )
-    reader = ArrayReader(array, options.axes)
-    if options.channels and not options.axes and len(array.shape) == 3 and array.shape[2] in (3, 4):
+    letters = options.axes or (letters_of(array.domain.labels, array.rank) if is_tensorstore(array) else None)
+    reader = ArrayReader(array, letters)
+    if options.channels and not letters and len(array.shape) == 3 and array.shape[2] in (3, 4):
         raise UsageError(
             f'{reader.name}: channels= is given, but the last axis would be X. Add axes="YXC" for a picture, or '
             'axes="ZYX" for a volume.'
         )
     _refuse_unhonoured(reader, options, ("axes",))
+    if not letters:
+        warn_of_channels_last(reader.name, array.shape)
+        warn_of_colours_first(reader.name, array.shape)
     return reader
 
 

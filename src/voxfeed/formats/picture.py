@@ -4,6 +4,7 @@ JPEG and still WebP go to Pillow's own codecs through imagecodecs, which holds n
 """
 
 import contextlib
+import dataclasses
 import functools
 import importlib
 import io
@@ -14,6 +15,7 @@ from typing import Any, BinaryIO, NamedTuple
 import numpy as np
 
 from voxfeed.errors import ReadError
+from voxfeed.formats.array import ArrayReader
 from voxfeed.formats.channels import BLACK_WHITE, Colours, decode_planes, with_channels
 from voxfeed.formats.exif import orientation_in, orientation_meta
 from voxfeed.formats.jpeg import Jpeg, has_end, parse_jpeg
@@ -124,6 +126,18 @@ class PictureReader(Reader):
                     out[channel, 0, rows, columns] = np.asarray(values)
 
 
+def open_pillow(image: Any, channels: int | None) -> Reader:
+    """A Pillow image, whose pixels are copied."""
+    name = f"Pillow image of {image.width} x {image.height}"
+    with naming_errors(name):
+        pixels = np.asarray(image)
+    # Pillow's true is the byte 255.
+    reader = ArrayReader(np.atleast_3d(pixels.view(np.uint8) > 0 if image.mode == "1" else pixels), "YXC")
+    meta = {"format": "pillow"} | orientation_meta(orientation_in(image.info.get("exif", b"")))
+    reader.name, reader.header = name, dataclasses.replace(reader.header, meta=meta)
+    return with_channels(reader, channels, _colours(image) if channels else None)
+
+
 @contextlib.contextmanager
 def _parsed(file: File, kind: str) -> Iterator[Any]:
     """Goes round Image.open, whose limit on pixels is a global that belongs to the user."""
@@ -152,10 +166,12 @@ class _StrictStream(io.BufferedIOBase):
         return self._stream.tell()
 
 
-def _colours(image: Any) -> Colours:
+def _colours(image: Any) -> Colours | None:
     if image.mode == "1":
         return Colours("palette", BLACK_WHITE)
-    if image.mode == "P":
+    if image.mode in ("P", "PA"):
         image.load()
         return Colours("palette", bytes(image.getpalette("RGB")))
-    return Colours("rgb" if image.mode.startswith("RGB") else "grey")
+    if image.mode in ("YCbCr", "LAB", "HSV"):
+        return None
+    return Colours("cmyk" if image.mode == "CMYK" else "rgb" if image.mode.startswith("RGB") else "grey")

@@ -1,9 +1,9 @@
-"""Zarr v2 and v3 folders, sharded or not, and OME-Zarr 0.1 to 0.5.
+"""Zarr v2 and v3 folders, sharded or not, and OME-Zarr 0.1 to 0.6.
 
 Read chunk by chunk (in a shard, by inner chunk), with small chunks taken together. A chunk that is absent holds the
 fill value. `level=` picks a resolution. `key=` picks an array, an image of a bioformats2raw store or a plate, or labels
 (`"labels/cells"` or `"cells"`); a group with one image needs none. Axes come from OME or the dimension names; time goes
-to C. OME's scale and translation give the spacing and the affine, in the store's units (`meta["units"]`).
+to C. OME's transformations give the spacing and the affine. `meta["units"]` has the store's own unit of each axis.
 
 Local chunks are decoded here; those on a server by tensorstore. A chunk may be 2 GiB. v2 filters and zipped stores
 are not read.
@@ -13,14 +13,13 @@ import contextlib
 import math
 import operator
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
-from voxfeed.errors import ReadError
-from voxfeed.formats import saved_geometry, tensorstores
+from voxfeed.formats import saved_geometry, tensorstores, zarr_ome
 from voxfeed.formats.axes import Axes
-from voxfeed.formats.axis_names import letters_of
+from voxfeed.formats.axis_names import warn_of_channels_last
 from voxfeed.formats.reader import BackgroundReader, Header, Options, Reader, Source, SparseReader, naming_errors
 from voxfeed.formats.units import chunk_bytes, grouped
 from voxfeed.formats.zarr_chunks import ChunkFiles, layout_of, with_separator
@@ -50,7 +49,10 @@ class ZarrReader(BackgroundReader, SparseReader):
         metadata = with_separator(image)
         layout = layout_of(name, metadata)
         self.fill_value, dtype = layout.blank, layout.blank.dtype
-        self._axes = axes = Axes(name, layout.shape, options.axes or _letters(image, len(layout.shape)))
+        letters = options.axes or zarr_ome.axis_letters(image, len(layout.shape))
+        self._axes = axes = Axes(name, layout.shape, letters)
+        if not letters:
+            warn_of_channels_last(name, layout.shape)
         chunk = layout.cell.innermost
         unit = grouped(axes.unit(chunk), axes.shape, dtype.itemsize)
         decoded = chunk_bytes(name, chunk, dtype.itemsize)
@@ -64,9 +66,9 @@ class ZarrReader(BackgroundReader, SparseReader):
         else:
             self._array, scratch = ChunkFiles(node.location, layout), layout.cell.scratch
 
-        spacing, affine = _geometry(name, image, axes)
-        meta = {"format": "ome-zarr" if image.group else "zarr", "chunks": tuple(chunk)} | _ome_meta(image)
-        self.header = Header(axes.shape, dtype, axes.planar, spacing, affine, meta, unit, scratch)
+        spacing, affine, meta, doubt = zarr_ome.geometry(name, image, axes)
+        meta = {"format": "ome-zarr" if image.group else "zarr", "chunks": tuple(chunk)} | meta
+        self.header = Header(axes.shape, dtype, axes.planar, spacing, affine, meta, unit, scratch, doubt)
         saved = saved_geometry.restore(name, self.header, node.attributes.get(saved_geometry.ZARR_ATTRIBUTE))
         if saved.spacing[axes.planar :] == spacing[axes.planar :]:  # unless the scale has been edited since
             self.header = saved
@@ -109,45 +111,3 @@ class ZarrReader(BackgroundReader, SparseReader):
     def _require_the_store(self) -> None:
         """One that is gone would read as fill values, and one that was written anew by the wrong layout."""
         self.files[0].check()
-
-
-def _ome_axes(image: Image) -> list[dict[str, Any]]:
-    axes = image.group.multiscale.get("axes", "tczyx") if image.group else []  # they were fixed until OME-Zarr 0.3
-    return [axis if isinstance(axis, dict) else {"name": axis} for axis in axes]
-
-
-def _letters(image: Image, rank: int) -> str | None:
-    axes = _ome_axes(image)
-    space = iter("ZYX"[-sum(axis.get("type") == "space" for axis in axes) :])
-    namings = (
-        [axis.get("name") for axis in axes],
-        [next(space, "C") if axis.get("type") == "space" else "C" for axis in axes],
-        image.array.metadata.get("dimension_names"),
-        image.array.attributes.get("_ARRAY_DIMENSIONS"),
-    )
-    return next(filter(None, (letters_of(names, rank) for names in namings)), None)
-
-
-def _ome_meta(image: Image) -> dict[str, Any]:
-    if image.group is None:
-        return {}
-    units = {axis.get("name"): axis["unit"] for axis in _ome_axes(image) if "unit" in axis}
-    return {"levels": len(image.group.multiscale["datasets"]), "units": units}
-
-
-def _geometry(name: str, image: Image, axes: Axes) -> tuple[tuple[float, ...], np.ndarray | None]:
-    holders = [image.group.multiscale["datasets"][image.level], image.group.multiscale] if image.group else []
-    transforms = [transform for holder in holders for transform in holder.get("coordinateTransformations") or ()]
-    if not transforms:
-        return (1.0, 1.0, 1.0), None
-    rank = len(axes.stored_shape)
-    scale, shift = np.ones(rank), np.zeros(rank)
-    for transform in transforms:
-        factor, offset = transform.get("scale", [1] * rank), transform.get("translation", [0] * rank)
-        if len(factor) != rank or len(offset) != rank:
-            raise ReadError(f"{name}: its OME scale or translation does not have {rank} numbers, one an axis. Fix it.")
-        scale, shift = scale * factor, shift * factor + offset
-    steps = [step or 1.0 for step in axes.spatial(scale.tolist(), 1.0)]
-    affine = np.diag([*steps[::-1], 1.0])
-    affine[:3, 3] = axes.spatial(shift.tolist(), 0.0)[::-1]
-    return tuple(map(abs, steps)), affine

@@ -20,6 +20,7 @@ from voxfeed.memory.memo import Memo
 from voxfeed.memory.sizes import MIB
 from voxfeed.util.tags import tag_name
 from voxfeed.volume.grids import common_grid
+from voxfeed.volume.masks import warn_of_alpha
 from voxfeed.volume.node import Concat, Source
 from voxfeed.volume.remote_source import RemoteSource
 from voxfeed.volume.volume import Volume
@@ -63,6 +64,7 @@ def open(
         volume = from_reader(reader, _identity(reader, options), label_map)
         if label_map:
             _warn_of_fractional_labels(volume)
+            warn_of_alpha(volume)
     return volume if spacing is None and affine is None else _with_geometry(volume, spacing, affine)
 
 

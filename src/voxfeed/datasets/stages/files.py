@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from voxfeed.datasets.fields import RecordStage, names_in
+from voxfeed.datasets.opening import open_field
 from voxfeed.datasets.records.columns import Column
 from voxfeed.datasets.records.locating import Columns, Located, Source, as_discovered, discover, locate
 from voxfeed.datasets.records.patterns import Pattern
@@ -25,7 +26,7 @@ from voxfeed.datasets.wording import counted, listed, warn
 from voxfeed.errors import MissingFileError, ReadError, UsageError
 from voxfeed.util.tags import Tag
 from voxfeed.volume.boxes import Boxes
-from voxfeed.volume.opening import concat, open_remembered
+from voxfeed.volume.opening import concat
 
 if TYPE_CHECKING:
     from voxfeed.datasets.runner import Runner
@@ -57,6 +58,7 @@ class _PatternStage(RecordStage):
             if key not in patterns:
                 raise UsageError(f"label_maps: there is {unknown_name(key, patterns, 'pattern')}")
         self.options = dict(options)
+        self._warned: set[str] = set()
         self.sources: dict[str, list[Located]] = {}
         self.box_kinds: dict[str, Kinds] = {}
 
@@ -83,10 +85,7 @@ class _PatternStage(RecordStage):
         if key in self.box_kinds:
             boxes = [read_box_file(_box_path(source), self.box_kinds[key]) for source in sources]
             return boxes[0] if len(boxes) == 1 else Boxes.concat(boxes)
-        options = self.options
-        if key in self.label_maps:  # channels=3 is meant for the pictures; it would turn labels into colours.
-            options = {name: value for name, value in options.items() if name != "channels"} | {"label_map": True}
-        volumes = [open_remembered(source, **options) for source in sources]
+        volumes = [open_field(source, key in self.label_maps, self.options, self._warned) for source in sources]
         return volumes[0] if len(volumes) == 1 else concat(volumes)
 
     def _locate(self, columns: Columns, discovered: Pattern | None = None) -> Problems:

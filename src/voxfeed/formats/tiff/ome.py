@@ -9,7 +9,8 @@ from voxfeed.errors import ReadError
 from voxfeed.io.files import File
 
 _MOST_PLANES = 2**21
-_MICROMETRES = {"pm": 1e-6, "Å": 1e-4, "nm": 1e-3, "µm": 1.0, "um": 1.0, "mm": 1e3, "cm": 1e4, "m": 1e6}
+
+Spacing = tuple[dict[str, float], dict[str, Any]]  # the steps and their units, by axis letter
 
 
 def _elements(tiff: Any, tag: str) -> list[ElementTree.Element]:
@@ -63,15 +64,8 @@ def member_files(tiff: Any) -> list[str]:
     return [os.path.join(tiff.filehandle.dirname, name) for name in dict.fromkeys(names) if name]
 
 
-def spacing(tiff: Any, number: int) -> tuple[dict[str, float], str | None]:
-    """The steps of one image by axis letter, all in the unit of X, and that unit."""
+def spacing(tiff: Any, number: int) -> Spacing | None:
     images = [pixels for pixels in _elements(tiff, "Pixels") if pixels.find("{*}TiffData") is not None]
-    if number >= len(images):
-        return {}, None
-    given = images[number].attrib
-    units = {axis: given.get(f"PhysicalSize{axis}Unit", "µm") for axis in "XYZ"}
-    scales = {axis: _MICROMETRES.get(unit, 1.0) for axis, unit in units.items()}
-    steps = {
-        axis: float(size) * (scales[axis] / scales["X"]) for axis in "XYZ" if (size := given.get(f"PhysicalSize{axis}"))
-    }
-    return steps, units["X"] if steps else None
+    given = images[number].attrib if number < len(images) else {}
+    steps = {axis: float(size) for axis in "XYZ" if (size := given.get(f"PhysicalSize{axis}"))}
+    return (steps, {axis: given.get(f"PhysicalSize{axis}Unit", "um") for axis in steps}) if steps else None

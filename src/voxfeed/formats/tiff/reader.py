@@ -13,11 +13,13 @@ import numpy as np
 from voxfeed.errors import ReadError
 from voxfeed.formats import saved_geometry
 from voxfeed.formats.axes import Axes, value_dtype
+from voxfeed.formats.axis_names import warn_of_channels_last
 from voxfeed.formats.channels import Colours, with_channels
 from voxfeed.formats.planes import PlanesReader
 from voxfeed.formats.reader import Header, Options, Reader, Source
 from voxfeed.formats.sources import asking_once
 from voxfeed.formats.tiff import describe
+from voxfeed.formats.tiff.calibration import Curve, Line, calibrated, calibration_of
 from voxfeed.formats.tiff.directory import PageLike, lone_directory
 from voxfeed.formats.tiff.pages import CodedPages, raw_places
 from voxfeed.formats.tiff.series import SIGNATURES, Choice, Image, Level, chosen_image, is_lone_page
@@ -40,6 +42,7 @@ class _Described(NamedTuple):
     axes: Axes
     header: Header
     colours: Colours | None
+    calibration: Line | Curve | None
 
 
 class TiffReader(Reader):
@@ -141,13 +144,17 @@ def _described(name: str, image: Image, options: Options) -> _Described:
     header = Header(axes.shape, value_dtype(name, page.dtype), axes.planar, spacing, meta=meta)
     if not options.axes:
         header = saved_geometry.restore(name, header, page.tags.valueof(saved_geometry.TIFF_TAG))
+        if describe.has_unnamed_axes(level):
+            warn_of_channels_last(name, level.shape)
     is_picture = options.channels and axes.shape[0] == page.samplesperpixel and not options.axes
-    return _Described(level, axes, header, describe.colours(name, page) if is_picture else None)
+    calibration = calibration_of(image.tiff, page)
+    colours = describe.colours(name, page) if is_picture and not isinstance(calibration, Line) else None
+    return _Described(level, axes, header, colours, calibration)
 
 
 def _reader_of(choice: Choice, level: Level, files: list[File], described: _Described, channels: int | None) -> Reader:
     reader = _stored_reader(choice, level, files, described.axes, described.header)
-    return with_channels(reader, channels, described.colours)
+    return with_channels(calibrated(reader, described.calibration), channels, described.colours)
 
 
 def _stored_reader(choice: Choice, level: Level, files: list[File], axes: Axes, header: Header) -> Reader:

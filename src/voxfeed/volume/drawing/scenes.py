@@ -132,7 +132,7 @@ def _as_volume(value: Any, image: Volume | None, spacing: Any) -> Volume:
     """A bare 3D array of up to four planes is (C, Y, X). More are slices, as a 2.5D sample's channels are."""
     if isinstance(value, Volume):
         return value
-    axes = None
+    axes = "ZYX" if value.ndim == 3 else None
     if value.ndim == 3 and not (image and value.shape == image.shape[1:]):
         if len(value) <= 4 or (image and image.ndim == 3 and value.shape[1:] == image.shape[1:]):
             axes = "CYX"
