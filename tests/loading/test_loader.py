@@ -345,7 +345,9 @@ def test_skipping_keeps_the_step_count_and_is_the_same_for_any_worker_count(stac
 
 
 def test_ragged_modes(stacks):
-    with pytest.raises(vf.VoxfeedError, match=r"\(1, 2, 40, 50\) in sample 0.*\(1, 3, 40, 50\) in sample 1"):
+    with pytest.raises(
+        vf.VoxfeedError, match=r"\(1, 2, 40, 50\) in sample 0 \(.*/0\).*\(1, 3, 40, 50\) in sample 1 \(.*/1\)"
+    ):
         next(iter(vf.DataLoader(stacks, 2)))
     batch, shapes = next(iter(vf.DataLoader(stacks, 2, ragged="pad", pad_value=9, return_shapes=True)))
     assert torch.equal(batch["image"].int() != 9, vf.padding_mask(shapes["image"]))

@@ -3,6 +3,8 @@
 import contextlib
 import functools
 import math
+import os
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -28,6 +30,7 @@ from voxfeed.batching.split import uncollate
 from voxfeed.errors import UsageError
 from voxfeed.memory.sizes import KIB
 from voxfeed.volume.boxes import Boxes
+from voxfeed.volume.samples import leaves
 from voxfeed.volume.volume import Volume
 
 __all__ = ["Assembly", "Layout", "collate", "uncollate"]
@@ -35,6 +38,7 @@ __all__ = ["Assembly", "Layout", "collate", "uncollate"]
 SMALL_BYTES = 64 * KIB  # Up to this, an array costs less to allocate than to account for.
 _ARRAY_FUNCTIONS = (stock.collate_tensor_fn, stock.collate_numpy_array_fn)
 _SCALAR_FUNCTIONS = (stock.collate_numpy_scalar_fn, stock.collate_float_fn, stock.collate_int_fn, stock.collate_str_fn)
+_FILE_NAME = re.compile(r".{1,1024}\.[A-Za-z][A-Za-z0-9]{1,4}")
 _PLAIN = ({torch.Tensor}, {np.ndarray})
 _SCALARS = (int, float, str, bytes, np.generic)
 
@@ -61,7 +65,7 @@ class Layout:
         if len(samples) == 0:
             raise UsageError("A batch needs at least one sample. Does the batch_sampler yield an empty list?")
         rules.check_keys(samples)
-        self._indices, self._rules, self._small = indices, rules, small
+        self._samples, self._indices, self._rules, self._small = samples, indices, rules, small
         self._blocks: list[tuple[Block, int | None]] = []  # Each with its only sample, or None if it stacks them all.
         self._root = self._plan(samples, rules.root)
         self.sizes = [block.nbytes for block, _ in self._blocks]
@@ -131,7 +135,7 @@ class Layout:
             return self._plan_list(values, field)
         if _function_for(values[0]) not in (None, *_ARRAY_FUNCTIONS) or not all(map(is_bare, values)):
             return Ready(self._stack_with_torch(values, shapes, field), shapes)
-        self._check_shapes(shapes, field)
+        self._check_shapes(values, shapes, field)
         return self._plan_block(Block(values, shapes, field), None)
 
     def _plan_block(self, block: Block, only: int | None) -> Node:
@@ -167,17 +171,17 @@ class Layout:
         """Stack tensors that carry more than numbers: a subclass's metadata, a graph, a device."""
         tensors = [value if isinstance(value, torch.Tensor) else to_tensor(value) for value in values]
         if field.pads and len(set(shapes)) > 1:
-            self._check_shapes(shapes, field)
+            self._check_shapes(values, shapes, field)
             tensors = [_padded(tensor, largest_shape(shapes), field) for tensor in tensors]
         try:
             if (function := _function_for(tensors[0])) is stock.collate_tensor_fn:
                 return torch.stack(tensors)  # That function would use /dev/shm in a worker.
             return function(tensors, collate_fn_map=stock.default_collate_fn_map)
         except RuntimeError:
-            self._check_shapes(shapes, field)  # Only now, since a registered function may accept uneven shapes.
+            self._check_shapes(values, shapes, field)  # Only now, since a registered function may accept uneven shapes.
             raise
 
-    def _check_shapes(self, shapes: list[Shape], field: Field) -> None:
+    def _check_shapes(self, values: Sequence[Any], shapes: list[Shape], field: Field) -> None:
         for k, shape in enumerate(shapes):
             same_axes = len(shape) == len(shapes[0])
             if shape == shapes[0] or (same_axes and field.pads):
@@ -193,9 +197,9 @@ class Layout:
                 if field.path
                 else ""
             )
+            one, other = (f"sample {self._indices[n]}{_file_note(values[n], self._samples[n])}" for n in (0, k))
             raise UsageError(
-                f"Cannot stack {field}: its shape is {shapes[0]} in sample {self._indices[0]}, but {shape} in sample "
-                f"{self._indices[k]}. {ways}{alone}"
+                f"Cannot stack {field}: its shape is {shapes[0]} in {one}, but {shape} in {other}. {ways}{alone}"
             )
 
 
@@ -221,6 +225,17 @@ class Assembly:
         for block, only, rows in self._targets:
             if only is None or only == k:
                 block.write(rows, k if only is None else 0, render)
+
+
+def _file_note(value: Any, sample: Any) -> str:
+    """Names the file that a value came from, or failing that, the first that its sample mentions."""
+    for each in (value, *leaves(sample)):
+        if isinstance(each, Volume) and each.meta.get("format") != "array":
+            return f" ({each._name})"
+        name = each.meta.get("filename_or_obj") if type(each).__name__ == "MetaTensor" else each
+        if isinstance(name, os.PathLike) or (isinstance(name, str) and _FILE_NAME.fullmatch(name)):
+            return f" ({os.fsdecode(name)})"
+    return ""
 
 
 def _read(volume: Volume, out: np.ndarray) -> None:
