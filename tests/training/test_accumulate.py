@@ -1,3 +1,4 @@
+import contextlib
 import gc
 import warnings
 import weakref
@@ -198,3 +199,54 @@ def test_auto_on_a_real_gpu():
         return error_of(model, part)
 
     assert_matches(model, accumulate(loss_fn, batch, "auto"), expected)
+
+
+@pytest.mark.parametrize(
+    ("message", "halves"),
+    [
+        ("cuDNN error: CUDNN_STATUS_ALLOC_FAILED", True),
+        ("cuDNN error: CUDNN_STATUS_INTERNAL_ERROR_HOST_ALLOCATION_FAILED", True),
+        ("Unable to find a valid cuDNN algorithm to run convolution", True),
+        ("FIND was unable to find an engine to execute this computation after trying 0 plans.", True),
+        ("cuDNN error: CUDNN_STATUS_BAD_PARAM", False),
+    ],
+)
+def test_cudnn_s_ways_of_running_out_of_memory(message, halves):
+    (model, batch), sizes = problem(4), []
+
+    def loss(part):
+        sizes.append(len(part[0]))
+        if len(part[0]) > 2:
+            raise RuntimeError(message)
+        return error_of(model, part)
+
+    with contextlib.nullcontext() if halves else pytest.raises(RuntimeError, match=message):
+        accumulate(loss, batch, "auto")
+    assert sizes == ([4, 2, 2] if halves else [4])
+
+
+@pytest.fixture
+def one_rank():
+    torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
+    yield
+    torch.distributed.destroy_process_group()
+
+
+@pytest.mark.parametrize("size", [2, 7, "auto"])
+def test_gradients_are_exchanged_once_and_only_when_whole(one_rank, size):
+    (model, batch), exchanged = problem(7), []
+    expected = whole(model, error_of(model, batch))
+    parts = nn.ModuleDict({"net": nn.parallel.DistributedDataParallel(model)})
+
+    def exchange(state, bucket):
+        exchanged.append(bucket.buffer().sum())
+        (done := torch.futures.Future()).set_result(bucket.buffer())
+        return done
+
+    def loss(part):
+        return cuda_failure() if size == "auto" and len(part[0]) > 3 else error_of(parts["net"], part)
+
+    parts["net"].register_comm_hook(None, exchange)
+    assert_matches(model, accumulate(loss, batch, size), expected)
+    torch.testing.assert_close(exchanged, [sum(gradient.sum() for gradient in expected[1])])
+    assert parts["net"].require_backward_grad_sync

@@ -1,7 +1,9 @@
 """The gradient of a large batch, computed a few samples at a time."""
 
+import contextlib
 import functools
 import gc
+import itertools
 import numbers
 import re
 import weakref
@@ -10,16 +12,21 @@ from typing import Any
 
 import torch
 from torch.autograd.graph import get_gradient_edge
+from torch.nn.parallel import DistributedDataParallel
 from torch.utils.weak import WeakTensorKeyDictionary
 
 from voxfeed.batching.split import batch_size, take
+from voxfeed.datasets.seeding import reachable
 from voxfeed.errors import UsageError
 from voxfeed.volume.samples import leaves
 
-# Only CUDA's allocator has an exception type of its own.
+# Only CUDA's allocator has an exception type of its own. cuDNN finds no algorithm when none's workspace fits.
 _OUT_OF_MEMORY = re.compile(
-    r"out of memory|can't allocate memory|not enough memory|_ALLOC_FAILED|bad_alloc|Invalid buffer size", re.I
+    r"out of memory|can't allocate memory|not enough memory|_ALLOC(ATION)?_FAILED|bad_alloc|Invalid buffer size"
+    r"|unable to find (a valid cuDNN algorithm|an engine to execute)",
+    re.I,
 )
+_MOST_OBJECTS_SEARCHED = 2000  # at every step. A model that lies further off only exchanges its gradients more often.
 _sizes_that_fit: weakref.WeakKeyDictionary[Any, dict[Any, int]] = weakref.WeakKeyDictionary()
 
 
@@ -52,12 +59,15 @@ def accumulate(loss_fn: Callable[[Any], torch.Tensor], batch: Any, size: int | s
     step = remembered.get(key, count) if auto else int(size)
     before = _Gradients() if auto else None
     losses: list[torch.Tensor] = []
-    start, shrunk = 0, False
+    start, shrunk, replicas = 0, False, _replicas_behind(loss_fn)
     while start < count:
         stop = min(start + step, count)
         part = take(batch, count, slice(start, stop))
         try:
-            losses.append(_run_part(loss_fn, part, (stop - start) / count, scaler, before))
+            with contextlib.ExitStack() as stack:
+                for replica in replicas if stop < count else ():
+                    stack.enter_context(replica.no_sync())
+                losses.append(_run_part(loss_fn, part, (stop - start) / count, scaler, before))
             start = stop
             continue
         except (MemoryError, RuntimeError) as error:
@@ -77,6 +87,15 @@ def accumulate(loss_fn: Callable[[Any], torch.Tensor], batch: Any, size: int | s
     if shrunk:
         remembered[key] = step
     return torch.stack(losses).sum()
+
+
+def _replicas_behind(loss_fn: Any) -> list[DistributedDataParallel]:
+    """The models that would exchange gradients after every part. With a static graph, torch needs them to."""
+    if not (torch.distributed.is_available() and torch.distributed.is_initialized()):
+        return []
+    nearest = itertools.islice(reachable(loss_fn, ends=(torch.nn.Module,)), _MOST_OBJECTS_SEARCHED)
+    parts = {id(part): part for item in nearest if issubclass(type(item), torch.nn.Module) for part in item.modules()}
+    return [part for part in parts.values() if isinstance(part, DistributedDataParallel) and not part.static_graph]
 
 
 def _run_part(
