@@ -64,3 +64,33 @@ def test_a_real_gpu_holds_three_batches():
             wait_for_the_work_ahead(loader)
             assert torch.cuda.memory_allocated() - before <= 3 * batch["image"].nbytes
             assert batch["image"].max().item() == number
+
+
+def test_map_batch_casts_arrays_for_its_model_before_they_move_and_spoils_nothing_else(monkeypatch):
+    _, sent = pretend(monkeypatch, "mps")
+    model = torch.nn.Linear(2, 1).to(torch.bfloat16)
+    record = {
+        "x": np.ones(2),
+        "corners": np.array([1001.5, 7.25], "f4"),
+        "edited": np.ones(2, "f4"),
+        "weight": np.float32(0.1234),
+    }
+
+    def embed(batch):
+        return {**batch, "y": model(batch["x"]), "edited": batch["edited"].mul_(2), "weight": batch["weight"] * 1}
+
+    sample = vf.Dataset([record]).map_batch(embed, device="mps").sample(0)
+    assert sent == [torch.bfloat16] * 3 + [torch.float32]
+    assert sample["y"] == model(torch.ones(2, dtype=torch.bfloat16)).item()
+    assert (sample["corners"].tolist(), sample["edited"].tolist(), sample["weight"]) == (
+        [1001.5, 7.25],
+        [2, 2],
+        record["weight"],
+    )
+
+
+@pytest.mark.parametrize("device", ["meta", "cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
+def test_map_batch_goes_where_its_model_is(device):
+    model = torch.nn.Linear(2, 1, device=device)
+    places = vf.Dataset([{"x": np.ones(2, "f4")}]).map_batch(lambda batch: {"at": [batch["x"].device.type, model][:1]})
+    assert places.sample(0)["at"] == device

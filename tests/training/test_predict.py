@@ -1,8 +1,10 @@
+import functools
 import itertools
 import os
 import subprocess
 import sys
 import textwrap
+import warnings
 
 import nibabel
 import numpy as np
@@ -12,6 +14,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import voxfeed as vf
+from tests.pretend_devices import pretend
 from voxfeed.errors import UsageError, WriteError
 from voxfeed.memory.spill import SpillFile
 
@@ -76,6 +79,7 @@ def test_a_tight_budget_spills_and_changes_nothing(monkeypatch):
         ((320, 192, 192), (32, 64, 64), 'reduce="argmax", memory="256MiB"', 256),
         ((24, 512, 512), (16, 64, 64), 'reduce="argmax", memory="32MiB"', 128),  # its overlaps alone are 256 MiB
         ((32, 256, 256), (16, 64, 64), 'out="logits.npy", memory="32MiB"', 128),  # a result of 256 MiB
+        ((20, 256, 256), (None, None), 'axis="zy", like=volume, reduce="argmax", memory="32MiB"', 128),
     ],
 )
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
@@ -84,7 +88,7 @@ def test_32_classes_stay_in_the_budget(tmp_path, shape, patch, options, most):
     script = f"""
         import numpy as np, torch, voxfeed as vf
         torch.set_num_threads(1)
-        model = lambda x: (x - torch.arange(32.0).view(1, 32, 1, 1, 1)).abs_().neg_()
+        model = lambda x: (x - torch.arange(32.0).view(32, *[1] * (x.ndim - 2))).abs_().neg_()
         status = lambda key: int(open("/proc/self/status").read().split(key)[1].split()[0]) / 1024
         volume = vf.open("image.npy")
         vf.predict(model, vf.Crop(z=(0, 4), y=(0, 4), x=(0, 4))(volume), 4)
@@ -206,7 +210,14 @@ def test_a_bad_out_is_refused_after_one_batch(tmp_path, name):
 @pytest.mark.parametrize(
     ("model", "options", "message"),
     [
-        (lambda batch: batch[..., ::2], {}, r"into \(4, 1, 4, 4, 2\)"),
+        (lambda batch: batch[..., 1:], {}, r"into \(4, 1, 4, 4, 3\)"),
+        ([], {}, "list of models"),
+        ([identity, lambda batch: batch.repeat(1, 2, 1, 1, 1)], {}, "cannot be averaged"),
+        (identity, {"flips": "xx"}, "flips='xx'"),
+        (identity, {"axis": "zc"}, "axis='zc'"),
+        (identity, {"reduce": float("nan")}, "reduce=nan"),
+        (identity, {"reduce": True}, "reduce=True"),
+        (torch.nn.AvgPool2d(2), {"axis": "zy"}, "like=volume"),
         (lambda batch: {"out": batch}, {}, r"output\['out'\]"),
         (identity, {"reduce": "argmax"}, "one channel"),
         (identity, {"activation": "softmax"}, "one channel"),
@@ -239,3 +250,52 @@ def test_a_bound_method_gets_the_dtype_of_its_modules_weights():
     model = torch.nn.Conv2d(1, 1, 1).double()
     result = vf.predict(model.forward, np.ones((4, 4), np.float32), 4)
     np.testing.assert_allclose(result.read(), (model.weight + model.bias).item(), atol=1e-6)
+
+
+class Holder:
+    def __init__(self, **modules):
+        vars(self).update(modules)
+
+    def __call__(self, batch):
+        return self.model(batch)
+
+
+@pytest.mark.parametrize(
+    "wrap",
+    [
+        lambda model: lambda batch: model(batch),
+        lambda model: functools.partial(lambda model, batch: model(batch), model),
+        lambda model: Holder(a_loss=torch.nn.CrossEntropyLoss(torch.ones(2)), model=model).__call__,
+    ],
+)
+def test_the_dtype_and_device_are_those_of_the_model_that_a_function_reaches(wrap):
+    model, image = network().to(torch.bfloat16), noise(4, 4, 4)
+    np.testing.assert_array_equal(vf.predict(wrap(model), image, 4).read(), vf.predict(model, image, 4).read())
+    seen, elsewhere = [], network().to("meta")
+    elsewhere.register_forward_hook(
+        lambda _, inputs, output: seen.append(inputs[0].device.type) or torch.ones(output.shape)
+    )
+    vf.predict(wrap(elsewhere), image, 4)
+    assert seen == ["meta"]
+
+
+def test_models_that_differ_leave_the_dtype_to_the_function():
+    first, second = network(outputs=1).double(), network().half()
+    seen = []
+    vf.predict(lambda batch: seen.append(batch.dtype) or second(first(batch.double()).half()), noise(4, 4, 4), 4)
+    assert seen == [torch.float32]
+
+
+def test_float64_is_cast_before_it_is_moved(monkeypatch):
+    _, sent = pretend(monkeypatch, "mps")
+    vf.predict(identity, np.ones((4, 4, 4)), 4, device="mps")
+    assert sent == [torch.float32]
+
+
+def test_a_batch_is_pointed_out_unless_its_axes_are_named():
+    batch = torch.rand(2, 3, 4, 4, 4)
+    with pytest.warns(vf.VoxfeedWarning, match="one of 6 channels.*each of its 2 volumes"):
+        vf.predict(identity, batch, 4)
+    with warnings.catch_warnings(action="error"):
+        assert vf.predict(identity, vf.open(batch, axes="TCZYX"), 4).shape == (6, 4, 4, 4)
+        assert vf.predict(identity, batch[:1], 4).shape == (3, 4, 4, 4)

@@ -51,6 +51,34 @@ def move(batch: Any, device: Device) -> Any:
     return _apply(to_target, batch, _can_move)
 
 
+def called_on_device(
+    function: Callable[[Any], Any], batch: Any, device: torch.device, dtype: torch.dtype | None
+) -> Any:
+    """The function's result, on the CPU. Floating arrays are cast to `dtype` before they go to the device.
+
+    One number a sample, such as a time or a weight, keeps its precision. So does an array that is only passed through.
+    """
+    cast: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
+
+    def there(value: Any) -> Any:
+        is_array = isinstance(value, torch.Tensor) and value.is_floating_point() and value.ndim > 1
+        if not is_array or dtype in (None, value.dtype):
+            return move(value, device)
+        sent = move(value.to(dtype), device)
+        cast[id(sent)] = sent, value
+        return sent
+
+    def back(value: Any) -> Any:
+        result = value.to("cpu")
+        if id(value) in cast:
+            original = cast[id(value)][1]
+            same = original.shape == result.shape and torch.allclose(original.to(dtype), result, 0, 0, equal_nan=True)
+            return original if same else result
+        return result
+
+    return _apply(back, function(_apply(there, batch, _can_move)), _can_move)
+
+
 def pin(batch: Any, device: torch.device | None = None) -> Any:
     """The batch in pinned memory, if there is an accelerator.
 

@@ -26,8 +26,11 @@ class Axis:
     weights: list[np.ndarray]
 
     @classmethod
-    def of(cls, corners: list[int], size: int, length: int) -> "Axis":
-        curve = np.exp(-0.5 * ((np.arange(size) - (size - 1) / 2) / (_SIGMA * size)) ** 2)[:length]
+    def of(cls, corners: list[int], patch: int, length: int, size: int) -> "Axis":
+        """From the input's corners, patch and length, where the model turns `patch` voxels into `size`."""
+        corners, length = [corner * size // patch for corner in corners], -(-length * size // patch)
+        nearest = (2 * np.arange(size) + 1) * patch // (2 * size)
+        curve = np.exp(-0.5 * ((nearest - (patch - 1) / 2) / (_SIGMA * patch)) ** 2)[:length]
         total = np.zeros(length)
         for corner in corners:
             total[corner : corner + size] += curve

@@ -1,8 +1,9 @@
 """Which patches a prediction reads, as a Dataset for the loader."""
 
 import math
-from collections.abc import Mapping
-from dataclasses import dataclass
+import operator
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -31,21 +32,20 @@ class Sweep:
     context: int
 
     @classmethod
-    def over(cls, volume: Volume, patch_size: Any, overlap: Any, axis: str | None, context: int) -> "Sweep":
-        if axis not in (None, "z", "y", "x"):
-            raise UsageError(f'predict: axis={axis!r} must be "z", "y" or "x", or None for a 3D model.')
+    def over(cls, volume: Volume, patch_size: Any, overlap: Any, axis: int | None, context: int) -> "Sweep":
         if not isinstance(context, int | np.integer) or context < 0:
             raise UsageError(f"predict: context={context!r} must be an int from 0 up.")
-        if volume._planar and (context or axis in ("y", "x")):
+        if volume._planar and (context or axis):
             raise UsageError(f"predict: {volume._name} is one 2D image, so it has no slices for axis= or context=.")
         size = checked_size(patch_size, "predict")
         is_sliced = volume._planar or axis is not None
         if not is_sliced and (context or (isinstance(size, tuple) and len(size) == 2)):
             raise UsageError(
                 f'predict: {volume._name} is 3D, of shape {volume.shape}. For a 2D model add axis="z", which runs it '
-                "slice by slice. For a 3D one give patch_size=(z, y, x) and no context."
+                "slice by slice. For a 3D one give patch_size=(z, y, x) and no context. If it is a batch of 2D "
+                "images, predict each on its own."
             )
-        first = "zyx".index(axis or "z")
+        first = axis or 0
         grid = slice_of(volume, first, 0) if is_sliced else volume
         size = size_for(size, grid, "predict")
         axes = (first, *(other for other in range(3) if other != first))
@@ -65,6 +65,21 @@ class Sweep:
         """Which corner along each axis."""
         rest, x = divmod(number, len(self.corners[2]))
         return (*divmod(rest, len(self.corners[1])), x)
+
+    def as_zyx(self, along: Sequence[Any]) -> tuple[Any, ...]:
+        """Something that is given for each of the sweep's axes, in the order of the volume's."""
+        return tuple(along[self.axes.index(axis)] for axis in range(3))
+
+    def aligned(self, steps: Sequence[float]) -> "Sweep":
+        """With each corner on the edge of a voxel of the output, which are `steps` wide. The last may overhang."""
+        aligned = []
+        for corners, size, step in zip(self.corners, self.size, steps, strict=True):
+            width = math.ceil(step)
+            if any(corner % width for corner in corners):
+                stride, last = corners[1] if len(corners) > 2 else size, -(-corners[-1] // width) * width
+                corners = [*range(0, last, max(width, stride - stride % width)), last]
+            aligned.append(corners)
+        return replace(self, corners=tuple(aligned))
 
     def patches(self, fields: Mapping[str, Volume], numbers: np.ndarray) -> Dataset:
         """Those patches of the fields. The first field sets the grid."""
@@ -90,9 +105,9 @@ class _SweepStage(ExpandingStage):
         if sweep.is_sliced:
             opened = {key: self._slice(key, volume, corner[0]) for key, volume in opened.items()}
         grid = next(iter(opened.values()))
-        if grid._planar:
-            return Cutter(opened, grid, (1, *sweep.size[1:])).cut([0, *corner[1:]])
-        return Cutter(opened, grid, sweep.size).cut(corner)
+        size, corner = ((1, *sweep.size[1:]), [0, *corner[1:]]) if grid._planar else (sweep.size, corner)
+        padded = Cutter(opened, grid, tuple(map(operator.add, corner, size)))  # for a patch that overhangs
+        return Cutter(padded.sample, padded.grid, size).cut(corner)
 
     def _slice(self, key: str, volume: Volume, position: int) -> Volume:
         if volume._planar:

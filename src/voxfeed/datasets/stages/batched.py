@@ -2,10 +2,8 @@
 
 import contextlib
 import functools
-import threading
-import types
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -18,9 +16,11 @@ from voxfeed.datasets.stage import Inputs, SeedKey, Stage
 from voxfeed.datasets.stages.user_code import name_of
 from voxfeed.errors import MemoryBudgetError, UsageError, WorkerError
 from voxfeed.formats.array import as_numpy, is_tensor
-from voxfeed.util.introspect import reachable
 from voxfeed.util.tags import Tag
 from voxfeed.volume.samples import replaced
+
+if TYPE_CHECKING:
+    from voxfeed.datasets.models import Models
 
 
 class BatchStage(Stage):
@@ -93,6 +93,7 @@ class BatchStage(Stage):
     ) -> list[Any] | None:
         from voxfeed.batching.collate import Layout
         from voxfeed.batching.ragged import Ragged
+        from voxfeed.datasets.models import Models
 
         find_models = functools.partial(runner.in_caller, repr(self), functools.partial(Models, self.function))
         models = runner.once_a_pass((id(self), "models"), find_models)
@@ -117,12 +118,12 @@ class BatchStage(Stage):
         import torch
 
         from voxfeed.batching.collate import uncollate
-        from voxfeed.batching.device import move
+        from voxfeed.batching.device import called_on_device
 
         try:
             with observed(self.user_code()), globals_restored(), torch.no_grad(), models.in_eval_mode():
                 seed_globals(draw.number(self._salt, block.start))
-                result = move(self.function(move(batch, self._device)), "cpu")
+                result = called_on_device(self.function, batch, models.device(self._device), models.dtype)
             return replaced(uncollate(result, count), _own_array)
         except Exception as error:
             name_origin(error, f"in {self!r}, on items {block[0]} to {block[-1]}")
@@ -152,40 +153,3 @@ def _noting(failures: dict[int, Exception], index: int) -> Iterator[None]:
 def _own_array(value: Any) -> Any:
     """A copy, so that one sample does not keep its whole block alive."""
     return np.array(as_numpy(value))[()] if is_tensor(value) or isinstance(value, np.ndarray) else value
-
-
-class Models:
-    """The modules that some code can reach, also by way of methods other than `forward`."""
-
-    def __init__(self, code: Any) -> None:
-        import torch
-
-        found = list(reachable(code))
-        self._modules = [item for item in found if issubclass(type(item), torch.nn.Module)]
-        marks = (vars(item) for item in found if type(item) is types.FunctionType)
-        self._is_compiled = any("_torchdynamo_orig_callable" in m and not m.get("_torchdynamo_disable") for m in marks)
-
-    @contextlib.contextmanager
-    def in_eval_mode(self) -> Iterator[None]:
-        """These, and any others that this thread calls, so BatchNorm learns nothing; then their modes are put back."""
-        import torch
-
-        thread, switched = threading.get_ident(), []
-
-        def switch(module: torch.nn.Module, arguments: Any = None) -> None:
-            if getattr(module, "training", False) and threading.get_ident() == thread:
-                for part in module.modules():
-                    if part.training:
-                        part.training = False
-                        switched.append(part)
-
-        with contextlib.ExitStack() as stack:
-            if not self._is_compiled:  # or each new hook would have it compiled again
-                stack.enter_context(torch.nn.modules.module.register_module_forward_pre_hook(switch))
-            try:
-                for module in self._modules:
-                    switch(module)
-                yield
-            finally:
-                for part in switched:
-                    part.training = True
