@@ -50,13 +50,9 @@ def descendants(pid=None):
 
 
 def workers():
-    """This process's workers, which are the children of its fork server."""
-    servers = [child for child in psutil.Process().children() if "voxfeed.workers" in _command(child)]
-    return [worker for server in servers for worker in server.children()]
-
-
-def _command(process):
-    try:
-        return process.cmdline()
-    except psutil.Error:
-        return []
+    """This process's workers, which are the children of its fork servers."""
+    found = []
+    for child in psutil.Process().children():
+        with contextlib.suppress(psutil.NoSuchProcess):
+            found += child.children() if child.name() == "voxfeed-server" else []
+    return found

@@ -85,9 +85,10 @@ def test_functions_of_one_name_are_told_apart():
 def test_a_torch_dataset_that_cannot_be_sent():
     dataset = Scans(0.05)
     dataset.lock = threading.Lock()
-    loader = vf.DataLoader(dataset, num_workers=2)
+    loader = vf.DataLoader(dataset, num_workers=2, multiprocessing_context="spawn")
     assert loader.report()["bottleneck"] is None and "No batch" in str(loader.report())
-    list(loader)
+    with pytest.warns(vf.VoxfeedWarning, match=r"Scans\.lock"):
+        list(loader)
     report = loader.report()
     assert report["bottleneck"] == "Dataset(Scans)" and "cannot be sent" in report["advice"]
     assert "lock" in report["code_runs_there_because"]

@@ -149,6 +149,7 @@ def test_the_users_exception_keeps_its_type_traceback_and_index(wrap, workers):
     assert len(kept) == 8 and 5 not in kept
 
 
+@pytest.mark.filterwarnings("ignore:Workers are started clean")
 def test_a_dead_worker_and_a_timeout_name_the_sample():
     dies = Items(lambda index: os.kill(os.getpid(), signal.SIGKILL) if index == 3 else index)
     with pytest.raises(vf.VoxfeedError, match=r"(?s)(sample 3.*SIGKILL|SIGKILL.*sample 3)"):
@@ -184,11 +185,12 @@ def test_changes_arrive_at_each_pass_unless_workers_persist(persistent):
 def test_code_that_cannot_travel_runs_in_the_callers_thread():
     lock = threading.Lock()
     here = Items(lambda index: (lock.locked(), os.getpid(), threading.get_ident())[1:])
-    loader = vf.DataLoader(here, batch_size=None, num_workers=2)
-    assert {tuple(pair) for pair in loader} == {(os.getpid(), threading.get_ident())}
+    loader = vf.DataLoader(here, batch_size=None, num_workers=2, multiprocessing_context="spawn")
+    with pytest.warns(vf.VoxfeedWarning, match="your own thread.* lock cannot be sent"):
+        assert {tuple(pair) for pair in loader} == {(os.getpid(), threading.get_ident())}
     assert "caller" in str(loader.report()) and "lock" in str(loader.report())
     with pytest.raises(vf.VoxfeedError, match="lock"):
-        list(vf.DataLoader(here, workers="processes"))
+        list(vf.DataLoader(here, workers="processes", multiprocessing_context="spawn"))
     pids, threads = zip(*vf.DataLoader(here, batch_size=None, workers="threads"), strict=True)
     assert set(pids) == {os.getpid()} and threading.get_ident() not in threads
 

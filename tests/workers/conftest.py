@@ -3,26 +3,32 @@ import operator
 
 import pytest
 
-from voxfeed.workers import Package, ProcessPool
+from voxfeed.workers.package import UserCode
+from voxfeed.workers.pool import ProcessPool
+
+
+@pytest.fixture(params=[True, False], ids=["forked", "clean"])
+def fork(request):
+    return request.param
 
 
 @pytest.fixture
-def make_pool():
+def make_pool(fork):
     with contextlib.ExitStack() as stack:
-        yield lambda *args, **options: stack.enter_context(contextlib.closing(ProcessPool(*args, **options)))
+
+        def make_pool(code, size=1, **options):
+            code = code if isinstance(code, UserCode) else UserCode(code)
+            return stack.enter_context(contextlib.closing(ProcessPool(code, size, fork=fork, **options)))
+
+        yield make_pool
 
 
 @pytest.fixture
-def pool(make_pool):
-    return make_pool(1)
-
-
-@pytest.fixture
-def run(pool):
+def run(fork):
     """The value of `code(argument)` in a worker."""
 
     def run(code, argument=None, **options):
-        with contextlib.closing(Package(code)) as package:
-            return pool.call(package, operator.call, argument, **options).value
+        with contextlib.closing(ProcessPool(UserCode(code), 1, fork=fork)) as pool:
+            return pool.call(operator.call, argument, **options).value
 
     return run

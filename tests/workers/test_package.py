@@ -1,5 +1,6 @@
 """What a worker sees of the trainer's code and settings."""
 
+import contextlib
 import functools
 import importlib
 import logging
@@ -9,6 +10,7 @@ import os
 import sys
 import threading
 import warnings
+from pathlib import Path
 from random import randint
 
 import numpy as np
@@ -17,12 +19,13 @@ import pytest
 import torch
 from numpy.random import rand
 
-from tests.workers.waiting import wait_until
+from tests.workers.waiting import has_ended, wait_until
 from voxfeed.datasets.seeding import globals_restored, seed_globals
 from voxfeed.errors import WorkerError
 from voxfeed.formats import opening
 from voxfeed.formats.reader import Reader
-from voxfeed.workers import NotPortable, Package
+from voxfeed.workers.package import UserCode
+from voxfeed.workers.pickling import NotPortable
 
 GPU = torch.device("cuda")
 USER_MODULE = """
@@ -112,9 +115,21 @@ def test_a_managers_dict_is_still_shared(run):
         assert dict(cache) == {"a": 1}
 
 
-def test_a_lambda_shares_the_globals_of_its_module(pool, user_module):
-    package = Package(user_module.reader(), worker_init_fn=user_module.connect)
-    assert pool.call(package, operator.call, None).value == 10
+def test_a_lambda_shares_the_globals_of_its_module(make_pool, user_module):
+    pool = make_pool(UserCode(user_module.reader(), worker_init_fn=user_module.connect))
+    assert pool.call(operator.call, None).value == 10
+
+
+@pytest.mark.parametrize("opening", ["open({!r}, 'w')", "logging.FileHandler({!r}, 'w')"])
+def test_a_log_that_an_imported_module_opens_is_not_opened_again(run, write_module, tmp_path, opening):
+    journal = write_module("journal", "import logging\nLOG = " + opening.format(str(tmp_path / "log")))
+    steps = write_module("steps", "import journal\nGAIN = 1\ndef step(x): return x * GAIN")
+    steps.GAIN, stream = 4, getattr(journal.LOG, "stream", journal.LOG)
+    with contextlib.closing(journal.LOG), pytest.MonkeyPatch.context() as patch:
+        patch.setattr(logging.getLogger("journal"), "handlers", [journal.LOG] * (stream is not journal.LOG))
+        print("epoch 1", file=stream, flush=True)
+        assert run(steps.step, 2) == 8
+    assert (tmp_path / "log").read_text() == "epoch 1\n"
 
 
 def test_a_worker_runs_the_trainers_version_of_an_edited_file(run, write_module):
@@ -125,7 +140,7 @@ def test_a_worker_runs_the_trainers_version_of_an_edited_file(run, write_module)
     assert run(module.step) == "the second"
 
 
-def test_a_new_file_with_a_global_lock_is_imported(run, write_module):
+def test_a_new_file_with_a_global_lock_is_sent(run, write_module):
     source = "import threading\nLOCK = threading.Lock()\ndef step(_): return LOCK.locked()"
     assert run(write_module("fresh", source, old=False).step) is False
 
@@ -145,27 +160,22 @@ def test_registered_readers_arrive(run, monkeypatch):
     assert run(lambda _: opening._registered) == [Mine]
 
 
-def test_cuda_state_is_refused_wherever_the_code_can_reach_it(user_module):
-    user_module.DEVICE = GPU
-    for code in (lambda x: x.to(GPU), {"deep": [GPU]}, user_module.Dataset()):
-        with pytest.raises(NotPortable, match="CUDA state"):
-            Package(code)
+@pytest.mark.parametrize("fork", [False])
+def test_what_cannot_be_pickled_is_named(make_pool, write_module):
+    module = write_module("tuned", "import types\nCFG = types.SimpleNamespace(gain=1)\ndef step(_): return CFG.gain")
+    module.CFG.outputs = {"rows": (row for row in ())}
+    with pytest.raises(NotPortable, match=r"CFG\.outputs\['rows'\] cannot be sent.*generator"):
+        make_pool(module.step)
 
 
-@pytest.mark.cuda
-def test_real_cuda_objects_are_refused():
-    for code in (torch.ones(1).cuda(), torch.nn.Linear(1, 1).cuda(), torch.Generator("cuda"), torch.cuda.Stream()):
-        with pytest.raises(NotPortable, match="CUDA state"):
-            Package(code)
-
-
+@pytest.mark.parametrize("fork", [False])
 def test_code_that_cannot_be_pickled_or_unpickled(run):
     class Breaks:
         def __reduce__(self):
             return int, ("x",)
 
-    with pytest.raises(NotPortable, match=r"cannot be pickled.*lock"):
-        Package(threading.Lock())
+    with pytest.raises(NotPortable, match=r"cannot be sent.*lock"):
+        run(threading.Lock())
     with pytest.raises(NotPortable, match=r"cannot be unpickled.*ValueError"):
         run(Breaks())
     assert run(abs, -1) == 1
@@ -214,19 +224,18 @@ def test_workers_are_seeded_and_described_as_torch_does(make_pool):
     expected = list(
         torch.utils.data.DataLoader(dataset, None, num_workers=2, worker_init_fn=mark, multiprocessing_context="fork")
     )
-    package = Package(dataset, dataset=dataset, worker_init_fn=mark, seed=expected[0][2])
-    pool = make_pool(2)
-    assert [pool.call(package, operator.getitem, 0, worker=worker).value for worker in (0, 1)] == expected
+    pool = make_pool(UserCode(dataset, dataset, mark, expected[0][2]), 2)
+    assert [pool.call(operator.getitem, 0, worker=worker).value for worker in (0, 1)] == expected
 
 
-def test_a_failing_worker_init_fn_raises_each_time(pool):
-    package = Package(abs, worker_init_fn=lambda worker: 1 / worker)
+def test_a_failing_worker_init_fn_raises_each_time(make_pool):
+    pool = make_pool(UserCode(abs, worker_init_fn=lambda worker: 1 / worker))
     for _ in range(2):
         with pytest.raises(ZeroDivisionError):
-            pool.call(package, operator.call, 1)
+            pool.call(operator.call, 1)
 
 
-def test_settings_are_those_of_when_the_package_was_made(pool, run, tmp_path):
+def test_settings_are_those_of_when_the_pool_was_made(make_pool, run, tmp_path):
     from PIL import ImageFile
 
     def look(_):
@@ -238,13 +247,14 @@ def test_settings_are_those_of_when_the_package_was_made(pool, run, tmp_path):
         patch.setattr(ImageFile, "LOAD_TRUNCATED_IMAGES", True)
         torch.set_default_dtype(torch.float64)
         try:
-            package = Package(look)
+            pool = make_pool(look)
         finally:
             torch.set_default_dtype(torch.float32)
-    assert pool.call(package, operator.call, None).value == (str(tmp_path), "on", torch.float64, True)
+    assert pool.call(operator.call, None).value == (str(tmp_path), "on", torch.float64, True)
     assert run(look) == look(None)
 
 
+@pytest.mark.parametrize("fork", [False])
 def test_large_arrays_are_shared_until_written_and_freed_on_close(make_pool):
     array, tensor = np.ones(30_000_000, np.uint8), torch.ones(10_000_000)
     windows = np.lib.stride_tricks.sliding_window_view(np.arange(1_000_000), 100_000)
@@ -253,38 +263,42 @@ def test_large_arrays_are_shared_until_written_and_freed_on_close(make_pool):
         array[0] += write
         return int(array.sum()), int(tensor.sum()), int(windows[7, 9]), os.getpid()
 
-    pool, package = make_pool(2), Package(read)
-    assert pool.call(package, operator.call, 1, worker=0).value[:3] == (30_000_001, 10_000_000, 16)
-    *sums, pid = pool.call(package, operator.call, 0, worker=1).value
+    pool = make_pool(read, 2)
+    assert pool.call(operator.call, 1, worker=0).value[:3] == (30_000_001, 10_000_000, 16)
+    *sums, pid = pool.call(operator.call, 0, worker=1).value
     assert sums == [30_000_000, 10_000_000, 16]
     (shared,) = (each for each in psutil.Process(pid).memory_maps() if "voxfeed-code" in each.path)
     assert shared.rss > 70e6 and shared.anonymous < 1e6
-    package.close()
-    wait_until(lambda: "voxfeed-code" not in str(psutil.Process(pid).memory_maps()))
+    held = sum("voxfeed-code" in os.path.realpath(link) for link in Path("/proc/self/fd").iterdir())
+    pool.close()
+    assert held == 1 and not any("voxfeed-code" in os.path.realpath(link) for link in Path("/proc/self/fd").iterdir())
+    wait_until(lambda: has_ended(pid))
     with pytest.raises(WorkerError, match="closed"):
-        pool.call(package, operator.call, 0, worker=1)
+        pool.call(operator.call, 0, worker=1)
 
 
-def test_a_memory_mapped_file_is_reopened_not_copied(pool, tmp_path):
+def test_a_memory_mapped_file_is_reopened_not_copied(make_pool, run, tmp_path):
     np.save(tmp_path / "data.npy", np.arange(600_000).reshape(600, 1000))
     mapped = np.load(tmp_path / "data.npy", mmap_mode="r+")
     views = [mapped[5:0:-2, 7], np.asarray(mapped).T[3]]
-    package = Package(lambda _: [view.tolist() for view in views])
+    pool = make_pool(lambda _: [view.tolist() for view in views])
     mapped[3] = -1
-    assert pool.call(package, operator.call, None).value == [view.tolist() for view in views]
+    assert pool.call(operator.call, None).value == [view.tolist() for view in views]
     np.save(tmp_path / "other.npy", np.zeros((600, 1000), int))
     os.replace(tmp_path / "other.npy", tmp_path / "data.npy")
-    assert pool.call(Package(lambda _: int(mapped[4, 2])), operator.call, None).value == 4002
+    assert run(lambda _: int(mapped[4, 2])) == 4002
 
 
-def test_a_tensor_in_shared_memory_stays_shared(pool):
+@pytest.mark.parametrize("strategy", ["file_descriptor", "file_system"])
+def test_a_tensor_in_shared_memory_stays_shared(make_pool, monkeypatch, strategy):
+    monkeypatch.setattr(torch.multiprocessing, "_sharing_strategy", strategy)
     counts = torch.zeros(4).share_memory_()[1:]
-    package = Package(lambda _: counts.add_(1).tolist())
+    pool = make_pool(lambda _: counts.add_(1).tolist())
     counts[0] = 5
-    assert pool.call(package, operator.call, None).value == counts.tolist() == [6, 1, 1]
+    assert pool.call(operator.call, None).value == counts.tolist() == [6, 1, 1]
 
 
-def test_prints_warnings_and_logs_reach_the_trainer(run, capsys, caplog):
+def test_prints_warnings_and_logs_reach_the_trainer(run, capsys, caplog, monkeypatch):
     class Blurry(UserWarning):
         pass
 

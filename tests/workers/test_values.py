@@ -18,7 +18,7 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as hnp
 
 from voxfeed.errors import UsageError, WorkerError
-from voxfeed.workers import NotPortable, Package
+from voxfeed.workers.pickling import NotPortable
 
 Pair = collections.namedtuple("Pair", "image label")
 SCALE = [1]
@@ -48,8 +48,8 @@ def recording(buffers):
     return allocate
 
 
-def test_any_view_of_any_dtype_returns_equal_and_writable(pool):
-    package = Package(echo)
+def test_any_view_of_any_dtype_returns_equal_and_writable(make_pool):
+    pool = make_pool(echo)
 
     @settings(max_examples=100)
     @given(st.data(), hnp.scalar_dtypes() | hnp.array_dtypes() | hnp.unicode_string_dtypes(), st.sampled_from([3, 40]))
@@ -60,7 +60,7 @@ def test_any_view_of_any_dtype_returns_equal_and_writable(pool):
         step = st.sampled_from([slice(None)] * 4 + [slice(None, None, -1), slice(1, None, 2), slice(0), 1])
         view = array[(*data.draw(st.tuples(step, step, step)), ...)]
         view.flags.writeable = False
-        result = pool.call(package, operator.call, view).value
+        result = pool.call(operator.call, view).value
         assert (result.dtype, result.shape, result.tobytes()) == (view.dtype, view.shape, view.tobytes())
         assert result.flags.writeable
 
@@ -121,20 +121,20 @@ def test_allocate_is_called_once_even_for_nothing(run):
     assert buffers == [[]]
 
 
-def test_many_small_arrays_do_not_escape_allocate(pool):
-    package = Package(lambda count: [np.full(1000, index) for index in range(count)])
-    reply = pool.call(package, operator.call, 3000)
+def test_many_small_arrays_do_not_escape_allocate(make_pool):
+    pool = make_pool(lambda count: [np.full(1000, index) for index in range(count)])
+    reply = pool.call(operator.call, 3000)
     assert [int(array.sum()) for array in reply.value] == list(range(0, 3_000_000, 1000))
     assert reply.pickled_bytes < 500_000
 
 
 @pytest.mark.parametrize(("allocate", "error"), [(lambda _: 1 / 0, ZeroDivisionError), (lambda _: [], UsageError)])
-def test_a_failed_allocate_leaves_the_worker_and_its_state(pool, allocate, error):
+def test_a_failed_allocate_leaves_the_worker_and_its_state(make_pool, allocate, error):
     calls = []
-    package = Package(lambda _: calls.append(1) or np.full(1_000_000, len(calls)))
+    pool = make_pool(lambda _: calls.append(1) or np.full(1_000_000, len(calls)))
     with pytest.raises(error):
-        pool.call(package, operator.call, None, allocate=allocate)
-    assert (pool.call(package, operator.call, None).value == 2).all()
+        pool.call(operator.call, None, allocate=allocate)
+    assert (pool.call(operator.call, None).value == 2).all()
 
 
 def test_classes_come_back_as_the_callers_own_and_unchanged(run):
@@ -145,16 +145,25 @@ def test_classes_come_back_as_the_callers_own_and_unchanged(run):
     assert Record.scale is method and pair.image.scale() is SCALE
 
 
+def test_classes_that_have_no_importable_name_come_back_as_themselves(run):
+    class Local:
+        pass
+
+    renamed = collections.namedtuple("Anonymous", "a")
+    assert [type(value) for value in run(lambda _: (Local(), renamed(1)))] == [Local, renamed]
+
+
 def test_a_class_made_in_the_worker(run):
     assert run(lambda _: collections.namedtuple("Fresh", "a")(1)).a == 1
 
 
-def test_what_cannot_travel_is_an_error_that_leaves_the_worker_usable(run):
+def test_what_cannot_travel_is_an_error_that_leaves_the_worker_usable(make_pool):
+    pool = make_pool(lambda value: value or threading.Lock())
     with pytest.raises(WorkerError, match=r"cannot be sent back.*lock"):
-        run(lambda _: threading.Lock())
+        pool.call(operator.call, None)
     with pytest.raises(NotPortable, match="sample 7"):
-        run(echo, threading.Lock(), label="sample 7")
-    assert run(echo, 1) == 1
+        pool.call(operator.call, threading.Lock(), label="sample 7")
+    assert pool.call(operator.call, 1).value == 1
 
 
 class Odd(Exception):

@@ -1,6 +1,7 @@
 """Seeding the generators that the user's code draws from, for each sample, and putting them back."""
 
 import functools
+import pickle
 import random
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -22,9 +23,21 @@ def seed_globals(number: int, generators: Sequence[Any] = ()) -> None:
     # These two are the same algorithm, and equal seeds would give equal bits. Both are quick for 32-bit seeds only.
     np.random.seed(mixed & _MASK_32)
     _torch().default_generator.manual_seed(mixed >> 32)
+    seed_generators(mixed, generators)
+
+
+def seed_generators(number: int, generators: Sequence[Any]) -> None:
     for generator in generators:
-        mixed = _mix(mixed)
-        _seed(generator, mixed)
+        number = _mix(number)
+        _seed(generator, number)
+
+
+def generator_states(code: Any) -> dict[Any, bytes]:
+    """The state of each global generator and of each that `code` holds, for seeing which ones a call changes."""
+    return {
+        each: each.get_state().numpy().tobytes() if isinstance(each, _torch().Generator) else pickle.dumps(each)
+        for each in (*global_generators(), *own_generators(code))
+    }
 
 
 @contextmanager

@@ -54,6 +54,11 @@ def _spec(location: str, metadata: dict[str, Any]) -> dict[str, Any]:
     }
 
 
+def has_started() -> bool:
+    """Whether a fork of this process could no longer use tensorstore."""
+    return _started_in is not None
+
+
 def started(name: str) -> ModuleType:
     global _started_in
     if _started_in not in (None, os.getpid()):

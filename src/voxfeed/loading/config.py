@@ -35,6 +35,7 @@ class LoaderConfig:
     skips: bool  # from on_error
     memory: int
     num_workers: int
+    asks_for_workers: bool  # num_workers was given, and is not 0
     prefetch_factor: int
     workers: str
     worker_init_fn: Callable[[int], None] | None
@@ -65,6 +66,7 @@ class LoaderConfig:
             "skips": given.on_error == "skip",
             "memory": auto_budget() if given.memory == "auto" else parse_size(given.memory),
             "num_workers": int(num_workers),
+            "asks_for_workers": bool(given.num_workers),
             "prefetch_factor": given.prefetch_factor or 2,
             "device": None if given.device is None else resolve_device(given.device),
             "local_ranks": local_ranks(),

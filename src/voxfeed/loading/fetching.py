@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import os
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
@@ -12,13 +13,13 @@ from torch.utils.data import default_convert
 from voxfeed.batching.collate import collate
 from voxfeed.batching.device import Transfer
 from voxfeed.datasets.context import name_origin
-from voxfeed.datasets.seeding import own_generators, seed_globals
+from voxfeed.datasets.seeding import generator_states, own_generators, seed_generators, seed_globals
 from voxfeed.datasets.stages.user_code import name_of
 from voxfeed.errors import Cancelled
 from voxfeed.formats.array import is_tensor
 from voxfeed.loading.batch_sampler import BatchIndices
 from voxfeed.loading.engine import BATCHES, MOST_TRIES, Engine, Job, Settings, can_skip, substitute
-from voxfeed.loading.hosting import USE, Host
+from voxfeed.loading.hosting import USE, ScheduledCalls
 from voxfeed.loading.runner import over_budget
 from voxfeed.loading.scheduler import Grant, Scheduler
 from voxfeed.loading.tally import Tally
@@ -40,23 +41,35 @@ class Fetcher:
     settings: Settings
     batch_size: int = 1
     drop_last: bool = False
-    _generators: list[Any] | None = None
+    _generators: dict[int, list[Any]] = field(default_factory=dict)  # by process: those to seed for each sample
+    _left_alone: list[Any] = field(default_factory=list)  # those that worker_init_fn has seeded
     _iterator: Iterator[Any] | None = field(default=None, repr=False)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_generators": None, "_iterator": None}
+        return {**vars(self), "_generators": {}, "_left_alone": [], "_iterator": None}
 
-    def _seed(self, number: int) -> None:
-        if self._generators is None:
-            self._generators = own_generators([self.dataset, self.settings.collate_fn])
-        seed_globals(number, self._generators)
+    def initialize(self, worker_init_fn: Callable[[int], object], worker: int) -> None:
+        """If that seeds anything, the global generators and those that it seeds run on from there, as under torch."""
+        code = [self.dataset, self.settings.collate_fn]
+        before = generator_states(code)
+        worker_init_fn(worker)
+        self._left_alone = [each for each, state in generator_states(code).items() if before.get(each) != state]
 
-    def fetch(self, plan: BatchIndices, seeded: bool) -> Fetched:
+    def _seed(self, number: int, place: str, *, own_too: bool = True) -> None:
+        """Threads share the generators, and the caller's are put back after each call."""
+        if place == "threads":
+            return
+        left_alone = self._left_alone if place == "processes" else []
+        if own_too and os.getpid() not in self._generators:
+            found = own_generators([self.dataset, self.settings.collate_fn])
+            self._generators[os.getpid()] = [generator for generator in found if generator not in left_alone]
+        (seed_generators if left_alone else seed_globals)(number, self._generators[os.getpid()] if own_too else ())
+
+    def fetch(self, plan: BatchIndices, place: str) -> Fetched:
         indices, skipped = list(plan.indices), list[tuple[Any, str]]()
         if self.settings.is_batched and getattr(self.dataset, "__getitems__", None):
             try:
-                if seeded:
-                    self._seed(plan.draw_of(0).number(repr(indices)))
+                self._seed(plan.draw_of(0).number(repr(indices)), place)
                 return *self._collated(self.dataset.__getitems__(indices), indices), skipped
             except Exception as error:
                 if not (self.settings.skips and can_skip(error)):
@@ -67,8 +80,7 @@ class Fetcher:
             draw = plan.draw_of(position)
             for tries in itertools.count(1):
                 index = indices[position]
-                if seeded:
-                    self._seed(draw.number(original, tries))
+                self._seed(draw.number(original, tries), place)
                 try:
                     samples.append(self.dataset[index])
                     break
@@ -81,11 +93,12 @@ class Fetcher:
                     indices[position] = substitute(draw, original, tries, plan.stand_ins or range(len(self.dataset)))
         return *self._collated(samples, indices), skipped
 
-    def fetch_next(self, plan: BatchIndices, seeded: bool) -> Fetched | None:
+    def fetch_next(self, plan: BatchIndices, place: str) -> Fetched | None:
         """An iterable dataset's next batch, or None at its end. The plan holds the worker and its turn."""
         worker, turn = plan.indices
-        if seeded:  # its own generators are left alone, since workers may share a shuffle on purpose
-            seed_globals(plan.draw.number(worker, turn))
+        if worker and place != "processes":
+            return None  # outside processes there is one iterator
+        self._seed(plan.draw.number(worker, turn), place, own_too=False)  # workers may share a shuffle on purpose
         try:
             if not turn:
                 self._iterator = iter(self.dataset)
@@ -109,17 +122,17 @@ class Fetcher:
         return collate(samples, indices, settings.rules, shapes=settings.wants_shapes)
 
 
-def fetch(fetcher: Fetcher, request: tuple[BatchIndices, bool]) -> Fetched:
+def fetch(fetcher: Fetcher, request: tuple[BatchIndices, str]) -> Fetched:
     return fetcher.fetch(*request)
 
 
-def fetch_next(fetcher: Fetcher, request: tuple[BatchIndices, bool]) -> Fetched | None:
+def fetch_next(fetcher: Fetcher, request: tuple[BatchIndices, str]) -> Fetched | None:
     return fetcher.fetch_next(*request)
 
 
 class FetchingEngine(Engine):
     def __init__(
-        self, scheduler: Scheduler, tally: Tally, to_device: Transfer, depth: int, host: Host, step: str
+        self, scheduler: Scheduler, tally: Tally, to_device: Transfer, depth: int, host: ScheduledCalls, step: str
     ) -> None:
         super().__init__(scheduler, tally, to_device, depth)
         self._host, self._step = host, step
@@ -132,7 +145,12 @@ class FetchingEngine(Engine):
 
     def _call(self, job: Job, run: Callable[..., tuple[Any, int | None]]) -> tuple[Any, int | None]:
         plan = job.plan
-        return run(fetch, label=f"sample {', '.join(map(str, plan.indices))}", samples=len(plan.indices))
+        label = f"sample {', '.join(map(str, plan.indices))}"
+        return run(fetch, label=label, samples=len(plan.indices), worker=self._worker_for(job))
+
+    def _worker_for(self, job: Job) -> int | None:
+        """None for whichever is free."""
+        return None
 
     def _run(self, job: Job) -> None:
         need, at_once = (
@@ -157,6 +175,7 @@ class FetchingEngine(Engine):
                 listed = ", ".join(map(str, job.plan.indices[:8]))
                 raise over_budget(f"the batch of sample {listed}", nbytes, budget.limit)
             budget.give_back(grant.nbytes, USE)
+            budget.give_back(job.nbytes, BATCHES)  # of a try in workers that were given up
             grant.nbytes = 0
             job.nbytes = scheduler.headroom = nbytes
 
@@ -169,10 +188,15 @@ class FetchingEngine(Engine):
             return [fresh_bytes(size) for size in sizes]
 
         def run(function: Callable[..., Any], **where: Any) -> tuple[Any, int | None]:
-            def request(place: str) -> tuple[BatchIndices, bool]:
-                return job.plan, place != "threads"
-
-            return host.run(scheduler, job.rank, function, request, step=self._step, allocate=allocate, **where)
+            return host.run(
+                scheduler,
+                job.rank,
+                function,
+                lambda place: (job.plan, place),
+                step=self._step,
+                allocate=allocate,
+                **where,
+            )
 
         fetched, growth = self._call(job, run)
         job.batch, job.shapes, job.skipped = fetched or (END, None, [])
@@ -190,15 +214,18 @@ def _is_dense(value: Any) -> bool:
     return is_tensor(value) and not value.is_sparse
 
 
-class IteratingEngine(FetchingEngine):
-    """For an iterable dataset, of which each worker has its own iterator. They take turns, as in torch."""
+class TurnTakingEngine(FetchingEngine):
+    """Workers take turns, as in torch, for code whose results depend on which worker runs it and in what order."""
 
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
-        self._latest: dict[int, Job] = {}
+        self._latest: dict[int | None, Job] = {}
+
+    def _worker_for(self, job: Job) -> int | None:
+        return job.plan.number % self._host.executor.count
 
     def _begin(self, job: Job) -> None:
-        worker = job.plan.indices[0]
+        worker = self._worker_for(job)
         earlier, self._latest[worker] = self._latest.get(worker), job
         self.scheduler.submit(job.rank, functools.partial(self._run_after, earlier, job))
 
@@ -207,8 +234,18 @@ class IteratingEngine(FetchingEngine):
             self.scheduler.block_until(lambda: earlier is None or earlier.is_done)
         self._run(job)
 
+
+class IteratingEngine(TurnTakingEngine):
+    """For an iterable dataset, of which each worker has its own iterator."""
+
+    def __init__(self, batch_size: int, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self._batch_size = batch_size
+
+    def _worker_for(self, job: Job) -> int | None:
+        return job.plan.indices[0]
+
     def _call(self, job: Job, run: Callable[..., tuple[Any, int | None]]) -> tuple[Any, int | None]:
         worker, turn = job.plan.indices
-        if worker and self._host.place != "processes":
-            return None, None  # outside processes there is one iterator
-        return run(fetch_next, label=f"batch {turn} of worker {worker}", worker=worker, replaceable=False)
+        label = f"batch {turn} of worker {worker}"
+        return run(fetch_next, label=label, worker=worker, samples=self._batch_size, replaceable=False)

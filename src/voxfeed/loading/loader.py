@@ -113,9 +113,11 @@ class DataLoader:
         self._arguments = {name: value for name, value in locals().items() if name != "self"}
         count_local_ranks(wait=False)
         config = LoaderConfig.of(self._arguments)
+        self._torchs_seeds: torch.Generator | None = None  # draws what torch's loader would draw for its workers
         if seed is None:
-            where = "cpu" if generator is None else generator.device
-            seed = int(torch.empty((), dtype=torch.int64, device=where).random_(2**53, generator=generator))
+            source = torch.default_generator if generator is None else generator
+            self._torchs_seeds = torch.Generator(source.device).set_state(source.get_state())
+            seed = int(torch.empty((), dtype=torch.int64, device=source.device).random_(2**53, generator=source))
         self.batch_transform = batch_transform
         self._position = Position(int(seed))
         self._batches = BatchSampler(config, self._position)
@@ -195,7 +197,7 @@ class DataLoader:
         self._use(config, self._runtime.tally)
 
     def _use(self, config: LoaderConfig, tally: Tally) -> None:
-        runtime = Runtime(config, self._batches, tally)
+        runtime = Runtime(config, self._batches, tally, self._torchs_seeds)
         weakref.finalize(self, runtime.close)
         self._config = self._batches.config = config
         self._runtime = runtime

@@ -123,7 +123,7 @@ def _seconds(seconds: float) -> str:
 def report_of(runtime: Runtime) -> Report:
     if runtime.engine is not None:
         runtime.engine.note_peak()
-    tally, host, dataset = runtime.tally, runtime.host, runtime.config.dataset
+    tally, executor, dataset = runtime.tally, runtime.executor, runtime.config.dataset
     stages = dict.fromkeys(dataset._stage.walk()) if isinstance(dataset, Dataset) else {}
     caches = [stage.counts for stage in stages if isinstance(stage, CacheStage)]
     steps = tally.seconds_by_step()
@@ -149,9 +149,9 @@ def report_of(runtime: Runtime) -> Report:
         cut_volumes=tally.cut_volumes,
         skips=tally.skips,
         skipped={str(index): reason for index, reason in tally.skipped.items()},
-        code_runs_in=host.place if host else None,
+        code_runs_in=executor.place if executor else None,
         code_runs_there_because=_why_there(runtime),
-        workers_replaced=host.workers_replaced if host else 0,
+        workers_replaced=executor.workers_replaced if executor else 0,
         bottleneck=bottleneck,
         advice=advice,
     )
@@ -159,6 +159,6 @@ def report_of(runtime: Runtime) -> Report:
 
 def _why_there(runtime: Runtime) -> str:
     """Empty where the user's code runs where it would by choice."""
-    if runtime.host is None or runtime.host.place == "processes":
+    if runtime.executor is None or runtime.executor.place == "processes":
         return ""
-    return runtime.host.reason or ('workers="threads"' if runtime.config.num_workers else "num_workers=0")
+    return runtime.executor.reason or ('workers="threads"' if runtime.config.num_workers else "num_workers=0")

@@ -26,7 +26,9 @@ def bottleneck_of(runtime: Runtime, steps: dict[str, float]) -> tuple[str | None
     if sum(delays.values()) >= waited / 2:
         step = max(delays, key=delays.__getitem__)
         return step, f"{opening}, and the bottleneck is {step}: {_remedy(step, runtime)}."
-    restarts = runtime.host is not None and runtime.host.place == "processes" and not runtime.config.persistent_workers
+    restarts = (
+        runtime.executor is not None and runtime.executor.place == "processes" and not runtime.config.persistent_workers
+    )
     if restarts and tally.restart_waits > waited / 2:
         return "starting epochs", f"{opening}, mostly while workers started for an epoch: set persistent_workers=True."
     if _is_short_of_memory(runtime):
@@ -39,14 +41,16 @@ def bottleneck_of(runtime: Runtime, steps: dict[str, float]) -> tuple[str | None
 
 def _lanes_for(step: str, runtime: Runtime) -> int:
     """How many calls of a step can run at once."""
-    is_hosted = step.startswith(("Dataset(", "map(")) and runtime.host is not None and runtime.host.place != "caller"
+    is_hosted = (
+        step.startswith(("Dataset(", "map(")) and runtime.executor is not None and runtime.executor.place != "caller"
+    )
     return max(1, runtime.config.num_workers) if is_hosted or step == READING else 1
 
 
 def _is_short_of_memory(runtime: Runtime) -> bool:
     """A cache that has filled the budget is no sign of it; spills, and work that takes half of the budget, are."""
-    tally, host = runtime.tally, runtime.host
-    calls = host is not None and 2 * tally.largest_call > runtime.config.memory
+    tally, executor = runtime.tally, runtime.executor
+    calls = executor is not None and 2 * tally.largest_call > runtime.config.memory
     return bool(tally.chunks["spills"]) or calls or 2 * tally.peak_by_use.get(BATCHES, 0) > runtime.config.memory
 
 
@@ -55,7 +59,12 @@ def _remedy(step: str, runtime: Runtime) -> str:
         return "it runs in the trainer's thread, so make it cheaper, or move it to a GPU with device="
     if step.startswith("map_batch("):
         return "put .cache(version=...) after it so that it runs once, or give it a GPU and a larger batch_size"
-    if step != READING and runtime.config.num_workers and runtime.host is not None and runtime.host.place == "caller":
+    if (
+        step != READING
+        and runtime.config.num_workers
+        and runtime.executor is not None
+        and runtime.executor.place == "caller"
+    ):
         return "it cannot be sent to workers, so make CUDA state, locks and open files on first use, not ahead"
     remedies = []
     if _is_short_of_memory(runtime):

@@ -16,7 +16,7 @@ from voxfeed.datasets.stages.user_code import Calls
 from voxfeed.errors import Cancelled, MemoryBudgetError
 from voxfeed.formats.chunks import Chunk
 from voxfeed.loading.holdings import HeldReader, Holdings, Parked, loose_bytes, plain_array, voxel_arrays
-from voxfeed.loading.hosting import USE, Host
+from voxfeed.loading.hosting import USE, ScheduledCalls
 from voxfeed.loading.scheduler import Scheduler
 from voxfeed.loading.tally import Tally
 from voxfeed.memory.buffers import fresh_bytes
@@ -40,7 +40,7 @@ class Site:
 
     scheduler: Scheduler
     tally: Tally
-    host: Host | None
+    host: ScheduledCalls | None
     calls: list[Calls]  # as the host has them
     of_pass: dict[Hashable, Any] = dataclasses.field(default_factory=dict)
 

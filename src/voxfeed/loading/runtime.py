@@ -1,5 +1,6 @@
 """What a loader has running: its engine and its workers. None of it refers back to the loader."""
 
+import functools
 import math
 import os
 from collections.abc import Mapping
@@ -16,15 +17,16 @@ from voxfeed.io.paths import is_url
 from voxfeed.loading.batch_sampler import BatchSampler, Stream
 from voxfeed.loading.config import LoaderConfig
 from voxfeed.loading.engine import Engine, Settings
-from voxfeed.loading.fetching import Fetcher, FetchingEngine, IteratingEngine
+from voxfeed.loading.fetching import Fetcher, FetchingEngine, IteratingEngine, TurnTakingEngine
 from voxfeed.loading.groups import Groups
-from voxfeed.loading.hosting import Host
+from voxfeed.loading.hosting import ScheduledCalls
 from voxfeed.loading.rendering import RenderingEngine
 from voxfeed.loading.runner import Site
 from voxfeed.loading.scheduler import Scheduler
 from voxfeed.loading.tally import Tally
 from voxfeed.util.introspect import reachable
 from voxfeed.volume.volume import Volume
+from voxfeed.workers import UserCodeExecutor
 
 _MOST_GROUPS_AHEAD = 16
 _REMOTE_THREADS = 12
@@ -32,8 +34,13 @@ _SHARING_MODULES = ("multiprocessing.", "ctypes")
 
 
 class Runtime:
-    def __init__(self, config: LoaderConfig, batches: BatchSampler, tally: Tally) -> None:
+    def __init__(
+        self, config: LoaderConfig, batches: BatchSampler, tally: Tally, torchs_seeds: torch.Generator | None = None
+    ) -> None:
         self.config, self._batches = config, batches
+        # With no seed of the loader's own, a worker_init_fn that seeds gets the numbers that it would get under torch.
+        may_seed = config.asks_for_workers and config.worker_init_fn and not isinstance(config.dataset, Dataset)
+        self._torchs_seeds = torchs_seeds if may_seed else None
         self._settings = Settings(
             config.rules, config.collate_fn, config.is_batched, config.return_shapes, config.skips
         )
@@ -46,7 +53,9 @@ class Runtime:
         self.of_pass: dict[Any, Any] = {}
         self._calls: list[Calls] = []
         code: Any = Fetcher(dataset, self._settings, config.batch_size or 1, config.drop_last)
-        has_model = False
+        worker_init_fn, has_model = config.worker_init_fn, False
+        if self._torchs_seeds is not None:
+            worker_init_fn = functools.partial(code.initialize, worker_init_fn)
         if isinstance(dataset, Dataset):
             stages = [stage for stage in dataset._stage.walk() if isinstance(stage, UserStage)]
             code = self._calls = list(dict.fromkeys(stage.calls for stage in stages))
@@ -54,20 +63,22 @@ class Runtime:
             dataset = next((calls.calls[0].code for calls in code if calls.calls[0].is_source), None)
         # A model is never sent, so changes to it arrive even where workers persist.
         self._may_change = has_model or (bool(code) and (not config.persistent_workers or _holds_shared_memory(code)))
-        self.host = (
-            Host(
+        self.executor: UserCodeExecutor | None = None
+        self.host: ScheduledCalls | None = None
+        if code:
+            self.executor = UserCodeExecutor(
                 code,
                 dataset,
-                workers=config.workers,
                 count=config.num_workers,
-                init=config.worker_init_fn,
-                timeout=config.timeout,
                 limit=config.memory,
-                tally=self.tally,
+                workers=config.workers,
+                were_asked_for=config.asks_for_workers,
+                multiprocessing_context=config.multiprocessing_context,
+                worker_init_fn=worker_init_fn,
+                timeout=config.timeout,
+                on_call=tally.add_call,
             )
-            if code
-            else None
-        )
+            self.host = ScheduledCalls(self.executor, config.memory)
 
     @property
     def runs_on(self) -> bool:
@@ -94,8 +105,9 @@ class Runtime:
                 self.pause()
             else:
                 self.rest()
-        if self.host is not None and not self.host.is_started:
-            self.host.start(draw.number("workers") >> 1)
+        if self.host is not None and not self.host.executor.is_started:
+            self.host.of_sending = {}
+            self.host.executor.start(self._base_seed(draw))
         if self.engine is None:
             self.engine = self._new_engine()
         self.engine.stream = stream
@@ -104,8 +116,8 @@ class Runtime:
     def rest(self) -> None:
         """After a whole pass."""
         self.of_pass.clear()
-        if self.host is not None and not self.config.persistent_workers:
-            self.host.stop()
+        if self.executor is not None and not self.config.persistent_workers:
+            self.executor.stop()
 
     def pause(self) -> None:
         """Drops all work under way, and ends the threads."""
@@ -122,9 +134,15 @@ class Runtime:
         if self._pid == os.getpid():
             if self.engine is not None:
                 self.engine.close()
-            if self.host is not None:
-                self.host.stop()
+            if self.executor is not None:
+                self.executor.stop()
             self.pause()
+
+    def _base_seed(self, draw: SeedKey) -> int:
+        """A stream is replayed on resume, so its workers' seeds must follow from the position."""
+        if (seeds := self._torchs_seeds) is None or self.config.is_iterable:
+            return draw.number("workers") >> 1
+        return int(torch.empty((), dtype=torch.int64, device=seeds.device).random_(generator=seeds))
 
     def _new_engine(self) -> Engine:
         self.of_pass = {}  # or work that the last engine's threads drop would be awaited
@@ -137,8 +155,10 @@ class Runtime:
         in_flight = max(1, config.prefetch_factor * threads)
         if not isinstance(config.dataset, Dataset):
             assert self.host is not None
-            kind = IteratingEngine if config.is_iterable else FetchingEngine
-            return kind(scheduler, self.tally, to_device, in_flight, self.host, f"Dataset({name_of(config.dataset)})")
+            parts = scheduler, self.tally, to_device, in_flight, self.host, f"Dataset({name_of(config.dataset)})"
+            if config.is_iterable:
+                return IteratingEngine(config.batch_size or 1, *parts)
+            return TurnTakingEngine(*parts) if self._torchs_seeds else FetchingEngine(*parts)
         stage, starts = config.dataset._stage, self._batches.starts
         site = Site(scheduler, self.tally, self.host, self._calls, self.of_pass)
         count = 1 if starts is None else len(starts) - 1

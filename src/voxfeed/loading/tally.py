@@ -32,6 +32,10 @@ class Tally:
         with self._lock:
             self.seconds[step] = self.seconds.get(step, 0.0) + seconds
 
+    def add_call(self, step: str, seconds: float, peak_bytes: int) -> None:
+        self.add_time(step, seconds)
+        self.largest_call = max(self.largest_call, peak_bytes)
+
     def add_wait(self, seconds: float, is_first: bool) -> None:
         self.waited += seconds
         if is_first and self.first_wait:

@@ -158,6 +158,23 @@ def references(item: Any, *, sample_data: bool = False) -> Iterator[Reference]:
     return (Reference(item, key, value) for key, value in pairs)
 
 
+def path_to(target: Any, code: Any) -> str | None:
+    """How `code` reaches `target`, such as "CFG.log", starting from the nearest variable or object of the user's."""
+    leading_to: dict[int, Reference] = {}
+    for item in reachable(code):
+        for reference in references(item, sample_data=True):
+            leading_to.setdefault(id(reference.value), reference)
+    path = ""
+    while (step := leading_to.pop(id(target), None)) and target is not code:
+        target = step.holder
+        if type(target) is types.CellType or (type(target) is dict and "__builtins__" in target):
+            return f"{step.key}{path}"
+        path = (f"[{step.key!r}]" if type(target) in (dict, list, tuple) else f".{step.key}") + path
+        if is_users(kind := target if isinstance(target, type) else type(target)):
+            return kind.__name__ + path
+    return path.lstrip(".") or None
+
+
 def attributes_of(item: Any) -> dict[str, Any]:
     """Its `__dict__` and slots."""
     attributes = {str(name): value for name, value in _instance_dict(item).copy().items()}

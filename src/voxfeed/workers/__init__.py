@@ -1,12 +1,9 @@
-"""The processes that run the user's code.
+"""Where the user's code runs. `UserCodeExecutor` chooses the place, and the rest is its worker processes.
 
-The trainer pickles the code into a `Package`, and calls it through a `ProcessPool`. Workers are forked from a server
-that has imported torch and done nothing else, so they inherit no CUDA context, lock or thread from the trainer.
+Workers are forked from a server. That is a snapshot of the trainer, or else a clean interpreter, to whose workers the
+code is sent in a `Package`. Only `launcher`, `server` and `channel` make calls that need POSIX.
 """
 
-from voxfeed.workers.package import Package
-from voxfeed.workers.pickling import NotPortable
-from voxfeed.workers.pool import ProcessPool
-from voxfeed.workers.process import Reply
+from voxfeed.workers.executor import UserCodeExecutor
 
-__all__ = ["NotPortable", "Package", "ProcessPool", "Reply"]
+__all__ = ["UserCodeExecutor"]

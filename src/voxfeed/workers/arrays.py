@@ -1,5 +1,6 @@
 """Arrays and tensors as raw bytes and a description, for a pickler."""
 
+import functools
 import mmap
 import os
 from collections.abc import Callable
@@ -95,18 +96,16 @@ def _whole_pages(size: int) -> int:
     return -(-size // mmap.PAGESIZE) * mmap.PAGESIZE
 
 
-# Views of one file share one map, since each map holds a descriptor. Cleared with the package.
-open_maps: dict[tuple, np.memmap] = {}
+@functools.cache  # views of one file share one map, since each map holds a descriptor
+def _map_file(path: str, mode: Any, offset: int, size: int) -> np.memmap:
+    return np.memmap(path, np.uint8, mode, offset, (size,))
 
 
 def _map_file_view(place: tuple, kind: type, layout: tuple) -> np.ndarray:
-    if place not in open_maps:
-        path, mode, offset, size = place
-        open_maps[place] = np.memmap(path, np.uint8, mode, offset, (size,))
     shape, dtype, start, strides = layout
-    view: np.ndarray = np.ndarray(shape, dtype, open_maps[place], start, strides).view(kind)
+    view: np.ndarray = np.ndarray(shape, dtype, _map_file(*place), start, strides).view(kind)
     if kind is np.memmap:
-        vars(view).update(vars(open_maps[place]))
+        vars(view).update(vars(_map_file(*place)))
     return view
 
 
@@ -115,16 +114,15 @@ def reduce_shared_tensor(tensor: torch.Tensor) -> Any:
     if not tensor.is_cpu or tensor.layout != torch.strided or tensor.is_nested or not tensor.is_shared():
         return None
     storage: Any = tensor.untyped_storage()
+    layout = tensor.dtype, (tensor.storage_offset(), tuple(tensor.shape), tensor.stride())
     try:
         path = f"/proc/{os.getpid()}/fd/{storage._get_shared_fd()}"
-    except RuntimeError:  # shared by name, not by descriptor
-        return None
+    except RuntimeError:  # the "file_system" strategy shares by name
+        return _map_shared_tensor, ("_new_shared_filename_cpu", storage._share_filename_cpu_(), *layout)
     if not os.path.exists(path) or not tensor.numel():
         return None
-    layout = (tensor.storage_offset(), tuple(tensor.shape), tensor.stride())
-    return _map_shared_tensor, (path, storage.nbytes(), tensor.dtype, layout)
+    return _map_shared_tensor, ("from_file", (path, True, storage.nbytes()), *layout)
 
 
-def _map_shared_tensor(path: str, size: int, dtype: torch.dtype, layout: tuple) -> torch.Tensor:
-    storage: Any = torch.UntypedStorage.from_file(path, True, size)
-    return torch.empty(0, dtype=dtype).set_(storage, *layout)
+def _map_shared_tensor(opener: str, arguments: tuple, dtype: torch.dtype, layout: tuple) -> torch.Tensor:
+    return torch.empty(0, dtype=dtype).set_(getattr(torch.UntypedStorage, opener)(*arguments), *layout)

@@ -29,7 +29,6 @@ class Kind(enum.IntEnum):
     LOAD = 1
     INITIALIZE = 2
     CALL = 3
-    DROP = 4
     # From a worker, to end a request
     RESULT = 5
     FAILURE = 6

@@ -1,17 +1,18 @@
-"""How a module's functions and classes reach a worker: by name, or by value.
+"""How a module's functions and classes reach a clean worker: by name, or by value.
 
-Libraries go by name. So do the user's own modules, with the globals that the code uses set to the trainer's values,
-as a fork would have had them. What a worker cannot import, or would import differently, goes by value.
+Libraries go by name. So do the user's own modules, with the globals that the code uses set to the trainer's values.
+What a worker cannot import, or would import differently or with harm, goes by value.
 """
 
 import abc
 import enum
-import functools
 import gc
 import importlib
+import io
+import logging
 import os
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from importlib.machinery import ModuleSpec, PathFinder
 from pathlib import PurePath
 from types import FunctionType, ModuleType
@@ -19,38 +20,45 @@ from typing import Any, NamedTuple
 
 import psutil
 
-from voxfeed.util.introspect import is_library_file, names_used
+from voxfeed.util.introspect import is_users, names_used, references
 
 _SETTING_TYPES = (bool, int, float, str, type(None), PurePath)
 
 
 class Origin(enum.Enum):
     LIBRARY = enum.auto()
-    USER = enum.auto()
-    DOUBTFUL = enum.auto()  # importable, but a test module, or edited since the trainer started
-    UNIMPORTABLE = enum.auto()
+    IMPORTED = enum.auto()
+    BY_VALUE = enum.auto()
 
 
-def origin_of(name: str | None) -> Origin:
+def origin_of(name: str | None, may_import: bool) -> Origin:
     module = sys.modules.get(name or "")
-    if module is None or name == "__main__":
-        return Origin.UNIMPORTABLE
+    if not name or module is None or name == "__main__":
+        return Origin.BY_VALUE
     attributes = getattr(module, "__dict__", {})
     path = attributes.get("__file__")
-    if not isinstance(path, str):
-        if parent := (name or "").rpartition(".")[0]:  # a namespace, or made by its parent, as torch._C._nn is
-            return Origin.LIBRARY if origin_of(parent) is Origin.LIBRARY else Origin.USER
-        if "__path__" in attributes:
-            return Origin.USER
-        return Origin.LIBRARY if attributes.get("__spec__") or name in sys.stdlib_module_names else Origin.UNIMPORTABLE
-    if is_library_file(path) or not path.endswith(".py"):
+    if not isinstance(module, ModuleType) or not is_users(module) or (path and not path.endswith(".py")):
         return Origin.LIBRARY
-    spec = _find_afresh(name or "")
-    if spec is None or not spec.origin or os.path.realpath(spec.origin) != os.path.realpath(path):
-        return Origin.UNIMPORTABLE
-    if type(attributes.get("__loader__")).__module__.startswith("_pytest") or _edited_since_start(path):
-        return Origin.DOUBTFUL
-    return Origin.USER
+    if not path:
+        return Origin.IMPORTED if "__path__" in attributes or "." in name else Origin.BY_VALUE
+    spec = _find_afresh(name)
+    is_found = spec is not None and spec.origin and os.path.realpath(spec.origin) == os.path.realpath(path)
+    is_test = type(attributes.get("__loader__")).__module__.startswith("_pytest")
+    return Origin.IMPORTED if may_import and is_found and not (is_test or _was_edited(path)) else Origin.BY_VALUE
+
+
+def importing_may_wipe_a_log() -> bool:
+    """Whether one of the user's modules seems to open a file for writing as it is imported."""
+    loggers = [logging.root, *logging.root.manager.loggerDict.values()]
+    files = [getattr(handler, "stream", None) for logger in loggers for handler in getattr(logger, "handlers", ())]
+    for name, module in sys.modules.copy().items():
+        if name != "__main__" and type(module) is ModuleType:
+            found = [value for value in vars(module).copy().values() if issubclass(type(value), io.IOBase)]
+            files += found if found and is_users(module) else ()
+    return any(
+        str(getattr(file, "mode", "")).startswith(("w", "x")) and os.path.isfile(str(getattr(file, "name", "")))
+        for file in files
+    )
 
 
 def _find_afresh(name: str) -> ModuleSpec | None:
@@ -68,23 +76,18 @@ def _find_afresh(name: str) -> ModuleSpec | None:
     return spec
 
 
-def _edited_since_start(path: str) -> bool:
+def _was_edited(path: str) -> bool:
     try:
-        return os.stat(path).st_mtime > _start_time()
+        return os.stat(path).st_mtime > psutil.Process().create_time()
     except OSError:  # inside an archive
         return False
-
-
-@functools.cache
-def _start_time() -> float:
-    return psutil.Process().create_time()
 
 
 class ModuleState:
     """Finds the globals and class attributes, in modules that go by name, that the pickled code can reach."""
 
-    def __init__(self, is_users: Callable[[str], bool]) -> None:
-        self._is_users = is_users
+    def __init__(self, is_imported: Callable[[str], bool]) -> None:
+        self._is_imported = is_imported
         self._visited: dict[int, Any] = {}
         self._modules: list[ModuleType] = []
         self._names: set[str] = set()
@@ -98,15 +101,20 @@ class ModuleState:
             return
         self._visited[id(item)] = item
         if isinstance(item, ModuleType):
-            if self._is_users(item.__name__):
+            if self._is_imported(item.__name__):
                 self._modules.append(item)
-        elif isinstance(item, FunctionType):
-            self._visit_function(item)
-        elif isinstance(item, type) and self._is_users(item.__module__):
-            self._visit_class(item)
-        if not isinstance(item, type | ModuleType):
-            for wrapped in _wrapped_by(item):
-                self.visit(wrapped)
+        elif isinstance(item, type):
+            if self._is_imported(item.__module__):
+                self._visit_class(item)
+        else:
+            if isinstance(item, FunctionType) and is_users(item):
+                self._visit_function(item)
+            for holder, _, value, _ in references(item):
+                if type(holder) is dict:  # a module's, which a function imports or names
+                    if (module := sys.modules.get(holder.get("__name__", ""))) is not None:
+                        self.visit(module)
+                elif isinstance(value, FunctionType):  # behind a decorator or a descriptor
+                    self.visit(value)
 
     def take(self) -> list[tuple[Any, str, Any]]:
         """The (module or class, name, value) found since the last call. Pickling them may find more."""
@@ -121,17 +129,12 @@ class ModuleState:
                 return found
 
     def _visit_function(self, function: FunctionType) -> None:
-        if is_library_file(function.__code__.co_filename):
-            return
         self.source_files.add(function.__code__.co_filename)
-        names = names_used(function.__code__)
-        self._names.update(names)
-        module, package = function.__globals__.get("__name__", ""), function.__globals__.get("__package__")
-        for name in (module, *names, *(f"{package}.{name}" for name in names)):  # with the imports in its body
-            if name in sys.modules:
-                self.visit(sys.modules[name])
-        if self._is_users(module) and "<" not in function.__code__.co_qualname:
-            self._offer_defaults(function, module)
+        self._names.update(names_used(function.__code__))
+        if self._is_imported(module := function.__globals__.get("__name__", "")):
+            self.visit(sys.modules[module])
+            if "<" not in function.__code__.co_qualname:
+                self._offer_defaults(function, module)
 
     def _offer_defaults(self, function: FunctionType, module: str) -> None:
         """In `def f(options=OPTIONS)`, the default and the global must remain one object."""
@@ -145,8 +148,8 @@ class ModuleState:
         for base in kind.__bases__:
             self.visit(base)
         for name, value in list(vars(kind).items()):
-            if isinstance(value, FunctionType) and not self._is_users(value.__module__):
-                if not is_library_file(value.__code__.co_filename) and value.__module__ in sys.modules:
+            if isinstance(value, FunctionType) and not self._is_imported(value.__module__):
+                if is_users(value) and value.__module__ in sys.modules:
                     self.offer(kind, name, value)  # patched in from a script or a test
             elif hasattr(type(value), "__get__"):
                 self.visit(value)
@@ -202,22 +205,3 @@ def _is_defined_as(owner: Any, name: str, value: Any) -> bool:
         return bool(value.__name__ == name and value.__module__ == module)
     except Exception:  # any object's __getattr__
         return False
-
-
-def _wrapped_by(item: Any) -> Iterator[Any]:
-    """The functions behind a decorator or a descriptor."""
-    if isinstance(item, property):
-        yield item.fget
-    elif isinstance(item, staticmethod | classmethod):
-        yield item.__func__
-    elif isinstance(item, functools.cached_property):
-        yield item.func
-    elif "__wrapped__" in getattr(item, "__dict__", ()):
-        yield item.__wrapped__
-    if isinstance(item, FunctionType):
-        for cell in item.__closure__ or ():
-            try:
-                if isinstance(cell.cell_contents, FunctionType):
-                    yield cell.cell_contents
-            except ValueError:  # not assigned yet
-                continue

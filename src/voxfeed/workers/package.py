@@ -1,9 +1,9 @@
-"""The user's code, pickled once into a nameless file that every worker maps."""
+"""The user's code for clean workers, pickled once into a nameless file that each of them maps."""
 
 import contextlib
+import functools
 import importlib
 import io
-import itertools
 import math
 import mmap
 import os
@@ -12,7 +12,6 @@ import struct
 import sys
 import tempfile
 import threading
-import weakref
 from collections.abc import Callable
 from types import FunctionType, ModuleType
 from typing import Any, BinaryIO, NamedTuple
@@ -20,65 +19,31 @@ from typing import Any, BinaryIO, NamedTuple
 import numpy as np
 import torch
 
-from voxfeed.errors import WorkerError
 from voxfeed.formats import opening
 from voxfeed.memory.sizes import KIB
+from voxfeed.util.introspect import path_to
 from voxfeed.workers import arrays
-from voxfeed.workers.modules import ModuleState, Origin, restore
+from voxfeed.workers.modules import ModuleState, Origin, importing_may_wipe_a_log, origin_of, restore
+from voxfeed.workers.obstacles import device_state
 from voxfeed.workers.pickling import CACHED_FUNCTION, NotPortable, Pickler, Route, process_singletons, singleton
 from voxfeed.workers.surroundings import Surroundings
 
 _ALIGNMENT = 64
 _INDEX_OFFSET = struct.Struct("=Q")  # the file's last bytes
-_ON_A_DEVICE = (torch.Tensor, torch.Generator, torch.UntypedStorage, torch.Stream)
-_CUDA_ONLY = (torch.cuda.Stream, torch.cuda.Event, torch.cuda.CUDAGraph)
-_serials = itertools.count()
+_LOCKS = (type(threading.Lock()), type(threading.RLock()))
 
 
-class Contents(NamedTuple):
+class UserCode(NamedTuple):
     code: Any
-    dataset: Any
-    worker_init_fn: Callable[[int], object] | None
-    seed: int
+    dataset: Any = None  # for get_worker_info()
+    worker_init_fn: Callable[[int], object] | None = None
+    seed: int = 0
 
 
 class Package:
-    """A snapshot of `code`, as it is now. Raises NotPortable if it cannot be pickled, or holds CUDA state."""
+    """`code` as it is now. Raises NotPortable, which names the part, unless all of it can be pickled."""
 
-    def __init__(
-        self, code: Any, *, dataset: Any = None, worker_init_fn: Callable[[int], object] | None = None, seed: int = 0
-    ) -> None:
-        if os.name != "posix" or not sys.executable or getattr(sys, "frozen", False):
-            raise NotPortable("worker processes need a Unix system and a Python interpreter to start")
-        contents = Contents(code, dataset, worker_init_fn, int(seed))
-        try:
-            self._write(contents, (Origin.UNIMPORTABLE, Origin.DOUBTFUL))
-        except _Unpicklable:  # perhaps only a global, such as a lock, that importing its module would make afresh
-            self._write(contents, (Origin.UNIMPORTABLE,))
-        self.serial = next(_serials)
-        self.closed = False
-        self.holders: weakref.WeakSet[Any] = weakref.WeakSet()  # pools, told to `forget` this package when it closes
-        self._lock = threading.Lock()
-        self._close_file = weakref.finalize(self, self._file.close)
-
-    def open(self) -> int:
-        """A new descriptor of the file, for `unpack`."""
-        with self._lock:
-            if self.closed:
-                raise WorkerError("The code for the workers was closed before this call could start.")
-            return os.dup(self._file.fileno())
-
-    def close(self) -> None:
-        """Free the shared memory. Workers let go of it as soon as they are idle."""
-        with self._lock:
-            self.closed = True
-            self._close_file()
-            self._shared_tensors.clear()
-        for pool in list(self.holders):
-            pool.forget(self)
-
-    def _write(self, contents: Contents, by_value: tuple[Origin, ...]) -> None:
-        route = Route(by_value, {}, from_trainer=True)
+    def __init__(self, code: UserCode) -> None:
         stream = io.BytesIO()
         places: list[tuple[int, int]] = []
 
@@ -87,14 +52,16 @@ class Package:
             file.write(data)
             places.append((start, len(data)))
 
+        origins = functools.cache(functools.partial(origin_of, may_import=not importing_may_wipe_a_log()))
+        pickler = _CodePickler(stream, store, origins)
         with contextlib.ExitStack() as on_failure:
             try:
                 file = on_failure.enter_context(_nameless_file())
-                pickler = _CodePickler(stream, store, route)
-                pickler.dump(contents)
+                pickler.dump(code)
                 pickler.module_state.offer(opening, "_registered", opening._registered)  # the user's own formats
                 while found := pickler.module_state.take():
-                    pickler.dump([entry for entry in found if _can_pickle(entry, route)])
+                    pickler.namespaces += [vars(owner) for owner, _, _ in found if not isinstance(owner, tuple)]
+                    pickler.dump(found)
                 pickler.dump(None)
                 store(stream.getbuffer())
                 index_offset = file.tell()
@@ -104,13 +71,18 @@ class Package:
             except NotPortable:
                 raise
             except Exception as error:
-                raise _Unpicklable(f"it cannot be pickled ({type(error).__name__}: {error})") from error
+                part = path_to(pickler.latest, code) or "a part of it"
+                raise NotPortable(f"{part} cannot be sent to a worker ({type(error).__name__}: {error})") from error
             on_failure.pop_all()
-        route.classes = pickler.sent_classes
-        self._file, self.route, self._shared_tensors = file, route, pickler.shared_tensors
+        self.file, self._shared_tensors = file, pickler.shared_tensors
+        self.route = pickler.route._replace(classes=pickler.sent_classes)
+
+    def close(self) -> None:
+        self.file.close()
+        self._shared_tensors.clear()
 
 
-def unpack(descriptor: int) -> Contents:
+def unpack(descriptor: int) -> UserCode:
     """Load a package in a worker. Its arrays are views of the file, copied page by page only if written to."""
     view = memoryview(mmap.mmap(descriptor, 0, access=mmap.ACCESS_COPY))
     (index_offset,) = _INDEX_OFFSET.unpack(view[-_INDEX_OFFSET.size :])
@@ -124,30 +96,30 @@ def unpack(descriptor: int) -> Contents:
     return contents
 
 
-class _Unpicklable(NotPortable):
-    pass
-
-
 class _CodePickler(Pickler):
     largest_inline = KIB // 2
     inline_allowance = math.inf
     keep_overlap = True
 
-    def __init__(self, file: Any, store: Callable[[np.ndarray], object], route: Route) -> None:
-        super().__init__(file, store, route)
-        by_name = {Origin.USER, Origin.DOUBTFUL}.difference(route.by_value)
-        self._is_users = lambda module: route.origin_of(module) in by_name
+    def __init__(self, file: Any, store: Callable[[np.ndarray], object], origins: Callable[[Any], Origin]) -> None:
+        super().__init__(file, store, Route({}, lambda module: origins(module) is Origin.BY_VALUE))
+        self._is_imported = lambda module: origins(module) is Origin.IMPORTED
+        self.latest: Any = None  # which is the culprit, if pickling fails
+        self.namespaces: list[Any] = []  # of the modules and classes met so far
         self._singletons = {id(item): index for index, item in enumerate(process_singletons())}
-        self.module_state = ModuleState(self._is_users)
+        self.module_state = ModuleState(self._is_imported)
         self.shared_tensors: list[torch.Tensor] = []  # kept open for workers that start later
 
     def reducer_override(self, obj: Any) -> Any:
-        kind = type(obj)
+        kind, self.latest = type(obj), obj
         if id(obj) in self._singletons:
             return singleton, (self._singletons[id(obj)],)
         if kind is _GlobalsOf:
             return _globals_of, (obj.module,)
-        _refuse_device_state(obj)
+        if kind is not torch.device and (reason := device_state(obj)):
+            raise NotPortable(reason, anywhere=True)
+        if kind in _LOCKS and any(obj is value for namespace in self.namespaces for value in namespace.values()):
+            return (threading.Lock, threading.RLock)[_LOCKS.index(kind)], ()  # as importing its module would make it
         if kind in (np.ndarray, np.memmap) and (reduced := arrays.reduce_file_view(obj)):
             return reduced
         if kind is torch.Tensor and (reduced := arrays.reduce_shared_tensor(obj)):
@@ -155,6 +127,7 @@ class _CodePickler(Pickler):
             return reduced
         if issubclass(kind, type | ModuleType) or kind in (FunctionType, CACHED_FUNCTION):
             self.module_state.visit(obj)
+            self.namespaces.append(obj.__globals__ if kind is FunctionType else vars(obj))
         if kind is FunctionType:
             self._share_globals(obj.__globals__)
         return super().reducer_override(obj)
@@ -162,7 +135,7 @@ class _CodePickler(Pickler):
     def _share_globals(self, namespace: dict[str, Any]) -> None:
         """A lambda goes by value, but must see the same globals as the rest of a module that goes by name."""
         module = namespace.get("__name__", "")
-        if self._is_users(module) and namespace is vars(sys.modules[module]):
+        if self._is_imported(module) and namespace is vars(sys.modules[module]):
             self.globals_ref.setdefault(id(namespace), _GlobalsOf(module))
 
 
@@ -172,27 +145,6 @@ class _GlobalsOf(NamedTuple):
 
 def _globals_of(module: str) -> dict[str, Any]:
     return vars(importlib.import_module(module))
-
-
-def _refuse_device_state(obj: Any) -> None:
-    kind = type(obj)
-    if issubclass(kind, _CUDA_ONLY) or str(kind.__module__).partition(".")[0] == "cupy":
-        raise NotPortable(f"it holds CUDA state (a {kind.__module__}.{kind.__name__})")
-    device = obj if kind is torch.device else obj.device if issubclass(kind, _ON_A_DEVICE) else None
-    if device is not None and device.type not in ("cpu", "meta"):
-        what = f'torch.device("{device}")' if obj is device else f"a {kind.__name__} on {device}"
-        raise NotPortable(f"it holds {device.type.upper()} state ({what})")
-
-
-def _can_pickle(value: Any, route: Route) -> bool:
-    """False for a global such as a lock or a connection, which keeps the value that importing its module gives."""
-    try:
-        _CodePickler(io.BytesIO(), len, route).dump(value)
-    except NotPortable:
-        raise
-    except Exception:
-        return False
-    return True
 
 
 def _nameless_file() -> BinaryIO:

@@ -11,7 +11,7 @@ import uuid
 import weakref
 from collections.abc import Callable, Mapping
 from types import CodeType, FunctionType, ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 import cloudpickle
 import numpy as np
@@ -21,38 +21,55 @@ from voxfeed.datasets.seeding import global_generators
 from voxfeed.errors import VoxfeedError
 from voxfeed.memory.sizes import KIB
 from voxfeed.workers import arrays
-from voxfeed.workers.modules import Origin, origin_of
 
 # Stands for the next out-of-band buffer. Being writable, it stops pickle from making the received one read-only.
 _NEXT_BUFFER = pickle.PickleBuffer(bytearray())
 CACHED_FUNCTION = type(functools.cache(len))
 _BY_VALUE_LOCK = threading.Lock()
 
-# A class that went by value is a token from then on. Sent back by value, it would overwrite the original's methods.
+# A class that both sides have, but not by name, is a token. Sent back by value, it would overwrite its original.
 _classes: "weakref.WeakValueDictionary[str, type]" = weakref.WeakValueDictionary()
 _tokens: "weakref.WeakKeyDictionary[type, str]" = weakref.WeakKeyDictionary()
 received_classes: "weakref.WeakKeyDictionary[type, str]" = weakref.WeakKeyDictionary()
 
 
 class NotPortable(VoxfeedError):
-    """Code that cannot run in another process. `reason` says why."""
+    """Code that cannot run in these workers or, with `anywhere`, in any. The message says why."""
 
-    def __init__(self, reason: str) -> None:
+    def __init__(self, reason: str, anywhere: bool = False) -> None:
         super().__init__(reason)
-        self.reason = reason
+        self.anywhere = anywhere
 
 
-class Route:
+class Route(NamedTuple):
     """What a pickler knows about the process that will load its output."""
 
-    def __init__(self, by_value: tuple[Origin, ...], classes: Any, from_trainer: bool) -> None:
-        self.by_value = by_value
-        self.classes: Mapping[type, str] = classes  # those that the other side has already
-        self.from_trainer = from_trainer
-        self.origin_of: Callable[[str | None], Origin] = functools.cache(origin_of)
+    classes: Mapping[type, str]  # those that the other side has already
+    goes_by_value: Callable[[str | None], bool] = lambda module: False
+    from_trainer: bool = True
 
 
-TO_TRAINER = Route((), received_classes, from_trainer=False)
+TO_TRAINER = Route(received_classes, from_trainer=False)
+
+
+def route_to_fork() -> Route:
+    """Call just before forking. It gives a token to each class that pickle cannot name, such as a script's."""
+    classes, waiting, seen = {}, [object], set()
+    while waiting:
+        for kind in type.__subclasses__(waiting.pop()):
+            if id(kind) not in seen and type(kind).__hash__ is not None:
+                seen.add(id(kind))
+                waiting.append(kind)
+                name = vars(kind).get("__module__")  # which classes written in C do not have
+                namespace = getattr(sys.modules.get(name), "__dict__", {}) if type(name) is str else None
+                if namespace is not None and (name == "__main__" or namespace.get(kind.__name__) is not kind):
+                    classes[kind] = _token_of(kind)
+    return Route(classes)
+
+
+def note_inherited_classes() -> None:
+    """In a worker that was forked from the trainer."""
+    received_classes.update(_tokens)
 
 
 class Pickler(cloudpickle.Pickler):
@@ -85,14 +102,11 @@ class Pickler(cloudpickle.Pickler):
             return self._reduce_definition(obj, obj.__name__)
         if kind is CodeType:  # cloudpickle may drop the file's name, which tracebacks and warnings need
             return marshal.loads, (marshal.dumps(obj),)
-        if kind is CACHED_FUNCTION and ("<" in obj.__qualname__ or self.goes_by_value(obj.__module__)):
+        if kind is CACHED_FUNCTION and ("<" in obj.__qualname__ or self.route.goes_by_value(obj.__module__)):
             return _cache_function, (obj.__wrapped__, obj.cache_parameters())
         if kind is functools.cached_property:  # holds a lock
             return functools.cached_property, (obj.func,), {"attrname": obj.attrname}
         return NotImplemented
-
-    def goes_by_value(self, module: str | None) -> bool:
-        return self.route.from_trainer and self.route.origin_of(module) in self.route.by_value
 
     def _describe(self, array: np.ndarray) -> tuple:
         dtype = array.dtype.str if array.dtype.isbuiltin == 1 else array.dtype
@@ -110,15 +124,14 @@ class Pickler(cloudpickle.Pickler):
         reduced = self._reduce_definition(kind, kind.__module__)
         if reduced is NotImplemented or len(reduced) < 6 or not self.route.from_trainer:
             return reduced
-        token = self.sent_classes[kind] = _tokens.setdefault(kind, uuid.uuid4().hex)
-        _classes[token] = kind
+        token = self.sent_classes[kind] = _token_of(kind)
         make, arguments, state, _, _, set_state = reduced
         return make, arguments, (token, kind.__qualname__, set_state, state), None, None, _finish_class
 
     def _reduce_definition(self, definition: Any, module_name: str | None) -> Any:
         reduce = self.dispatch_table[ModuleType] if type(definition) is ModuleType else super().reducer_override
         module = sys.modules.get(module_name or "")
-        if not isinstance(module, ModuleType) or not self.goes_by_value(module_name):
+        if not isinstance(module, ModuleType) or not self.route.goes_by_value(module_name):
             return reduce(definition)
         # cloudpickle's registry is global and the user's too, so it is changed for a moment only.
         with _BY_VALUE_LOCK:
@@ -164,6 +177,13 @@ def _is_module_level(function: FunctionType) -> bool:
 
 def _cache_function(function: Callable, parameters: dict[str, Any]) -> Callable:
     return functools.lru_cache(**parameters)(function)
+
+
+def _token_of(kind: type) -> str:
+    if (token := _tokens.get(kind)) is None:
+        token = _tokens.setdefault(kind, uuid.uuid4().hex)
+        _classes[token] = kind
+    return token
 
 
 def _class_of(token: str) -> type:

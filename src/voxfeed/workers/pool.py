@@ -11,10 +11,11 @@ from typing import Any
 
 import numpy as np
 
-from voxfeed.errors import UsageError, VoxfeedWarning, WorkerError
+from voxfeed.errors import VoxfeedWarning, WorkerError
 from voxfeed.memory.sizes import GIB, format_size
-from voxfeed.workers.package import Package
-from voxfeed.workers.pickling import NotPortable, dumps
+from voxfeed.workers.launcher import ForkServer, clean_server
+from voxfeed.workers.package import Package, UserCode
+from voxfeed.workers.pickling import NotPortable, dumps, route_to_fork
 from voxfeed.workers.process import Allocate, Outgrown, Reply, WorkerProcess
 
 _SECONDS_TO_END = 1.0
@@ -26,36 +27,36 @@ def allocate_freely(sizes: list[int]) -> list[np.ndarray]:
 
 
 class ProcessPool:
-    """`size` worker processes. A call may take `timeout` seconds (0: any time), and a worker may grow by
-    `growth_limit` bytes (None: any amount) before a fresh one takes its place. `replaced` counts those."""
+    """`size` workers for `code` as it is now, forked or started clean. Raises NotPortable if they cannot be.
 
-    _processes: list[WorkerProcess | None]
-    _idle: list[int]
+    A call may take `timeout` seconds (0: any time), and a worker may grow by `growth_limit` bytes before a fresh one
+    takes its place. `replaced` counts those.
+    """
 
-    def __init__(self, size: int, timeout: float = 0.0, growth_limit: float | None = GIB) -> None:
-        if size < 1 or timeout < 0:
-            raise UsageError(f"A pool needs a worker or more, and a timeout of 0 or more, not {size} and {timeout}.")
-        self.size = size
-        self.timeout = timeout
-        self.growth_limit = growth_limit
+    def __init__(self, code: UserCode, size: int, *, fork: bool, timeout: float = 0, growth_limit: float = GIB) -> None:
+        self.size, self.is_forked, self.timeout, self.growth_limit = size, fork, timeout, growth_limit
         self.replaced = 0
+        self.has_succeeded = False
+        self.holds_state = False  # a call that is not `replaceable` has ended well, so there is no starting over
         self._closed = False
         self._warned_steps: set[str] = set()
-        self._modules: dict[str, None] = {}  # of the functions called, for the server to import once
-        self._reset()
-        _pools.add(self)
-
-    def start(self) -> None:
-        """Have the workers start, without waiting for them."""
-        with self._lock:
-            if not self._closed:
-                for number in self._idle:
-                    self._process(number)
-                self._started = True
+        self._lock = threading.RLock()  # taken directly, since Ctrl-C can come half way through entering a Condition
+        self._changed = threading.Condition(self._lock)
+        self._processes: list[WorkerProcess | None] = [None] * size
+        self._idle = list(reversed(range(size)))  # the last is taken first: its caches are the warmest
+        self._package = None if fork else Package(code)
+        self._route = self._package.route if self._package else route_to_fork()
+        try:
+            self._snapshot = ForkServer(code) if fork else None
+            self._release_code = weakref.finalize(self, self._snapshot.stop if self._snapshot else self._package.close)  # type: ignore[union-attr]
+            _pools.add(self)
+            for number in range(size):
+                self._process(number)
+        except (OSError, WorkerError) as error:
+            raise NotPortable(f"worker processes could not start ({error.__cause__ or error})") from error
 
     def call(
         self,
-        package: Package,
         function: Callable[[Any, Any], Any],
         argument: Any,
         *,
@@ -69,66 +70,74 @@ class ProcessPool:
         """Run `function(code, argument)` in an idle worker, or in number `worker`, and wait for the result.
 
         `allocate(sizes)` is called once, if there is a result, and gives the uint8 arrays that will hold its large
-        arrays. `label` names the call in errors; `step` and `samples` account for growth. After a call that is not
-        `replaceable`, its worker stays for as long as it has this package.
+        arrays. `label` names the call in errors; `step` and `samples` account for growth. A call that is not
+        `replaceable` leaves state in its worker, which is then never replaced.
         """
-        if worker is not None and not 0 <= worker < self.size:
-            raise UsageError(f"There is no worker {worker} in a pool of {self.size}.")
-        if (module := getattr(function, "__module__", None) or "").startswith("voxfeed."):
-            self._modules[module] = None
-        if not self._started:
-            self.start()
         number = self._acquire(worker, label)
         try:
             while True:
                 with self._lock:
                     self._refuse_if_closed(label)
                     process = self._process(number)
-                if process.package_serial != package.serial:
-                    package.holders.add(self)
-                    process.load(package, label)
                 process.replaceable &= replaceable
                 request = function, argument, step, samples, self.growth_limit if process.replaceable else None
                 try:
-                    return process.call(*_dump_request(request, package, label), allocate, label)
+                    payload, buffers = dumps(request, self._route)
+                except Exception as error:
+                    reason = f"the input of {label} cannot be pickled ({type(error).__name__}: {error})"
+                    raise NotPortable(reason, anywhere=True) from error
+                try:
+                    reply = process.call(payload, buffers, allocate, label, lambda: not self.holds_state)
                 except Outgrown as growth:
                     self._retire(process, *growth.args)
+                    continue
+                with self._lock:
+                    self._refuse_if_closed(label)
+                    self.has_succeeded = True
+                    self.holds_state |= not replaceable
+                return reply
         finally:
-            self._release(number, package)
+            self._release(number)
 
-    def forget(self, package: Package) -> None:
-        """Have idle workers let go of a closed package. Busy ones do when their call ends."""
+    def give_up(self) -> bool:
+        """Closes the pool, unless that would lose what its workers hold."""
         with self._lock:
-            for number in self._idle:
-                if (process := self._processes[number]) and process.package_serial == package.serial:
-                    process.drop_package()
+            if not self.holds_state:
+                self.close()
+            return self._closed
 
     def close(self) -> None:
-        """End the workers now. Calls under way raise WorkerError."""
+        """End the workers. Calls under way raise WorkerError at once.
+
+        Each has a moment to end by itself, since one that is killed may keep a lock or leave a file half written.
+        """
         with self._lock:
             self._closed = True
             processes = [process for process in self._processes if process]
             idle = [process for process in processes if process.number in self._idle]
             self._processes = [None if process in idle else process for process in self._processes]
-            for process in processes:
-                process.kill()
-            deadline = time.monotonic() + _SECONDS_TO_END
-            for process in processes:
-                process.wait(deadline - time.monotonic())
+            for end in (WorkerProcess.hang_up, WorkerProcess.kill):
+                for process in processes:
+                    end(process)
+                deadline = time.monotonic() + _SECONDS_TO_END
+                for process in processes:
+                    process.wait(deadline - time.monotonic())
             for process in idle:
                 process.close()
+            self._release_code()
             self._changed.notify_all()
 
-    def _reset(self) -> None:
-        self._lock = threading.RLock()  # taken directly, since Ctrl-C can come half way through entering a Condition
-        self._changed = threading.Condition(self._lock)
-        self._processes = [None] * self.size
-        self._idle = list(reversed(range(self.size)))  # the last is taken first: its caches are the warmest
-        self._started = False
-
     def _process(self, number: int) -> WorkerProcess:
-        process = self._processes[number] or WorkerProcess(number, self.size, self.timeout, list(self._modules))
-        self._processes[number] = process
+        if (process := self._processes[number]) is None:
+            try:
+                process = WorkerProcess(
+                    number, self.size, self.timeout, self._snapshot or clean_server(), self._package
+                )
+            except OSError as error:
+                raise WorkerError(
+                    f'A worker process could not start ({error}). Lower num_workers, or pass workers="threads".'
+                ) from error
+            self._processes[number] = process
         return process
 
     def _refuse_if_closed(self, label: str) -> None:
@@ -142,13 +151,10 @@ class ProcessPool:
             self._refuse_if_closed(label)
             return self._idle.pop(-1 if worker is None else self._idle.index(worker))
 
-    def _release(self, number: int, package: Package) -> None:
+    def _release(self, number: int) -> None:
         with self._lock:
-            if process := self._processes[number]:
-                if process.broken or self._closed:
-                    self._discard(process)
-                elif package.closed and process.package_serial == package.serial:
-                    process.drop_package()
+            if (process := self._processes[number]) and (process.broken or self._closed):
+                self._discard(process)
             self._idle.append(number)
             self._changed.notify_all()
 
@@ -158,6 +164,8 @@ class ProcessPool:
         process.close()
 
     def _retire(self, process: WorkerProcess, step: str, bytes_per_sample: float, total: int) -> None:
+        process.hang_up()
+        process.wait(_SECONDS_TO_END)
         with self._lock:
             self._discard(process)
             self.replaced += 1
@@ -173,20 +181,13 @@ class ProcessPool:
             )
 
 
-def _dump_request(request: tuple, package: Package, label: str) -> tuple[bytes, list[np.ndarray]]:
-    try:
-        return dumps(request, package.route)
-    except Exception as error:
-        raise NotPortable(f"the input of {label} cannot be pickled ({type(error).__name__}: {error})") from error
-
-
 def _leave_workers_to_parent() -> None:
-    """In a forked child, a pool starts over with workers of its own."""
     for pool in _pools:
         for process in filter(None, pool._processes):
             with contextlib.suppress(OSError):
                 process.close()
-        pool._reset()
+        pool._processes, pool._closed, pool._lock = [], True, threading.RLock()
+        pool._changed = threading.Condition(pool._lock)
 
 
 if hasattr(os, "register_at_fork"):

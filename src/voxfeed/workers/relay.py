@@ -31,9 +31,14 @@ class Relay(logging.Handler):
             io.TextIOWrapper(_RelayedFile(self, number), "utf-8", "backslashreplace", line_buffering=True)
             for number in _STREAMS
         ]
+        self._inherited: list[Any] = [sys.stdout, sys.stderr]  # if collected, they would close the trainer's files
         sys.stdout, sys.stderr = self._streams
         warnings.showwarning = self._show_warning
         logging.lastResort = self
+        for logger in (logging.root, *logging.root.manager.loggerDict.values()):
+            if isinstance(logger, logging.Logger):  # the trainer has these handlers too, and gets the records
+                self._inherited += logger.handlers
+                logger.handlers = []
 
     def __enter__(self) -> None:
         self._listening = True

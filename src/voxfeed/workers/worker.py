@@ -17,27 +17,31 @@ import torch
 from torch.utils.data._utils import worker as torch_worker
 
 from voxfeed.errors import WorkerError
-from voxfeed.workers import arrays, failures
+from voxfeed.workers import failures
 from voxfeed.workers.channel import Channel, Kind, Message
-from voxfeed.workers.growth import Gauge, Growth, GrowthWatch, release_free_memory
-from voxfeed.workers.package import Contents, unpack
-from voxfeed.workers.pickling import TO_TRAINER, dumps
+from voxfeed.workers.growth import Gauge, Growth, GrowthWatch
+from voxfeed.workers.package import UserCode, unpack
+from voxfeed.workers.pickling import TO_TRAINER, dumps, note_inherited_classes
 from voxfeed.workers.relay import Relay
-
-_NO_CONTENTS = Contents(None, None, None, 0)
 
 
 class Worker:
-    def __init__(self, connection: socket.socket) -> None:
-        sys.modules["__main__"] = ModuleType("__main__")
+    """`inherited` is the code, in a fork of the trainer. A clean worker is sent it."""
+
+    def __init__(self, connection: socket.socket, inherited: UserCode | None) -> None:
+        if inherited is None:
+            sys.modules["__main__"] = ModuleType("__main__")
+            warnings.simplefilter("default")  # the trainer's own filters decide
+        else:
+            note_inherited_classes()
         faulthandler.enable(2, all_threads=False)
         torch.set_num_threads(1)
         self._channel = Channel(connection)
         self._relay = Relay(self._channel)
-        self._gauge = Gauge()
+        self._gauge = Gauge(resets_peak=True)
         self._watch = GrowthWatch(self._gauge)
         self._growth: Growth | None = None
-        self._contents = _NO_CONTENTS
+        self._contents = inherited or UserCode(None)
         self._watched_call: tuple[str, int, float] | None = None
 
     def serve(self) -> None:
@@ -55,13 +59,11 @@ class Worker:
         buffers = [np.empty(size, np.uint8) for size in request.sizes]
         if buffers:
             self._channel.fill(buffers)
-        if request.kind == Kind.DROP:
-            self._drop()
-        elif request.kind == Kind.LOAD:
+        if request.kind == Kind.LOAD:
             self._answer(self._load)
         elif request.kind == Kind.INITIALIZE:
             self._answer(self._initialize, *pickle.loads(request.payload))
-            self._watch.note_new_code()
+            self._watch = GrowthWatch(self._gauge)  # loading the code is not growth
         else:
             self._answer(self._call, request.payload, buffers)
 
@@ -79,15 +81,7 @@ class Worker:
                 kind, payload, buffers, seconds = Kind.FAILURE, failures.pack(error), [], 0.0
         self._channel.send(kind, payload, buffers, peak_bytes=self._gauge.peak(), seconds=seconds)
 
-    def _drop(self) -> None:
-        if self._contents is not _NO_CONTENTS:
-            self._contents, torch_worker._worker_info = _NO_CONTENTS, None
-            arrays.open_maps.clear()
-            release_free_memory()
-
     def _load(self) -> tuple[Kind, Any]:
-        self._drop()
-        warnings.simplefilter("default")  # the trainer's own filters decide
         descriptor = self._channel.descriptors.pop()
         try:
             self._contents = unpack(descriptor)

@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import os
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -63,7 +64,7 @@ class Calls:
     def __init__(self, calls: tuple[Call, ...], salt: int) -> None:
         self.calls, self.salt = calls, salt
         self.code = [call.code for call in calls]
-        self._generators: list[Any] | None = None
+        self._generators: dict[int, list[Any]] = {}  # by process, since worker_init_fn may make new ones
 
     def __reduce__(self) -> tuple[type, tuple[Any, ...]]:
         return Calls, (self.calls, self.salt)
@@ -72,9 +73,9 @@ class Calls:
         return ".".join(map(repr, self.calls))
 
     def generators(self) -> list[Any]:
-        if self._generators is None:
-            self._generators = own_generators(self.code)
-        return self._generators
+        if (pid := os.getpid()) not in self._generators:
+            self._generators[pid] = own_generators(self.code)
+        return self._generators[pid]
 
     def run(self, index: int, draw: SeedKey, sample: Any, kinds: Kinds, *, seeded: bool = True) -> tuple[Any, Laps]:
         """From a rendered sample to a lazy one. Seeds the global generators, unless `seeded` is off."""
