@@ -36,9 +36,9 @@ def is_path(value: Any) -> bool:
 def asking_once(typed: Any) -> contextlib.AbstractContextManager:
     """The block in which to open a source, so that a server is not asked the same thing by each reader."""
     if is_url(typed[0] if typed and isinstance(typed, list | tuple) else typed):
-        from voxfeed.io.remote import objects
+        from voxfeed.io.remote import streams
 
-        return objects.opening()
+        return streams.opening()
     return contextlib.nullcontext()
 
 

@@ -5,8 +5,7 @@ fill value. `level=` picks a resolution. `key=` picks an array, an image of a bi
 (`"labels/cells"` or `"cells"`); a group with one image needs none. Axes come from OME or the dimension names; time goes
 to C. OME's transformations give the spacing and the affine. `meta["units"]` has the store's own unit of each axis.
 
-Local chunks are decoded here; those on a server by tensorstore. A chunk may be 2 GiB. v2 filters and zipped stores
-are not read.
+A chunk may be 2 GiB. v2 filters and zipped stores are not read.
 """
 
 import contextlib
@@ -17,10 +16,10 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from voxfeed.formats import saved_geometry, tensorstores, zarr_ome
+from voxfeed.formats import saved_geometry, zarr_ome
 from voxfeed.formats.axes import Axes
 from voxfeed.formats.axis_names import warn_of_channels_last
-from voxfeed.formats.reader import BackgroundReader, Header, Options, Reader, Source, SparseReader, naming_errors
+from voxfeed.formats.reader import BackgroundReader, Header, Options, Reader, Source, SparseReader
 from voxfeed.formats.units import chunk_bytes, grouped
 from voxfeed.formats.zarr_chunks import ChunkFiles, layout_of, with_separator
 from voxfeed.formats.zarr_tree import Image, find_image, node_at
@@ -28,7 +27,7 @@ from voxfeed.util.tags import Tag
 from voxfeed.util.windows import Window
 
 if TYPE_CHECKING:
-    from voxfeed.io.remote.stores import RemoteArray
+    from voxfeed.formats.zarr_remote import RemoteChunks
 
 _SHARD_INDEX_ENTRY_BYTES = 16
 
@@ -46,8 +45,7 @@ class ZarrReader(BackgroundReader, SparseReader):
         node = image.array
         self.name = name
         self.files = node.files + (image.group.files if image.group else ())
-        metadata = with_separator(image)
-        layout = layout_of(name, metadata)
+        layout = layout_of(name, with_separator(image))
         self.fill_value, dtype = layout.blank, layout.blank.dtype
         letters = options.axes or zarr_ome.axis_letters(image, len(layout.shape))
         self._axes = axes = Axes(name, layout.shape, letters)
@@ -57,10 +55,12 @@ class ZarrReader(BackgroundReader, SparseReader):
         unit = grouped(axes.unit(chunk), axes.shape, dtype.itemsize)
         decoded = chunk_bytes(name, chunk, dtype.itemsize)
         index = chunk_bytes(name, (math.prod(layout.cell.shape) // math.prod(chunk),), _SHARD_INDEX_ENTRY_BYTES)
-        self._array: ChunkFiles | RemoteArray
+        self._array: ChunkFiles | RemoteChunks
         if node.files[0].is_remote:
-            self._array = tensorstores.remote_array(name, node.location, metadata, node.files[0])
-            # Each chunk of a unit may be in flight at once, as stored and as decoded.
+            from voxfeed.formats import zarr_remote
+
+            self._array = zarr_remote.RemoteChunks(name, node.location, layout, node.files[0])  # type: ignore[arg-type]
+            # Each chunk of a unit may be in flight at once. Its pieces are joined, and later it is decoded.
             chunks = math.ceil(math.prod(unit) / math.prod(map(min, chunk, axes.stored_shape)))
             scratch = 2 * (chunks * decoded + index)
         else:
@@ -76,7 +76,7 @@ class ZarrReader(BackgroundReader, SparseReader):
     def begin(self, unit: Window, is_wanted: Callable[[], bool], until: contextlib.ExitStack) -> None:
         if not isinstance(self._array, ChunkFiles):
             for stored in self._axes.stored_windows(unit):
-                self._array.begin(tensorstores.started(self.name), stored, is_wanted, until)
+                self._array.begin(stored, is_wanted, until)
 
     def blank_value(self, window: Window) -> np.generic | None:
         array = self._array
@@ -97,16 +97,12 @@ class ZarrReader(BackgroundReader, SparseReader):
         ]
 
     def fill(self, window: Window, out: np.ndarray) -> None:
-        if not isinstance(self._array, ChunkFiles):
-            with naming_errors(self.name):
-                for stored, target in self._axes.pieces(window, out):
-                    self._array.read_into(tensorstores.started(self.name), stored, target)
-            return
         try:
             for stored, target in self._axes.pieces(window, out):
                 self._array.read(stored, target)
         finally:
-            self._require_the_store()
+            if isinstance(self._array, ChunkFiles):  # on a server, that goes along with the requests
+                self._require_the_store()
 
     def _require_the_store(self) -> None:
         """One that is gone would read as fill values, and one that was written anew by the wrong layout."""

@@ -128,7 +128,7 @@ class ChunkFiles:
                     cell.read(stream, 0, os.fstat(stream.fileno()).st_size, part, out[target])
             except Exception as error:
                 if not (isinstance(error, FileNotFoundError) and _is_absent(path)):
-                    raise _unreadable(path, error) from error
+                    raise unreadable(path, error) from error
                 out[target] = self._layout.blank
 
     def are_absent(self, window: Window) -> bool:
@@ -150,7 +150,7 @@ class ChunkFiles:
             with io.FileIO(path) as stream:
                 return list(shard.stored_chunks(stream, 0, os.fstat(stream.fileno()).st_size))
         except Exception as error:
-            raise _unreadable(path, error) from error
+            raise unreadable(path, error) from error
 
     def _listed(self) -> Iterator[Shape]:
         rank, prefix = len(self._layout.shape), self._layout.prefix
@@ -182,7 +182,7 @@ def _is_absent(path: str) -> bool:
     return False
 
 
-def _unreadable(path: str, error: Exception) -> ReadError:
+def unreadable(path: str, error: Exception) -> ReadError:
     if isinstance(error, FileNotFoundError) and os.path.islink(path):  # a DataLad or git-annex clone is full of them
         return MissingFileError(
             f"{path}: this chunk is a link to a file that is not there. Fetch the store's content first, "

@@ -15,6 +15,8 @@ from voxfeed.memory.scratch import borrow, borrowed_bytes, call_allocating, give
 from voxfeed.memory.sizes import KIB, MIB
 from voxfeed.util.windows import Shape, Window, whole
 
+Span = tuple[int, int]  # an offset and a count of bytes
+
 _ABSENT = 2**64 - 1  # in a shard's index
 _CHECKSUM_BYTES = 4
 _BLOSC_SIZES = struct.Struct("<4xI4xI")  # decoded and stored
@@ -111,32 +113,46 @@ class Chunk:
 
     def read(self, stream: io.FileIO, start: int, size: int, part: Window, out: np.ndarray) -> None:
         """Decodes the `size` bytes at `start`, and writes a part of the chunk to `out`, which may be strided."""
+        self.require_size(size)
+        self._write(functools.partial(self._read_whole, stream, start, size), part, out)
+
+    def decode(self, data: np.ndarray, part: Window, out: np.ndarray) -> None:
+        """As `read`, of bytes that are at hand."""
+        self.require_size(len(data))
+        self._write(functools.partial(self._decode_whole, data), part, out)
+
+    def require_size(self, size: int) -> None:
         if size > self.most_bytes or (size < self.most_bytes and not self.is_compressed):
             raise ValueError(f"{size:,} bytes are stored for a chunk of {self._nbytes:,}")
+
+    def _write(self, fill: Callable[[np.ndarray], None], part: Window, out: np.ndarray) -> None:
         if self._order:
             part, out = tuple([part[axis] for axis in self._order]), out.transpose(self._order)
         if out.nbytes == self._nbytes and out.flags.c_contiguous and out.dtype == self._dtype:
-            self._decode(stream, start, size, out.ravel().view(np.uint8))
+            fill(out.ravel().view(np.uint8))
             return
         buffer = borrow(self._nbytes)
-        self._decode(stream, start, size, plain := buffer[: self._nbytes])
+        fill(plain := buffer[: self._nbytes])
         out[...] = plain.view(self._dtype).reshape(self._stored_shape)[part]
         give_back(buffer)
 
     def stored_chunks(self, stream: io.FileIO, start: int, size: int) -> Iterator[Shape]:
         yield (0,) * len(self.shape)
 
-    def _decode(self, stream: io.FileIO, start: int, size: int, out: np.ndarray) -> None:
+    def _read_whole(self, stream: io.FileIO, start: int, size: int, out: np.ndarray) -> None:
         if not self._steps:
             _read_exactly(stream, start, out)
             return
         buffer = borrow(size)
         _read_exactly(stream, start, data := buffer[:size])
+        self._decode_whole(data, out)
+        give_back(buffer)
+
+    def _decode_whole(self, data: np.ndarray, out: np.ndarray) -> None:
         if self._arena_bytes:
             call_allocating(self._arena_bytes, lambda: self._undo_steps(data, out))
         else:
             self._undo_steps(data, out)
-        give_back(buffer)
 
     def _undo_steps(self, data: np.ndarray, out: np.ndarray) -> None:
         last = len(self._steps) - 1
@@ -148,7 +164,7 @@ class Chunk:
                 data = target[: _DECOMPRESSORS[step](data, target)]
         if len(data) != len(out):
             raise ValueError(f"it decodes to {len(data):,} bytes, and a chunk has {len(out):,}")
-        if self._steps[last] == "crc32c":
+        if not self._steps or self._steps[last] == "crc32c":
             out[:] = data
 
 
@@ -160,49 +176,66 @@ class Shard:
         if any(n % step for n, step in zip(stored_shape, inner, strict=True)):
             raise ValueError(f"chunks of {inner} do not divide a shard of {shape}")
         counts = [n // step for n, step in zip(stored_shape, inner, strict=True)]
-        self.shape, self._order, self._blank = shape, tuple(order), blank
+        self.shape, self.order, self._blank = shape, tuple(order), blank
         self._to_array = tuple(np.argsort(order).tolist())
-        self._inner = v3_cell(inner, settings["codecs"], blank)
+        self.inner = v3_cell(inner, settings["codecs"], blank)
         index = v3_cell((*counts, 2), settings["index_codecs"], np.uint64(_ABSENT))
         if not isinstance(index, Chunk) or index.is_compressed:
             raise ValueError("a shard's index must be of a fixed size")
         self._index = index
         self._index_is_first = {"start": True, "end": False}[settings.get("index_location", "end")]
-        self.innermost: Shape = tuple([self._inner.innermost[axis] for axis in self._to_array])
+        self.innermost: Shape = tuple([self.inner.innermost[axis] for axis in self._to_array])
         self.index_bytes = index.most_bytes
-        self.scratch: int = self._inner.scratch + index.scratch + index.most_bytes
+        self.scratch: int = self.inner.scratch + index.scratch + index.most_bytes
 
     def read(self, stream: io.FileIO, start: int, size: int, part: Window, out: np.ndarray) -> None:
-        places, out = self._places(stream, start, size), out.transpose(self._order)
-        for at, inner, target in parts_by_cell([part[axis] for axis in self._order], self._inner.shape):
-            offset, count = places[at].tolist()
-            if offset == count == _ABSENT:
+        out = out.transpose(self.order)
+        for span, inner, target in self.parts(self._places(stream, start, size), size, part):
+            if span is None:
                 out[target] = self._blank
             else:
-                self._inner.read(stream, self._seek(stream, start, size, offset, count), count, inner, out[target])
+                self.inner.read(stream, _rewound(stream, start + span[0]), span[1], inner, out[target])
+
+    def parts(self, places: np.ndarray, size: int, part: Window) -> Iterator[tuple[Span | None, Window, Window]]:
+        """As `parts_by_cell` in the stored order of axes, with each cell's bytes, or None if it is absent."""
+        for at, inner, target in parts_by_cell([part[axis] for axis in self.order], self.inner.shape):
+            offset, count = places[at].tolist()
+            yield None if offset == count == _ABSENT else _within(size, offset, count), inner, target
 
     def stored_chunks(self, stream: io.FileIO, start: int, size: int) -> Iterator[Shape]:
         """The first voxel of each innermost chunk that is stored."""
         places = self._places(stream, start, size)
         for at in np.argwhere((places != _ABSENT).any(axis=-1)).tolist():
-            offset, count = places[tuple(at)].tolist()
-            for first in self._inner.stored_chunks(stream, self._seek(stream, start, size, offset, count), count):
-                yield tuple([at[axis] * self._inner.shape[axis] + first[axis] for axis in self._to_array])
+            offset, count = _within(size, *places[tuple(at)].tolist())
+            for first in self.inner.stored_chunks(stream, _rewound(stream, start + offset), count):
+                yield tuple([at[axis] * self.inner.shape[axis] + first[axis] for axis in self._to_array])
 
-    def _places(self, stream: io.FileIO, start: int, size: int) -> np.ndarray:
-        count = self.index_bytes
-        start = self._seek(stream, start, size, 0 if self._index_is_first else size - count, count)
+    def index_offset(self, size: int) -> int:
+        return _within(size, 0 if self._index_is_first else size - self.index_bytes, self.index_bytes)[0]
+
+    def places_in(self, index: np.ndarray) -> np.ndarray:
+        """The offset and the length of each cell, from the index's bytes."""
         places = np.empty(self._index.shape, np.uint64)
-        self._index.read(stream, start, count, whole(places.shape), places)
+        self._index.decode(index, whole(places.shape), places)
         return places
 
-    @staticmethod
-    def _seek(stream: io.FileIO, start: int, size: int, offset: int, count: int) -> int:
-        if not 0 <= offset <= size - count:
-            raise ValueError("the shard is shorter than its index says")
-        if not start + offset:
-            stream.seek(0)
-        return start + offset
+    def _places(self, stream: io.FileIO, start: int, size: int) -> np.ndarray:
+        start = _rewound(stream, start + self.index_offset(size))
+        _read_exactly(stream, start, index := np.empty(self.index_bytes, np.uint8))
+        return self.places_in(index)
+
+
+def _within(size: int, offset: int, count: int) -> Span:
+    if not 0 <= offset <= size - count:
+        raise ValueError("the shard is shorter than its index says")
+    return offset, count
+
+
+def _rewound(stream: io.FileIO, start: int) -> int:
+    """A read from 0 does not seek."""
+    if not start:
+        stream.seek(0)
+    return start
 
 
 def parts_by_cell(window: Sequence[slice], cell: Shape) -> list[tuple[Shape, Window, Window]]:

@@ -9,7 +9,10 @@ import urllib.parse
 
 
 class Web(http.server.ThreadingHTTPServer):
-    """`fault(path)` gives None, an HTTP status, "drop" (no answer), "cut" (half an answer) or "stall"."""
+    """`fault(path)` gives None, a status, one with headers, "drop" (no answer), "cut" (half an answer) or "stall".
+
+    `encode` changes a file's bytes, and `edit` the headers that go with them.
+    """
 
     request_queue_size = 512
 
@@ -19,6 +22,7 @@ class Web(http.server.ThreadingHTTPServer):
         self.fault = lambda path: None
         self.before_answer = lambda path: None
         self.honours_ranges, self.gives_etags, self.missing = True, True, 404
+        self.encode, self.edit = bytes, dict
         self.query = self.authorization = None
         self.lock, self.closing = threading.Lock(), threading.Event()
         self.reset()
@@ -74,6 +78,8 @@ class _Handler(http.server.BaseHTTPRequestHandler):
         file = server.folder / urllib.parse.unquote(path).lstrip("/")
         if fault in ("drop", "stall"):
             self.close_connection = True
+        elif isinstance(fault, tuple):
+            self._answer(fault[0], b"", fault[1])
         elif server.query not in (None, query) or server.authorization not in (None, self.headers["Authorization"]):
             self._answer(403, f"Refused: {self.path} {self.headers['Authorization']}".encode())
         elif isinstance(fault, int):
@@ -81,20 +87,19 @@ class _Handler(http.server.BaseHTTPRequestHandler):
         elif not file.is_file():
             self._answer(server.missing, b"")
         else:
-            self._send(file.read_bytes(), cut=fault == "cut")
+            self._send(server.encode(file.read_bytes()), cut=fault == "cut")
 
     def _send(self, data, cut):
         headers = {"ETag": f'"{hashlib.md5(data).hexdigest()}"'} if self.server.gives_etags else {}
         span = re.fullmatch(r"bytes=(\d*)-(\d*)", self.headers["Range"] or "")
         if not (span and self.server.honours_ranges):
-            return self._answer(200, data, headers, cut)
+            return self._answer(200, data, self.server.edit(headers), cut)
         start = int(span[1]) if span[1] else max(0, len(data) - int(span[2]))
         stop = min(len(data), int(span[2]) + 1) if span[1] and span[2] else len(data)
         if start >= len(data):
             return self._answer(416, b"")
-        return self._answer(
-            206, data[start:stop], headers | {"Content-Range": f"bytes {start}-{stop - 1}/{len(data)}"}, cut
-        )
+        headers["Content-Range"] = f"bytes {start}-{stop - 1}/{len(data)}"
+        return self._answer(206, data[start:stop], self.server.edit(headers), cut)
 
     def _answer(self, status, body, headers=None, cut=False):
         self.send_response(status)

@@ -1,3 +1,4 @@
+import asyncio
 import base64
 import logging
 import pickle
@@ -121,7 +122,7 @@ def test_passing_faults_are_retried(web, write, fault):
 
 def test_pauses_between_tries_grow(web, monkeypatch):
     pauses = []
-    monkeypatch.setattr(retrying.time, "sleep", pauses.append)
+    monkeypatch.setattr(retrying, "sleep", lambda seconds: asyncio.sleep(0, pauses.append(seconds)))
     web.fault = lambda path: 503
     with pytest.raises(ReadError, match=r"after 8 tries \(HTTP 503"):
         vf.open(f"{web.url}/a.tif")

@@ -24,10 +24,9 @@ def chunk_requests(web):
 
 def test_the_chunks_of_a_window_are_fetched_at_once_and_once(web, monkeypatch):
     volume = vf.open(f"{web.url}/{samples.zarr_v3(web.folder, VALUES, (64, 64, 64))}")
-    # On a new connection curl holds requests back until the first answer, so the server may see only a few at once.
-    together, array, under_way = web.gather(2, "/c/"), volume._node.reader._array, []
-    read = array.read_into
-    monkeypatch.setattr(array, "read_into", lambda *given: under_way.append(len(array._begun)) or read(*given))
+    together, array, under_way = web.gather(16, "/c/"), volume._node.reader._array, []
+    read = array.read
+    monkeypatch.setattr(array, "read", lambda *given: under_way.append(len(array._begun)) or read(*given))
     for _ in range(2):
         np.testing.assert_array_equal(volume[0, 1:, 1:128], VALUES[1:, 1:128])
     assert together.is_set() and under_way == list(range(16, 0, -1)) and len(chunk_requests(web)) == 16

@@ -1,6 +1,5 @@
 """The state of objects on a server."""
 
-import functools
 import zlib
 
 from voxfeed.datasets.wording import warn
@@ -8,7 +7,6 @@ from voxfeed.formats import remote_sources
 from voxfeed.formats.zarr_tree import node_at
 from voxfeed.io import paths
 from voxfeed.io.remote import clients, objects
-from voxfeed.io.remote.retrying import retried
 from voxfeed.io.remote.urls import bucket_and_key
 from voxfeed.util.threads import overlapped
 
@@ -35,8 +33,7 @@ def _under(folder: str) -> list[Stamp]:
     token, inner = None, list[str]()
     stamps: list[Stamp] = []
     while True:
-        request = functools.partial(clients.list_page, folder, key and key + "/", token)
-        page = retried(folder, functools.partial(clients.run, folder, request))
+        page = clients.list_page(folder, key and key + "/", token)
         inner += [f"s3://{bucket}/{each['Prefix']}" for each in page.get("CommonPrefixes", ())]
         for found in page.get("Contents", ()):
             version = zlib.crc32(f"{found.get('ETag')} {found.get('LastModified')}".encode())

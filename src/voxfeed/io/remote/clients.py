@@ -1,25 +1,29 @@
-"""Single requests through aiohttp and s3fs, on fsspec's event loop. A client's exceptions become Failures."""
+"""Requests through aiohttp and s3fs, on fsspec's event loop. A client's exceptions become Failures."""
 
 import asyncio
 import atexit
+import concurrent.futures
 import contextlib
 import os
 import urllib.request
-from collections.abc import AsyncIterator, Callable, Coroutine, Mapping
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 from voxfeed.errors import VoxfeedError
 from voxfeed.io.paths import is_web
-from voxfeed.io.remote.retrying import Failure, timeout
-from voxfeed.io.remote.urls import address_of, bucket_and_key
+from voxfeed.io.remote.retrying import Failure, retried, timeout
+from voxfeed.io.remote.urls import address_of, bucket_and_key, quoted
+from voxfeed.memory.sizes import KIB
 from voxfeed.util.extras import require
 
 T = TypeVar("T")
 
+PIECE = 256 * KIB  # of an answer, read at once
 _CONNECTIONS = 256
 _PASSING_CODES = ("RequestTimeout", "SlowDown", "Throttling")
 # By process: a fork keeps its parent's clients unused, since closing them would cut the parent's connections.
 _clients: dict[tuple, asyncio.Future] = {}
+_under_way: dict[tuple, asyncio.Future] = {}
 
 
 class Answer(NamedTuple):
@@ -28,72 +32,107 @@ class Answer(NamedTuple):
     read: Callable[[int], Coroutine[Any, Any, bytes]]
 
 
-class S3(NamedTuple):
-    """What botocore found in the usual places. `source` names where the credentials are from, if there are any."""
-
-    system: Any
-    endpoint: str | None
-    region: str | None
-    source: str | None
-    profile: str
+def run(name: str, work: Callable[[], Coroutine[Any, Any, T]]) -> T:
+    return finish(start(name, work))
 
 
-def run(name: str, request: Callable[[], Coroutine[Any, Any, T]]) -> T:
-    """One try."""
+def start(name: str, work: Callable[[], Coroutine[Any, Any, T]]) -> concurrent.futures.Future[T]:
     require("aiohttp" if is_web(name) else "s3fs", name)
-    future = asyncio.run_coroutine_threadsafe(request(), require("fsspec.asyn", name).get_loop())
+    loop = require("fsspec.asyn", name).get_loop()
+    return asyncio.run_coroutine_threadsafe(work(), loop)
+
+
+def finish(future: concurrent.futures.Future[T]) -> T:
     try:
         return future.result()
-    except (Failure, VoxfeedError):
-        raise
-    except Exception as error:
-        raise _failure(error) from None
     finally:
         future.cancel()
 
 
+async def all_of(works: Sequence[Coroutine[Any, Any, T]]) -> list[T]:
+    """At the same time. The first to fail ends the others."""
+    if len(works) == 1:
+        return [await works[0]]
+    tasks = list(map(asyncio.ensure_future, works))
+    try:
+        return await asyncio.gather(*tasks)
+    finally:
+        for task in tasks:
+            task.cancel()
+
+
+def shared(key: Hashable, work: Callable[[], Awaitable[T]]) -> asyncio.Future[T]:
+    """Those who ask for a key while its work is under way wait for the same result."""
+
+    def forget(task: asyncio.Future) -> None:
+        del _under_way[own]
+        if not task.cancelled():
+            task.exception()  # or asyncio would log it, if no one waits any longer
+
+    if (own := (os.getpid(), key)) not in _under_way:
+        _under_way[own] = asyncio.ensure_future(work())
+        _under_way[own].add_done_callback(forget)
+    return asyncio.shield(_under_way[own])
+
+
+async def persist(name: str, request: Callable[[], Awaitable[T]]) -> T:
+    """Tries a request until it works, or raises the error that names `name`."""
+
+    async def attempt() -> T:
+        try:
+            return await request()
+        except (Failure, VoxfeedError):
+            raise
+        except Exception as error:
+            raise _failure(error) from None
+
+    return await retried(name, attempt)
+
+
 @contextlib.asynccontextmanager
-async def get(name: str, start: int, stop: int) -> AsyncIterator[Answer]:
-    """Asks for a range. The answer is 206, 200 from a server that ignores ranges, or 416 past the end."""
-    span = f"bytes={start}-{stop - 1}"
-    async with (_get_web if is_web(name) else _get_s3)(name, span) as answer:
-        if answer.status not in (200, 206, 416):
-            raise Failure(status=answer.status)
+async def get(name: str, span: tuple[int, int] | None = None) -> AsyncIterator[Answer]:
+    """One try. The answer is 206, 416 past the end, or 200 without a span and from a server that ignores it."""
+    asked = {"Range": f"bytes={span[0]}-{span[1] - 1}"} if span else {}
+    async with (_get_web if is_web(name) else _get_s3)(name, asked) as answer:
+        if answer.status not in ((200, 206, 416) if span else (200,)):
+            raise Failure(status=answer.status, retry_after=answer.headers.get("retry-after", ""))
         yield answer
 
 
-async def list_page(name: str, prefix: str, token: str | None) -> dict[str, Any]:
+def list_page(name: str, prefix: str, token: str | None) -> dict[str, Any]:
     bucket, _ = bucket_and_key(name)
-    client = await (await s3()).system.get_s3(bucket)
     onward = {"ContinuationToken": token} if token else {}
-    return await client.list_objects_v2(Bucket=bucket, Prefix=prefix, Delimiter="/", **onward)
+
+    async def request() -> dict[str, Any]:
+        return await (await _s3(bucket)).list_objects_v2(Bucket=bucket, Prefix=prefix, Delimiter="/", **onward)
+
+    return run(name, lambda: persist(name, request))
 
 
-async def s3() -> S3:
-    settings = tuple(sorted(item for item in os.environ.items() if item[0].startswith("AWS_")))
-    return await _client(_connect_s3, hash(settings))
+async def _s3(bucket: str) -> Any:
+    settings = tuple(sorted((name, os.environ[name]) for name in os.environ if name.startswith("AWS_")))
+    return await (await _client(_connect_s3, hash(settings))).get_s3(bucket)
 
 
 @contextlib.asynccontextmanager
-async def _get_web(name: str, span: str) -> AsyncIterator[Answer]:
+async def _get_web(name: str, asked: dict[str, str]) -> AsyncIterator[Answer]:
     import yarl
 
     address, session = address_of(name), await _client(_connect_web)
-    headers = address.headers | {"Range": span, "Accept-Encoding": "identity"}
+    headers = address.headers | asked | {"Accept-Encoding": "identity"}
     async with session.get(yarl.URL(address.url, encoded=True), headers=headers) as response:
         yield Answer(response.status, response.headers, response.content.read)
 
 
 @contextlib.asynccontextmanager
-async def _get_s3(name: str, span: str) -> AsyncIterator[Answer]:
+async def _get_s3(name: str, asked: dict[str, str]) -> AsyncIterator[Answer]:
     from botocore.exceptions import ClientError
 
     bucket, key = bucket_and_key(name)
     if not key:
         raise Failure(status=404)
-    client = await (await s3()).system.get_s3(bucket)
     try:
-        response = await client.get_object(Bucket=bucket, Key=key, Range=span)
+        response = await (await _s3(bucket)).get_object(Bucket=bucket, Key=key, **asked)
     except ClientError as error:
         if error.response["ResponseMetadata"]["HTTPStatusCode"] != 416:
             raise
@@ -122,12 +161,21 @@ async def _connect_web() -> Any:
         connector=aiohttp.TCPConnector(limit=_CONNECTIONS),
         timeout=aiohttp.ClientTimeout(sock_connect=timeout(), sock_read=timeout()),
         auto_decompress=False,
+        requote_redirect_url=False,
+        middlewares=[_with_legal_target],
         read_bufsize=2**16,
         trust_env=bool(urllib.request.getproxies()),  # it costs a thread's call for each request
     )
 
 
-async def _connect_s3() -> S3:
+async def _with_legal_target(request: Any, send: Callable[[Any], Awaitable[Any]]) -> Any:
+    """A redirect is followed as it came, so a space in it would break the request's line."""
+    if not (target := request.url.raw_path_qs).isascii() or " " in target:
+        request.url = type(request.url)(f"{request.url.origin()}{quoted(target)}", encoded=True)
+    return await send(request)
+
+
+async def _connect_s3() -> Any:
     import s3fs
     from aiobotocore.session import AioSession
 
@@ -149,10 +197,8 @@ async def _connect_s3() -> S3:
         asynchronous=True,
         skip_instance_cache=True,
     )
-    url = (await system.set_session()).meta.endpoint_url
-    is_usual = url in ("https://s3.amazonaws.com", f"https://s3.{region}.amazonaws.com") and "-gov-" not in url
-    profile = session.get_config_variable("profile") or "default"
-    return S3(system, None if is_usual else url, region, credentials and credentials.method, profile)
+    await system.set_session()
+    return system
 
 
 def _failure(error: Exception) -> Failure:
@@ -161,7 +207,10 @@ def _failure(error: Exception) -> Failure:
     kind = type(error).__name__
     if isinstance(response := getattr(error, "response", None), dict) and "Error" in response:
         code, status = response["Error"].get("Code", ""), response["ResponseMetadata"]["HTTPStatusCode"]
-        return Failure(code) if code in _PASSING_CODES else Failure("" if code.isdigit() else code, status=status)
+        pause = response["ResponseMetadata"].get("HTTPHeaders", {}).get("retry-after", "")
+        return Failure(
+            "" if code.isdigit() else code, status=0 if code in _PASSING_CODES else status, retry_after=pause
+        )
     if isinstance(error, TimeoutError) or "Timeout" in kind:
         return Failure(timed_out=True)
     if isinstance(error, aiohttp.ClientError):  # most of these quote the URL, in forms of their own
@@ -173,10 +222,10 @@ def _failure(error: Exception) -> Failure:
 
 @atexit.register
 def _close() -> None:
-    async def close(client: Any) -> None:
-        await (await client.system.set_session() if isinstance(client, S3) else client).close()
+    async def close(client: Any, is_s3: bool) -> None:
+        await (await client.set_session() if is_s3 else client).close()
 
     for key, made in list(_clients.items()):
         with contextlib.suppress(Exception):
             if key[0] == os.getpid():
-                asyncio.run_coroutine_threadsafe(close(made.result()), made.get_loop()).result(1)
+                asyncio.run_coroutine_threadsafe(close(made.result(), key[1] is _connect_s3), made.get_loop()).result(1)

@@ -1,12 +1,9 @@
 """Listing a folder on a server, which only S3 can do."""
 
-import functools
-
 from voxfeed.errors import ReadError
 from voxfeed.io import paths
 from voxfeed.io.listing import Subfolder, is_clutter
-from voxfeed.io.remote import clients, objects
-from voxfeed.io.remote.retrying import retried
+from voxfeed.io.remote import clients, streams
 from voxfeed.io.remote.urls import bucket_and_key
 
 
@@ -18,7 +15,7 @@ def names_in(folder: str) -> list[str]:
             "the URL of one array (or key=), or name the samples with vf.from_table."
         )
     folder = paths.absolute(folder).rstrip("/")
-    return objects.remembered(("names", folder), lambda: _listed(folder))
+    return streams.remembered(("names", folder), lambda: _listed(folder))
 
 
 def _listed(folder: str) -> list[str]:
@@ -26,8 +23,7 @@ def _listed(folder: str) -> list[str]:
     prefix, token = key and key + "/", None
     names: list[str] = []
     while True:
-        request = functools.partial(clients.list_page, folder, prefix, token)
-        page = retried(folder, functools.partial(clients.run, folder, request))
+        page = clients.list_page(folder, prefix, token)
         names += [Subfolder(inner["Prefix"][len(prefix) : -1]) for inner in page.get("CommonPrefixes", ())]
         names += [found["Key"][len(prefix) :] for found in page.get("Contents", ())]
         if not (token := page.get("NextContinuationToken")):

@@ -69,11 +69,16 @@ def address_of(name: str) -> Address:
         )
     login, query = _hidden[mark] if mark else ("", "")
     *origin, path = [*plain.split("/", 3), ""][:4]
-    url = "/".join([*origin, urllib.parse.quote(path + (query and "?" + query), _UNQUOTED)])
+    url = "/".join([*origin, quoted(path + (query and "?" + query))])
     if not login:
         return Address(url, {})
     pair = urllib.parse.unquote_to_bytes(login if ":" in login else login + ":")
     return Address(url, {"Authorization": "Basic " + base64.b64encode(pair).decode()})
+
+
+def quoted(target: str) -> str:
+    """Quotes just what a request cannot hold, since a signature covers the very spelling."""
+    return urllib.parse.quote(target, _UNQUOTED, errors="surrogateescape")
 
 
 def bucket_and_key(name: str) -> tuple[str, str]:
