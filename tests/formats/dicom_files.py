@@ -4,6 +4,7 @@ import numpy as np
 import pydicom
 from pydicom import uid
 from pydicom.dataset import Dataset, FileMetaDataset
+from pydicom.pixels import pack_bits
 
 SERIES = "1.2.826.0.1.3680043.8.498.1"
 PATIENT = "Zebedee^Quux"
@@ -68,6 +69,35 @@ def write_series(folder, volume, heights=None, name="{}.dcm", each=lambda z: {},
         own = {"ImagePositionPatient": [-10, 20, float(height)], "InstanceNumber": len(volume) - z}
         paths.append(write(folder / name.format(len(volume) - z), pixels, **own | elements | each(z)))
     return paths
+
+
+def write_segmentation(path, masks, heights, labels=None, measures=None, keep=np.any, **elements):
+    """A binary SEG of (segment, z, y, x) masks, on the grid of `write_series`, with only the frames to `keep`."""
+    kept = [(segment, z) for segment, z in np.ndindex(masks.shape[:2]) if keep(masks[segment, z])]
+    frames = np.stack([masks[at] for at in kept])
+    groups = [
+        item(
+            PlanePositionSequence=None
+            if heights is None
+            else [item(ImagePositionPatient=[-10, 20, float(heights[z])])],
+            SegmentIdentificationSequence=[item(ReferencedSegmentNumber=segment + 1)],
+        )
+        for segment, z in kept
+    ]
+    labels = labels or [f"Part {number}" for number in range(len(masks))]
+    described = {
+        "SOPClassUID": uid.SegmentationStorage,
+        "Modality": "SEG",
+        "SpecificCharacterSet": "ISO_IR 192",
+        "BitsAllocated": 1,
+        "BitsStored": 1,
+        "PixelData": pack_bits(frames),
+        "ImagePositionPatient": None,
+        "SegmentSequence": [item(SegmentNumber=n, SegmentLabel=label) for n, label in enumerate(labels, 1)],
+        "SharedFunctionalGroupsSequence": [item(PixelMeasuresSequence=[item(**measures or {})])],
+        "PerFrameFunctionalGroupsSequence": groups,
+    }
+    return write(path, frames, **described | elements)
 
 
 def noise(shape=(5, 12, 10), dtype=np.uint16, seed=0):

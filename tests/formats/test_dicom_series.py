@@ -49,7 +49,8 @@ def test_oblique_geometry_is_simpleitks(tmp_path, seed):
     header = check_reader(tmp_path, VOLUME[None]).header
     np.testing.assert_allclose(header.affine, itk_affine(tmp_path), atol=1e-4)
     np.testing.assert_allclose(header.spacing, (3, 0.5, 0.75), atol=1e-4)
-    assert header.meta == {"format": "dicom", "modality": "CT", "photometric_interpretation": "MONOCHROME2"}
+    described = {"format": "dicom", "modality": "CT", "photometric_interpretation": "MONOCHROME2"}
+    assert header.meta == described | {"unit": "mm", "file_order": "opposite"}
 
 
 def test_gantry_tilt_shears_the_affine(tmp_path):

@@ -3,7 +3,7 @@
 `key=` picks an HDU by number or name. Without it, the primary image is read, or else the only image, or else the only
 one named SCI. BSCALE and BZERO are applied as astropy applies them: the conventions for unsigned integers keep an
 integer type; other scaled values, and integers with a BLANK, become floats, with NaN for BLANK. Rows stay in file
-order, and axes beyond the third go to C. World coordinates are not turned into an affine.
+order, and axes beyond the third go to C. World coordinates that are lengths give the spacing, and never an affine.
 
 Plain data is read by window and tiles in groups. A gzipped file is inflated whole, and cannot also be tile-compressed.
 A header may be 16 MiB long. Needs astropy.
@@ -12,7 +12,7 @@ A header may be 16 MiB long. Needs astropy.
 import contextlib
 import math
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -21,11 +21,13 @@ from voxfeed.errors import ReadError
 from voxfeed.formats.axes import Axes
 from voxfeed.formats.fits_tiles import TiledImage
 from voxfeed.formats.keys import choose_a_key, no_such_key
+from voxfeed.formats.length_units import common_unit, parse_length, unit_meta
 from voxfeed.formats.packed import PackedArray, Part, content_head
 from voxfeed.formats.reader import Header, Options, Reader, Source
+from voxfeed.formats.scaling import SCALING_SCRATCH, rescale, room_for_stored
 from voxfeed.io.files import File
 from voxfeed.io.inflate import MOST_DEFLATE_RATIO, inflating
-from voxfeed.memory.sizes import KIB, MIB
+from voxfeed.memory.sizes import MIB
 from voxfeed.util.extras import require
 from voxfeed.util.tags import Tag
 from voxfeed.util.windows import Window
@@ -36,9 +38,12 @@ _LONGEST_HEADER = 16 * MIB
 _TYPES = {8: "u1", 16: ">i2", 32: ">i4", 64: ">i8", -32: ">f4", -64: ">f8"}
 _KEPT_CARDS = ("EXTNAME", "OBJECT", "BUNIT", "BLANK", "DATE-OBS", "EXPTIME", "FILTER")
 _LAYOUT_CARDS = r"XTENSION|Z?BITPIX|Z?NAXIS\d*|[PG]COUNT|GROUPS|EXTEND|BSCALE|BZERO|ZIMAGE|ZCMPTYPE|ZTILE\d+|THEAP"
+_WORLD_CARDS = r"(?:CDELT|CUNIT|CTYPE)\d+|(?:CD|PC)\d+_\d+"
+_SPECTRAL = ("WAVE", "AWAV", "LAMBDA")
 _COUNTS, _LARGEST_COUNT = ("NAXIS", "ZNAXIS", "TFIELDS"), 999
-_USED_CARD = re.compile(f"({'|'.join((_LAYOUT_CARDS, *_COUNTS, *_KEPT_CARDS))}) *=".encode(), re.IGNORECASE)
-_SCALED_AT_ONCE = 16 * KIB
+_USED_CARD = re.compile(
+    f"({'|'.join((_LAYOUT_CARDS, _WORLD_CARDS, *_COUNTS, *_KEPT_CARDS))}) *=".encode(), re.IGNORECASE
+)
 
 
 class _Hdu(NamedTuple):
@@ -84,17 +89,16 @@ class FitsReader(Reader):
             else:
                 self._data = TiledImage(file, hdu.number, hdu.cards, hdu.offset, axes, stored)
             self._scaling = _Scaling(hdu.cards, self._data.dtype)
-        meta = {"format": "fits", "hdu": hdu.number} | _kept(hdu.cards)
-        scratch = self._data.scratch + 16 * _SCALED_AT_ONCE
-        self.header = Header(
-            axes.shape, self._scaling.dtype, axes.planar, meta=meta, unit=self._data.unit, scratch=scratch
-        )
+        spacing, unit = _spacing(hdu.cards, axes)
+        meta = {"format": "fits", "hdu": hdu.number, **_parsed(hdu.cards, _KEPT_CARDS), **unit_meta(unit)}
+        scratch = self._data.scratch + SCALING_SCRATCH
+        dtype = self._scaling.dtype
+        self.header = Header(axes.shape, dtype, axes.planar, spacing, None, meta, self._data.unit, scratch)
 
     def fill(self, window: Window, out: np.ndarray) -> None:
-        # Stored values are never wider than scaled ones, so they can wait at the end of `out`.
-        stored = out.reshape(-1).view(self._data.dtype)[-out.size :]
-        self._data.fill(window, stored.reshape(out.shape))
-        self._scaling.apply(stored, out.reshape(-1))
+        stored = room_for_stored(out, self._data.dtype)
+        self._data.fill(window, stored)
+        self._scaling.apply(stored, out)
 
 
 class _Scaling:
@@ -115,14 +119,7 @@ class _Scaling:
         if self._flips_sign:
             out ^= out.dtype.type(self._zero)
         elif self._changes:
-            for start in range(0, len(out), _SCALED_AT_ONCE):
-                block = slice(start, start + _SCALED_AT_ONCE)
-                values = stored[block].astype(np.float64)
-                if self._blank is not None:
-                    values[stored[block] == self._blank] = np.nan
-                values *= self._scale
-                values += self._zero
-                out[block] = values
+            rescale(stored, out, self._scale, self._zero, self._blank)
 
 
 Take = Callable[[int], bytes]
@@ -176,13 +173,37 @@ def _used_cards(header: bytes) -> str:
     return re.sub(rb"[^ -~]", b" ", b"".join(filter(_USED_CARD.match, cards))).decode()
 
 
-def _kept(cards: Any) -> dict[str, Any]:
+def _parsed(cards: Any, names: Iterable[str]) -> dict[str, Any]:
     kept = {}
-    for card in _KEPT_CARDS:
+    for card in names:
         with contextlib.suppress(Exception):  # absent, or not parsable
             if isinstance(value := cards[card], str | int | float):
                 kept[card] = value
     return kept
+
+
+def _spacing(cards: Any, axes: Axes) -> tuple[tuple[float, ...], str | None]:
+    """And its unit. Angles on the sky, wavelengths and times are no spacing."""
+    world = _parsed(cards, [card for card in cards if re.fullmatch(_WORLD_CARDS, card)])
+    space = [axes.letters[::-1].index(letter) + 1 for letter in "XYZ" if letter in axes.letters]
+    lengths = [
+        axis
+        for axis in space
+        if parse_length(world.get(f"CUNIT{axis}")) and not str(world.get(f"CTYPE{axis}")).upper().startswith(_SPECTRAL)
+    ]
+    numbers = {card: value for card, value in world.items() if not isinstance(value, str)}
+    if lengths[:2] != space[:2] or not numbers:
+        return (1.0, 1.0, 1.0), None
+    unit, factors = common_unit([world[f"CUNIT{axis}"] for axis in lengths])
+    has_matrix = any(re.match(r"CD\d", card) for card in numbers)
+
+    def move(along: int, axis: int) -> float:
+        if has_matrix:
+            return numbers.get(f"CD{along}_{axis}", 0)
+        return numbers.get(f"CDELT{along}", 1) * numbers.get(f"PC{along}_{axis}", along == axis)
+
+    steps = [math.hypot(*np.multiply([move(along, axis) for along in lengths], factors)) or 1.0 for axis in lengths]
+    return tuple([*steps, 1.0][2::-1]), unit
 
 
 def _select(name: str, hdus: Iterator[_Hdu], key: str | int | None) -> _Hdu:

@@ -3,7 +3,7 @@
 `key=` picks a dataset; a file with one image needs none. Contiguous data is read by window, chunked data by chunk,
 with small chunks taken together. External links and virtual datasets are followed. Axes are in h5py's order (the
 reverse of MATLAB's), named by dimension labels or an `axes` or `axistags` attribute if there are any. The spacing is
-`element_size_um`. No descriptor or lock is held between reads.
+`element_size_um`, or comes from the extents of an Imaris file. No descriptor or lock is held between reads.
 
 Limits: a chunk may be 2 GiB. gzip, LZF and szip are decoded; Blosc, zstd, LZ4 and others need hdf5plugin. Attributes
 such as NetCDF's `scale_factor` are not applied. Needs h5py.
@@ -19,10 +19,12 @@ from typing import Any
 import numpy as np
 
 from voxfeed.errors import MissingFileError, ReadError
+from voxfeed.formats import imaris
 from voxfeed.formats.axes import Axes, value_dtype
 from voxfeed.formats.axis_names import letters_of
 from voxfeed.formats.hdf5_chunks import Chunks, collector_paused, has_plain_type, load_filters
 from voxfeed.formats.keys import choose_a_key, no_such_key
+from voxfeed.formats.length_units import unit_meta
 from voxfeed.formats.packed import PackedArray, Part
 from voxfeed.formats.reader import Header, Options, Reader, Source, naming_errors
 from voxfeed.formats.units import chunk_bytes, grouped
@@ -37,6 +39,9 @@ _SIGNATURE = b"\x89HDF\r\n\x1a\n"
 _MINC_IMAGE = "minc-2.0/image/0/image"
 _LARGEST_MATRIX = 4
 _INDIRECT_UNIT = 4 * MIB
+
+_Geometry = tuple[tuple[float, ...], np.ndarray | None, str | None]  # spacing, affine and unit
+_UNKNOWN: _Geometry = ((1.0, 1.0, 1.0), None, None)
 
 
 class Hdf5Reader(Reader):
@@ -58,7 +63,9 @@ class Hdf5Reader(Reader):
         sources = _source_files(name, holder, dataset)
         self.files = tuple(dict.fromkeys((file, holder, *sources)))
         dtype = value_dtype(name, dataset.dtype)
-        self._axes = axes = Axes(name, dataset.shape, options.axes or _letters(dataset))
+        extent = imaris.extent_of(name, dataset)
+        self._axes = axes = Axes(name, extent.size if extent else dataset.shape, options.axes or _letters(dataset))
+        is_plain = not sources and axes.stored_shape == dataset.shape and has_plain_type(dataset)
         self._data: PackedArray | Chunks | _Indirect
         if dataset.chunks:
             properties = dataset.id.get_create_plist()
@@ -67,7 +74,7 @@ class Hdf5Reader(Reader):
             self._data = Chunks(holder, dataset, filters)
             unit = grouped(axes.unit(dataset.chunks), axes.shape, dtype.itemsize)
             scratch = 3 * chunk_bytes(name, dataset.chunks, dtype.itemsize)
-        elif not sources and dataset.id.get_storage_size() and dataset.id.get_offset() and has_plain_type(dataset):
+        elif is_plain and dataset.id.get_storage_size() and dataset.id.get_offset():
             part = Part(holder, dataset.id.get_offset())
             self._data = PackedArray(name, axes, dtype if dtype.itemsize == 1 else dataset.dtype, "raw", [part])
             unit, scratch = None, self._data.scratch
@@ -75,8 +82,9 @@ class Hdf5Reader(Reader):
             self._data = _Indirect(holder, dataset.name)
             unit = grouped((1, 1, 1, 1), axes.shape, dtype.itemsize, _INDIRECT_UNIT)
             scratch = 3 * math.prod(unit) * dtype.itemsize
-        meta = {"format": "hdf5", "key": dataset.name, "chunks": dataset.chunks}
-        self.header = Header(axes.shape, dtype, axes.planar, _spacing(dataset, axes), None, meta, unit, scratch)
+        spacing, affine, length_unit = _within(extent, axes) if extent else _element_size(dataset, axes)
+        meta = {"format": "hdf5", "key": dataset.name, "chunks": dataset.chunks, **unit_meta(length_unit)}
+        self.header = Header(axes.shape, dtype, axes.planar, spacing, affine, meta, unit, scratch)
 
     def fill(self, window: Window, out: np.ndarray) -> None:
         if isinstance(self._data, PackedArray):
@@ -139,7 +147,7 @@ def _select(name: str, handle: Any, key: str | int | None) -> Any:
             f"{name}: is a MINC file, whose scaling and geometry are not read. Convert it with mnc2nii, or pass "
             f"key={_MINC_IMAGE!r} for the stored numbers."
         )
-    node = handle if key is None else handle.get(str(key))
+    node = handle.get(imaris.FULL_SIZE, handle) if key is None else handle.get(str(key))
     if node is None:
         raise no_such_key(name, key, _images(handle))
     if isinstance(node, h5py.Dataset):
@@ -197,9 +205,19 @@ def _letters(dataset: Any) -> str | None:
     return next(filter(None, (letters_of(names, dataset.ndim) for names in namings)), None)
 
 
-def _spacing(dataset: Any, axes: Axes) -> tuple[float, ...]:
+def _within(extent: imaris.Extent, axes: Axes) -> _Geometry:
+    if not (extent.low and extent.high):
+        return _UNKNOWN
+    sizes = np.subtract(extent.high, extent.low) / extent.size
+    steps = [step or 1.0 for step in axes.spatial(sizes.tolist(), 1.0)]
+    affine = np.diag([*steps[::-1], 1.0])
+    affine[:3, 3] = axes.spatial((extent.low + sizes / 2).tolist(), 0.0)[::-1]
+    return tuple(map(abs, steps)), affine, extent.unit
+
+
+def _element_size(dataset: Any, axes: Axes) -> _Geometry:
     sizes = np.ravel(dataset.attrs.get("element_size_um", ()))
     if sizes.dtype.kind not in "iuf" or len(sizes) < 2:
-        return (1.0, 1.0, 1.0)
+        return _UNKNOWN
     steps = [float(str(size)) if 0 < size < math.inf else 1.0 for size in sizes]  # float32 0.15 stays 0.15
-    return axes.spatial(steps, 1.0) if len(steps) == dataset.ndim > 3 else tuple([1.0, *steps][-3:])
+    return axes.spatial(steps, 1.0) if len(steps) == dataset.ndim > 3 else tuple([1.0, *steps][-3:]), None, "um"

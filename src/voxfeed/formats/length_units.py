@@ -1,7 +1,7 @@
 """Units of length: from a file's spelling to one of the five that `meta["unit"]` may hold."""
 
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 _ANGSTROMS = {"angstrom": 1, "nm": 10, "um": 10**4, "mm": 10**7, "m": 10**10}
@@ -62,6 +62,11 @@ def common_unit(spellings: Sequence[Any]) -> tuple[str | None, tuple[float, ...]
     if (unit := next((length.unit for length in lengths if length), None)) is None:
         return None, (1.0,) * len(lengths)
     return unit, tuple([length.factor * conversion(length.unit, unit) if length else 1.0 for length in lengths])
+
+
+def unit_of(meta: Mapping[str, Any]) -> str | None:
+    """A reader of the user's own may put anything there."""
+    return unit if (unit := meta.get("unit")) in UNITS else None
 
 
 def unit_meta(unit: str | None) -> dict[str, str]:

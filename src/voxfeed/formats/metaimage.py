@@ -1,19 +1,23 @@
 """MetaImage: `.mha`, or `.mhd` with one data file, a list of slices or a numbered pattern.
 
 Raw data is read by window. A compressed or text file is decoded whole. Channels and a fourth axis go to C. The affine
-is ITK's, converted to RAS+. The header may be 16 MiB long.
+is ITK's, converted to RAS+. The function from elements to intensities is applied. The header may be 16 MiB long.
 """
 
 import math
 import re
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 
 from voxfeed.errors import ReadError
+from voxfeed.formats.affines import NO_ORIENTATION
 from voxfeed.formats.axes import Axes
+from voxfeed.formats.length_units import parse_length, unit_meta
 from voxfeed.formats.packed import PackedArray, Part
 from voxfeed.formats.reader import Header, Options, Reader, Source
+from voxfeed.formats.scaling import SCALING_SCRATCH, rescale, room_for_stored
 from voxfeed.formats.text_headers import data_files, geometry, header_lines
 from voxfeed.io.files import File
 from voxfeed.io.inflate import GZIP_MAGIC
@@ -23,6 +27,7 @@ from voxfeed.util.windows import Window
 _START = re.compile(rb"(\xef\xbb\xbf)?([^\0]*?\n)?[ \t]*(NDims[ \t]*=|ObjectType[ \t]*=[ \t]*Image)")
 _TYPES = {"CHAR": "i1", "SHORT": "i2", "INT": "i4", "LONG": "i4", "LONG_LONG": "i8", "FLOAT": "f4", "DOUBLE": "f8"}
 _TYPES |= {f"U{name}": code.replace("i", "u") for name, code in _TYPES.items() if "i" in code}
+_MATRIX, _ORIGIN = ("TransformMatrix", "Rotation", "Orientation"), ("Offset", "Position", "Origin")
 
 Fields = dict[str, str]
 
@@ -52,12 +57,21 @@ class MetaImageReader(Reader):
             encoding = "gzip" if parts[0].file.read(parts[0].offset, 2) == GZIP_MAGIC else "zlib"
         self._data = data = PackedArray(name, axes, dtype, encoding, parts)
         self.files = tuple(dict.fromkeys((file, *data.files)))
-        spacing, affine = _geometry(name, fields, axes)
-        meta = {"format": "metaimage", "encoding": encoding}
-        self.header = Header(axes.shape, data.dtype, axes.planar, spacing, affine, meta, data.unit, data.scratch)
+        unit, factor = parse_length(fields.get("DistanceUnits")) or (None, 1.0)
+        spacing, affine = _geometry(name, fields, axes, factor)
+        meta: dict[str, Any] = {"format": "metaimage", "encoding": encoding, **unit_meta(unit)}
+        dtype, scratch = data.dtype, data.scratch
+        slope, intercept = (float(fields.get(f"ElementToIntensityFunction{term}") or 0) for term in ("Slope", "Offset"))
+        if (slope or 1, intercept) != (1, 0):
+            meta["rescale"] = (slope or 1.0, intercept)
+            dtype, scratch = np.result_type(dtype, np.float32), scratch + SCALING_SCRATCH
+        self.header = Header(axes.shape, dtype, axes.planar, spacing, affine, meta, data.unit, scratch, _doubt(fields))
 
     def fill(self, window: Window, out: np.ndarray) -> None:
-        self._data.fill(window, out)
+        stored = room_for_stored(out, self._data.dtype)
+        self._data.fill(window, stored)
+        if "rescale" in self.header.meta:
+            rescale(stored, out, *self.header.meta["rescale"])
 
 
 def _parse(name: str, lines: Iterator[str]) -> Fields:
@@ -102,7 +116,15 @@ def _part(fields: Fields, file: File, offset: int, nbytes: int) -> Part:
     return Part(file, max(offset, header_size))
 
 
-def _geometry(name: str, fields: Fields, axes: Axes) -> tuple[tuple[float, ...], np.ndarray | None]:
+def _doubt(fields: Fields) -> str | None:
+    if any(map(fields.get, _MATRIX)):
+        return None
+    if not "RAI".startswith(anatomy := fields.get("AnatomicalOrientation", "").strip("?")[:3].upper()):
+        return f"its AnatomicalOrientation is {anatomy!r}, and it has no TransformMatrix that says so"
+    return None if any(map(fields.get, _ORIGIN)) else NO_ORIENTATION
+
+
+def _geometry(name: str, fields: Fields, axes: Axes, factor: float) -> tuple[tuple[float, ...], np.ndarray | None]:
     rank = int(fields["NDims"])
 
     def numbers(default: np.ndarray, *names: str) -> np.ndarray:
@@ -112,9 +134,9 @@ def _geometry(name: str, fields: Fields, axes: Axes) -> tuple[tuple[float, ...],
             raise ReadError(f"{name}: {field} has {len(found)} numbers and needs {default.size}. Fix the header.")
         return np.reshape(found[: default.size], default.shape)
 
-    spacing = numbers(np.ones(rank), "ElementSpacing", "ElementSize")
-    steps = numbers(np.eye(rank), "TransformMatrix", "Rotation", "Orientation") * spacing[:, None]
+    spacing = numbers(np.ones(rank), "ElementSpacing", "ElementSize") * factor
+    steps = numbers(np.eye(rank), *_MATRIX) * spacing[:, None]
     space = [rank - 1 - axes.letters.index(letter) for letter in "XYZ" if letter in axes.letters]
     if min(space) < 0:  # axes= made an axis in space of the channels
         return (1.0, 1.0, 1.0), None
-    return geometry(steps[space].tolist(), numbers(np.zeros(rank), "Offset", "Position", "Origin").tolist())
+    return geometry(steps[space].tolist(), (numbers(np.zeros(rank), *_ORIGIN) * factor).tolist())

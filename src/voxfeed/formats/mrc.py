@@ -2,8 +2,9 @@
 
 Modes 0, 1, 2, 6, 12 and 16 (RGB) are read; complex and 4-bit modes are refused. Mode 0 is signed, unless IMOD marked
 it unsigned. Plain files are read by window; a gzipped one is inflated whole. Axes stay in stored order, with spacing
-(in angstroms) and affine permuted to match. As in ITK, the affine takes the map's X, Y, Z as LPS and starts at the
-`origin` field; the index of the first voxel is `meta["start"]`. A stack of volumes goes to C. Needs mrcfile.
+(in angstroms) and affine permuted to match. As in ITK, the affine takes the map's X, Y, Z as LPS. It starts at the
+`origin` field or, where that is 0, at the index of the first voxel, `meta["start"]`. A stack of volumes goes to C.
+Needs mrcfile.
 """
 
 import math
@@ -14,6 +15,7 @@ import numpy as np
 
 from voxfeed.errors import ReadError
 from voxfeed.formats.axes import Axes
+from voxfeed.formats.length_units import unit_meta
 from voxfeed.formats.packed import PackedArray, Part, content_head
 from voxfeed.formats.reader import Header, Options, Reader, Source
 from voxfeed.formats.text_headers import geometry
@@ -28,6 +30,7 @@ _MODES = {0: "i1", 1: "i2", 2: "f4", 6: "u2", 12: "f2", 16: "u1"}
 _RGB_MODE = 16
 _REFUSED_MODES = {3: "complex", 4: "complex", 101: "4-bit"}
 _IMOD_STAMP = 1146047817
+_IMOD_SIGNED_BYTES, _IMOD_USUAL_ORIGIN = 1, 4
 _VOLUME_STACKS = range(401, 631)
 
 
@@ -49,18 +52,25 @@ class MrcReader(Reader):
         if mode in _REFUSED_MODES:
             raise ReadError(f"{name}: holds {_REFUSED_MODES[mode]} values (mode {mode}). Convert it to mode 0, 1 or 2.")
         stamp, flags = struct.unpack_from(f"{order}2i", head, 152)
-        unsigned = mode == 0 and stamp == _IMOD_STAMP and not flags & 1
+        unsigned = mode == 0 and stamp == _IMOD_STAMP and not flags & _IMOD_SIGNED_BYTES
         dtype = np.dtype(order + ("u1" if unsigned else _MODES[mode]))
         shape, letters = _layout(fields)
         axes = Axes(name, shape, options.axes or letters)
         part = Part(file, 0, offset, spare=KIB) if gzipped else Part(file, offset)
         self._data = data = PackedArray(name, axes, dtype, "gzip" if gzipped else "raw", [part])
         steps = _steps(fields)
+        start = [int(fields[f"n{axis}start"]) for axis in "xyz"]  # the first column, row and section
+        origin, doubt = _origin(fields["origin"], np.array(steps), start)
+        if stamp == _IMOD_STAMP and not flags & _IMOD_USUAL_ORIGIN and fields["origin"].tolist() != (0, 0, 0):
+            doubt = "IMOD wrote it, and gives the origin the opposite sign to other programs"
+        if not (is_measured := all(_voxel_sizes(fields)[:2])):
+            doubt = "its header gives no voxel size"
         named = dict(zip(axes.letters, letters, strict=True))  # axes= may rename the stored axes
         steps = [steps["XYZ".index(named[a])] if named[a] in "XYZ" else [0.0] * 3 for a in "XYZ" if a in named]
-        spacing, affine = geometry(steps, fields["origin"].tolist())
-        meta = {"format": "mrc", "mode": mode, "start": tuple(int(fields[f"n{axis}start"]) for axis in "zyx")}
-        self.header = Header(axes.shape, data.dtype, axes.planar, spacing, affine, meta, data.unit, data.scratch)
+        spacing, affine = geometry(steps, origin)
+        meta = {"format": "mrc", "mode": mode, "start": tuple(start[::-1])}
+        meta |= unit_meta("angstrom" if is_measured else None)
+        self.header = Header(axes.shape, data.dtype, axes.planar, spacing, affine, meta, data.unit, data.scratch, doubt)
 
     def fill(self, window: Window, out: np.ndarray) -> None:
         self._data.fill(window, out)
@@ -93,10 +103,24 @@ def _layout(fields: Any) -> tuple[list[int], str]:
     return ([*shape, 3], letters + "C") if fields["mode"] == _RGB_MODE else (shape, letters)
 
 
+def _origin(field: Any, steps: np.ndarray, start: list[int]) -> tuple[list[float], str | None]:
+    """Crystallography places a map by its start indices, and microscopy by its origin. Viewers prefer the origin."""
+    origin, by_start = np.array(field.tolist(), float), start @ steps
+    if not origin.any():
+        return by_start.tolist(), None
+    disagree = any(start) and np.abs(origin - by_start).max() > np.linalg.norm(steps, axis=1).min() / 10
+    return origin.tolist(), "its origin and its start indices disagree" if disagree else None
+
+
+def _voxel_sizes(fields: Any) -> list[float]:
+    """Along the map's X, Y and Z; 0 where unknown."""
+    cell = zip(fields["cella"].tolist(), [int(fields[field]) for field in ("mx", "my", "mz")], strict=True)
+    return [length / count if 0 < length < math.inf and count > 0 else 0.0 for length, count in cell]
+
+
 def _steps(fields: Any) -> list[list[float]]:
     """The step in the map's space along columns, rows and sections."""
-    cell = zip(fields["cella"].tolist(), [int(fields[field]) for field in ("mx", "my", "mz")], strict=True)
-    sizes = np.array([length / count if 0 < length < math.inf and count > 0 else 1.0 for length, count in cell])
+    sizes = np.array([size or 1.0 for size in _voxel_sizes(fields)])
     edges = np.eye(3)
     angles = fields["cellb"].tolist()
     if angles != (90, 90, 90) and all(0 < angle < 180 for angle in angles):

@@ -10,6 +10,7 @@ import numpy as np
 from voxfeed.errors import MissingFileError, ReadError
 from voxfeed.formats.axes import Axes
 from voxfeed.formats.block import BlockReader, Deflated
+from voxfeed.formats.nifti_geometry import geometry
 from voxfeed.formats.reader import Options, Reader, Source
 from voxfeed.formats.saved_geometry import PLANAR_MARK
 from voxfeed.io.files import File
@@ -42,7 +43,9 @@ def open_nifti(source: Source, options: Options) -> Reader | None:
     if offset < 0:
         raise ReadError(f"{described_in.path}: the header is damaged: its data starts at byte {offset}.")
     rescale = None if "S" in axes.letters else _rescale(header)
-    meta: dict[str, Any] = {"format": "nifti" if hasattr(header, "is_single") else "analyze"}
+    described = geometry(header, axes.shape[1])
+    described["meta"]["format"] = "nifti" if hasattr(header, "is_single") else "analyze"
+    described["meta"] |= {"rescale": rescale} if rescale else {}
     reader = BlockReader(
         file,
         0 if gzipped else offset,
@@ -50,9 +53,7 @@ def open_nifti(source: Source, options: Options) -> Reader | None:
         stored,
         deflated=Deflated("gzip", file.size, offset, _MOST_PADDING) if gzipped else None,
         rescale=rescale,
-        spacing=_spacing(header),
-        affine=header.get_best_affine(),
-        meta=meta | {"rescale": rescale} if rescale else meta,
+        **described,
     )
     reader.files = tuple(dict.fromkeys([file, described_in]))
     return reader
@@ -111,8 +112,3 @@ def _rescale(header: Any) -> tuple[float, float] | None:
     slope, intercept = header.get_slope_inter()
     rescale = (float(slope or 1), float(intercept or 0))
     return None if rescale == (1, 0) else rescale
-
-
-def _spacing(header: Any) -> tuple[float, ...]:
-    steps = [abs(float(step)) for step in (*header.get_zooms(), 1, 1)[2::-1]]
-    return tuple([step if 0 < step < math.inf else 1.0 for step in steps])

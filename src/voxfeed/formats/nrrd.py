@@ -1,19 +1,22 @@
 """NRRD: `.nrrd`, or `.nhdr` with one data file, a list of them or a numbered pattern.
 
 Raw data is read by window. A gzip, bzip2 or text file is decoded whole; hex is refused. Vector, colour, list and time
-axes go to C. The affine comes from `space directions` or `spacings`, converted to RAS+; a space that is not
-anatomical is taken as LPS, as ITK takes it. The header may be 16 MiB long. Needs pynrrd.
+axes go to C. The affine comes from `space directions`, or else from `spacings` or the axes' ends, converted to RAS+;
+a space that is not anatomical is taken as LPS, as ITK takes it. The header may be 16 MiB long. Needs pynrrd.
 """
 
 import math
 import re
-from collections.abc import Iterator
+import shlex
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
 
 from voxfeed.errors import ReadError
+from voxfeed.formats.affines import NO_ORIENTATION
 from voxfeed.formats.axes import Axes
+from voxfeed.formats.length_units import common_unit, unit_meta
 from voxfeed.formats.packed import PackedArray, Part
 from voxfeed.formats.reader import Header, Options, Reader, Source
 from voxfeed.formats.text_headers import LPS_SIGNS, data_files, geometry, header_lines
@@ -52,9 +55,10 @@ class NrrdReader(Reader):
         parts = [_part(name, fields, encoding, *start, part_bytes) for start in starts]
         self._data = data = PackedArray(name, axes, dtype, encoding, parts)
         self.files = tuple(dict.fromkeys((file, *data.files)))
-        spacing, affine = _geometry(fields, axes)
+        spacing, affine, unit, doubt = _geometry(fields, axes)
         meta = {"format": "nrrd", "encoding": encoding} | {k: fields[k] for k in ("space", "kinds") if k in fields}
-        self.header = Header(axes.shape, data.dtype, axes.planar, spacing, affine, meta, data.unit, data.scratch)
+        meta |= unit_meta(unit)
+        self.header = Header(axes.shape, data.dtype, axes.planar, spacing, affine, meta, data.unit, data.scratch, doubt)
 
     def fill(self, window: Window, out: np.ndarray) -> None:
         self._data.fill(window, out)
@@ -74,7 +78,7 @@ def _parse(name: str, file: File, lines: Iterator[str]) -> tuple[Fields, list[Fi
     fields = {field.replace(" ", ""): value for field, value in require("nrrd", name).read_header(kept).items()}
     if missing := [field for field in ("type", "dimension", "sizes", "encoding") if field not in fields]:
         raise ReadError(f"{name}: its header lacks {', '.join(missing)}. If it is truncated, copy it again.")
-    for field in ("sizes", "kinds", "spacings", "spacedirections"):
+    for field in ("sizes", "kinds", "spacings", "spacedirections", "axismins", "axismaxs"):
         if field in fields and len(fields[field]) != fields["dimension"]:
             raise ReadError(f"{name}: {field} in its header does not have one entry for each axis. Fix the header.")
     return fields, detached
@@ -135,19 +139,41 @@ def _part(name: str, fields: Fields, encoding: str, file: File, offset: int, nby
     return Part(file, max(offset, file.size - nbytes) if skip == -1 else offset + skip)
 
 
-def _geometry(fields: Fields, axes: Axes) -> tuple[tuple[float, ...], np.ndarray | None]:
+def _geometry(fields: Fields, axes: Axes) -> tuple[tuple[float, ...], np.ndarray | None, str | None, str | None]:
+    """The spacing, the affine, their unit and the doubt."""
     space = [axes.letters[::-1].index(letter) for letter in "XYZ" if letter in axes.letters]
-    steps = [step for step in map(_directions(fields).__getitem__, space) if step is not None]
-    origin = np.nan_to_num(fields.get("spaceorigin", np.zeros(3)))
-    if len(steps) < len(space):
-        if "spacings" not in fields:
-            return (1.0, 1.0, 1.0), None
-        spacings = np.nan_to_num(fields["spacings"][space], nan=1.0)
-        steps = list(np.diag(spacings))
-        if "axismins" in fields:
-            centerings = fields.get("centerings") or fields.get("centers", "").split()
-            on_node = np.array([centerings[axis : axis + 1] == ["node"] for axis in space])
-            origin = np.nan_to_num(fields["axismins"][space] + np.where(on_node, 0, spacings / 2))
+    directions = [step for step in map(_directions(fields).__getitem__, space) if step is not None]
+    origin = np.array(fields.get("spaceorigin", np.nan), float)
+    if len(directions) == len(space):
+        steps = np.array(directions)
+        unit, factors = common_unit(_entries(fields, "spaceunits", range(steps.shape[1])))
+        doubt = "its header gives no origin" if np.isnan(origin).all() else None
+    elif along_axes := _along_axes(fields, space):
+        steps, origin = np.diag(along_axes[0]), along_axes[1] if "axismins" in fields else origin
+        unit, factors = common_unit(_entries(fields, "units", space))
+        doubt = NO_ORIENTATION
+    else:
+        return (1.0, 1.0, 1.0), None, None, None
+    origin = np.nan_to_num([*origin.ravel(), 0, 0, 0][:3]) * [*factors, 1, 1][:3]
     world = fields.get("space", "").lower()
     signs = next((signs for start, signs in _SIGNS.items() if world.startswith(start)), LPS_SIGNS)
-    return geometry([step.tolist() for step in steps], origin.tolist(), signs)
+    return *geometry((steps * factors).tolist(), origin.tolist(), signs), unit, doubt
+
+
+def _along_axes(fields: Fields, space: list[int]) -> tuple[np.ndarray, np.ndarray] | None:
+    """Each axis's step and first centre. Its ends are the outer faces of cells, or the centres of nodes."""
+    unknown = np.full(fields["dimension"], np.nan)
+    spacings, low, high = (fields.get(field, unknown)[space] for field in ("spacings", "axismins", "axismaxs"))
+    on_node = np.equal(_entries(fields, "centerings" if "centerings" in fields else "centers", space), "node")
+    spacings = np.where(np.isnan(spacings), (high - low) / np.maximum(1, fields["sizes"][space] - on_node), spacings)
+    if "spacings" not in fields and np.isnan(spacings).all():
+        return None
+    spacings = np.where(np.isnan(spacings) | (spacings == 0), 1.0, spacings)
+    return spacings, low + np.where(on_node, 0, spacings / 2)
+
+
+def _entries(fields: Fields, field: str, axes: Iterable[int]) -> list[str]:
+    """Of a field with a word for each axis, which pynrrd splits under only one of its names. "" where there is none."""
+    words = fields.get(field, [])
+    words = shlex.split(words) if isinstance(words, str) else words
+    return [words[axis] if axis < len(words) else "" for axis in axes]

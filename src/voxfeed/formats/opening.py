@@ -1,14 +1,12 @@
 """Finds the reader for a source. Content decides, not the suffix."""
 
-import dataclasses
-import math
 import operator
-import warnings
 from typing import Any, TypeVar
 
 import numpy as np
 
-from voxfeed.errors import UsageError, VoxfeedWarning
+from voxfeed.errors import UsageError
+from voxfeed.formats.affines import with_sound_geometry
 from voxfeed.formats.array import ArrayReader, is_of, is_tensorstore
 from voxfeed.formats.axis_names import letters_of, warn_of_channels_last, warn_of_colours_first
 from voxfeed.formats.channels import with_channels
@@ -76,25 +74,9 @@ def _open_files(source: Any, options: Options) -> Reader:
         reader = open_stack(found, options, _recognise)
     if reader is None:
         raise unreadable(found)
-    _drop_impossible_geometry(reader)
+    if (sound := with_sound_geometry(reader.name, reader.header)) is not reader.header:
+        reader.header = sound
     return reader
-
-
-def _drop_impossible_geometry(reader: Reader) -> None:
-    """A refusal would keep the user from the voxels, and from giving the right geometry."""
-    header = reader.header
-    if all(0 < step < math.inf for step in header.spacing) and (
-        header.affine is None or np.isfinite(header.affine).all()
-    ):
-        return
-    spacing = tuple([step if 0 < step < math.inf else 1.0 for step in header.spacing])
-    reader.header = dataclasses.replace(header, spacing=spacing, affine=None)
-    warnings.warn(
-        f"{reader.name}: its geometry is damaged, so it has no affine and a spacing of {spacing}. "
-        "Give the right one with affine= or spacing=.",
-        VoxfeedWarning,
-        stacklevel=2,
-    )
 
 
 def _recognise(source: Source, options: Options) -> Reader | None:

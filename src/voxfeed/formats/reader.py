@@ -27,7 +27,7 @@ class Header:
     scratch: the most bytes that one `fill` allocates beside `out`.
     doubt: why the affine is no evidence of where the voxels are, as a clause: "its header gives no orientation".
 
-    Where there is an affine, the lengths of its first three columns are `spacing`, in reverse.
+    Where there is an affine, `spacing` is made to agree with it.
     """
 
     shape: Shape

@@ -7,13 +7,14 @@ from typing import Any
 import numpy as np
 
 from voxfeed.errors import ReadError
+from voxfeed.formats.length_units import unit_meta, unit_of
 from voxfeed.formats.reader import Header
 
 ZARR_ATTRIBUTE = "voxfeed"
 TIFF_TAG = 65431  # from the range that TIFF leaves for private use
 # NIfTI and .npy cannot tell a 2D image with channels from a volume. Their headers carry this mark on one.
 PLANAR_MARK = b"voxfeed1 planar"
-_VERSION = 1
+_VERSION = 2  # 1 had no unit and no doubt
 
 
 def describe(header: Header) -> dict[str, Any]:
@@ -23,6 +24,8 @@ def describe(header: Header) -> dict[str, Any]:
         "planar": bool(header.planar),
         "spacing": [float(step) for step in header.spacing],
         "affine": None if header.affine is None else np.asarray(header.affine, float).tolist(),
+        "unit": unit_of(header.meta),
+        "doubt": header.doubt,
     }
 
 
@@ -35,11 +38,17 @@ def restore(name: str, header: Header, saved: Any) -> Header:
         saved = json.loads(saved)
     if not isinstance(saved, dict) or "voxfeed_version" not in saved:
         return header
-    if saved["voxfeed_version"] != _VERSION:
+    if saved["voxfeed_version"] not in (1, _VERSION):
         raise ReadError(f"{name}: was saved by a newer voxfeed. Run: pip install --upgrade voxfeed")
     if tuple(saved["shape"]) != tuple(header.shape):
         return header
     affine = None if saved["affine"] is None else np.array(saved["affine"], float).reshape(4, 4)
     z, y, x = map(float, saved["spacing"])
     planar = bool(saved["planar"]) and header.shape[1] == 1
-    return dataclasses.replace(header, planar=planar, spacing=(z, y, x), affine=affine)
+    meta = dict(header.meta)
+    if meta.get("format") == "tiff":  # OME-TIFF cannot say that the unit is unknown, and reads as micrometres
+        meta.pop("unit", None)
+    meta |= unit_meta(unit_of(saved))
+    return dataclasses.replace(
+        header, planar=planar, spacing=(z, y, x), affine=affine, meta=meta, doubt=saved.get("doubt")
+    )

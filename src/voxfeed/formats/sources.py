@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from voxfeed.errors import MissingFileError, ReadError, UsageError
+from voxfeed.formats.other_formats import described_file, described_folder
 from voxfeed.formats.reader import Source
 from voxfeed.formats.zarr_tree import is_store
 from voxfeed.io.files import File, naming_os_errors
@@ -16,17 +17,6 @@ from voxfeed.io.paths import absolute, is_url
 from voxfeed.memory.sizes import KIB
 
 _HEAD_BYTES = 4 * KIB
-_UNPACK = "Unpack it first."
-_NOT_IMAGES = {
-    b"version https://git-lfs": "is a Git LFS pointer, not the image itself. Run: git lfs pull",
-    b"/annex/objects/": "is a git-annex pointer, not the image itself. Run: git annex get",
-    b"<!doctype html": "is an HTML page, probably an error or a login page saved by a download. Download it again.",
-    b"<html": "is an HTML page, probably an error or a login page saved by a download. Download it again.",
-    b"pk\x03\x04": f"is a ZIP archive without NumPy arrays. {_UNPACK}",
-    b"\x1f\x8b": f"is a gzip file that holds no NIfTI image. {_UNPACK}",
-    b"7z\xbc\xaf": f"is a 7-Zip archive. {_UNPACK}",
-    b"rar!": f"is a RAR archive. {_UNPACK}",
-}
 
 
 def is_path(value: Any) -> bool:
@@ -117,14 +107,15 @@ def _why_no_image(source: Source) -> str:
     if source.file:
         if not source.file.size:
             return "the file is empty. Copy or download it again."
-        start = source.head.removeprefix(b"\xef\xbb\xbf").lstrip().lower()
-        for signature, cause in _NOT_IMAGES.items():
-            if start.startswith(signature):
-                return cause
-        return (
+        return described_file(source.file.path, source.head) or (
             f"its content, which starts with {source.head[:16]!r}, is of no known image format. If it is damaged or "
             "truncated, copy it again; for a format of your own, see vf.register_reader."
         )
+    if source.folder and (store := described_folder(source.paths)):
+        return store
+    for path in source.paths[:1] + source.paths[1:][-1:]:
+        if cause := described_file(path, file_source(path).head):
+            return f"holds no image that can be read, only {some_names(source.paths)}. {os.path.basename(path)} {cause}"
     if source.paths:
         return f"holds no image of a known format, only {some_names(source.paths)}. Check the path."
     if source.folder and (inner := visible_folders(source.folder)):

@@ -8,6 +8,7 @@ from typing import BinaryIO
 import numpy as np
 
 from voxfeed.errors import MissingFileError, ReadError
+from voxfeed.formats.affines import completed
 from voxfeed.io import paths
 from voxfeed.io.files import File
 from voxfeed.memory.sizes import MIB
@@ -58,8 +59,9 @@ def geometry(
     for axis, step in enumerate(steps):
         affine[:3, axis] = [*step, 0.0][:3]
     affine[:3, 3] = [*origin, 0.0][:3]
-    if len(steps) == 2 and len(steps[0]) > 2 and (normal := np.cross(affine[:3, 0], affine[:3, 1])).any():
-        affine[:3, 2] = normal / np.linalg.norm(normal)
+    if len(steps) == 2 and len(steps[0]) > 2:
+        affine[:3, 2] = 0
+        affine = completed(affine, 1)
     affine[:3] = affine[:3] * np.array(signs)[:, None] + 0.0
     lengths = np.linalg.norm(affine[:3, :3], axis=0)
     return tuple(float(length) if length > 0 else 1.0 for length in lengths[::-1]), affine

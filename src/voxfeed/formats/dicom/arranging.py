@@ -2,72 +2,133 @@
 
 import collections
 import itertools
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from voxfeed.errors import ReadError
 from voxfeed.formats.dicom.choosing import Choice, Slice
-from voxfeed.formats.dicom.headers import normal_of
+from voxfeed.formats.dicom.headers import Frame, normal_of
+from voxfeed.formats.dicom.positions import ROUNDING, Place, places_of, positions_of, unevenness
+from voxfeed.formats.dicom.timing import in_order_of_time
+from voxfeed.formats.length_units import unit_meta
 
-_AXIAL = (1.0, 0.0, 0.0, 0.0, 1.0, 0.0)
-_STEP_TOLERANCE = 0.02
-_ROUNDING = 0.0101  # mm: many scanners write positions with two decimals
-_LPS_TO_RAS = np.diag([-1.0, -1.0, 1.0, 1.0])
+LPS_TO_RAS = np.diag([-1.0, -1.0, 1.0, 1.0])
 ABSENT = -1  # in place of a file's number: a segmentation leaves its empty frames out
+UNEVEN = "its slices are unevenly spaced, so it misplaces the inner ones"
+_AXIAL = (1.0, 0.0, 0.0, 0.0, 1.0, 0.0)
+_MOST_PLANES = 2**23
+
+
+class Segmentation(NamedTuple):
+    segments: list[tuple[int, str]]  # the number and label of each, in the order of the channels
+    background: int  # as in Image
+    full: int
+    declares_step: bool  # or else the step along Z is a guess from the frames that are there
 
 
 class Stack(NamedTuple):
     """All that a reader needs, as the index stores it."""
 
     depth: int
+    planar: bool
     spacing: list[float]
     affine: list[list[float]] | None
-    modality: str
+    doubt: str | None
+    meta: dict[str, Any]
     encodings: list[Any]
-    planes: list[list[float]]  # rows of file, encoding, start, length, slope and intercept; a column a plane, Z fastest
+    # Rows of file, encoding, start, length, frame number, slope and intercept; a column a plane, Z fastest.
+    planes: list[list[float]]
+    segmentation: Any  # a Segmentation, or None
     left_out: dict[str, list[int]]
 
 
 def arrange(choice: Choice) -> Stack:
     slices = choice.slices if choice.source.listed and not choice.slices[0].frame.position else _by_rank(choice.slices)
-    first = slices[0].frame
+    image, first = slices[0].image, slices[0].frame
     orientation = first.orientation or _AXIAL
     normal = np.array(normal_of(orientation))
     pixel_spacing = first.pixel_spacing or (1.0, 1.0)
-    step = normal * (abs(first.thickness[0]) if any(first.thickness[:1]) else 1.0)
-    places = _by_position(slices, normal, min(pixel_spacing)) if first.position else []
-    affine = None
+    step = normal * (abs(first.thickness[0]) if first.thickness else 1.0)
+    places = places_of(slices, normal, min(pixel_spacing)) if first.position else []
+    segments = _segments(slices)
+    affine = doubt = None
     if len(places) > 1 or (places and first.orientation):
-        positions = np.array([place[0].frame.position for place in places])
+        start, end = positions_of([places[0], places[-1]])
         if len(places) > 1:
-            step = (positions[-1] - positions[0]) / (len(places) - 1)
-        if not choice.options.allow_uneven:
-            _refuse_uneven(choice, places, positions, normal, min(pixel_spacing))
-        affine = np.eye(4)
-        across, down = np.reshape(orientation, (2, 3))
-        affine[:3] = np.transpose([across * pixel_spacing[1], down * pixel_spacing[0], step, positions[0]])
-        channels = _channels(choice, places)
+            step = (end - start) / places[-1].z
+        if (uneven := unevenness(choice, places, normal, min(pixel_spacing))) and not choice.options.allow_uneven:
+            raise ReadError(
+                f"{choice.source.name}: {uneven}. Restore what is missing, or pass allow_uneven=True to stack the "
+                "slices as they are, with the mean step as spacing."
+            )
+        affine = affine_of(first, step, start)
+        doubt = UNEVEN if uneven else _doubt(first)
+        channels = _by_segment(choice, places, segments)
+        segments = segments if channels else {}
+        channels = channels or [_spread(places, line) for line in _channels(choice, [p.slices for p in places])]
     else:
-        channels = _without_positions(choice, slices)
+        channels = _unplaced_segments(choice, slices, segments) if segments else _without_positions(choice, slices)
     encodings: dict[Any, int] = {}
     planes = [_plane(one, encodings) for channel in channels for one in channel]
+    depth = len(channels[0])
+    # A segmentation that has a position lies in a volume, even if only one slice has anything on it.
+    planar = affine is None and depth == 1 if image.is_segmentation else len(planes) == 1
+    meta: dict[str, Any] = {"modality": image.modality, **unit_meta("mm" if first.pixel_spacing else None)}
+    if any(segments.values()):
+        meta["channel_names"] = list(segments.values())
+    segmentation = None
+    if image.is_segmentation:
+        declares_step = depth > 1 and any(abs(abs(given) / (step @ normal) - 1) < 0.1 for given in first.thickness)
+        named = list(segments.items() if image.full else image.segments)
+        segmentation = Segmentation(named, image.background, image.full, declares_step)
     return Stack(
-        len(channels[0]),
+        depth,
+        planar and choice.source.file is not None,
         [float(step @ normal), *pixel_spacing],
-        None if affine is None else (_LPS_TO_RAS @ affine + 0.0).tolist(),
-        slices[0].image.modality,
+        None if affine is None else affine.tolist(),
+        doubt,
+        meta | _file_order(channels[0]),
         list(encodings),
         [list(row) for row in zip(*planes, strict=True)],
+        segmentation,
         choice.left_out,
     )
 
 
+def affine_of(frame: Frame, step: np.ndarray, start: np.ndarray) -> np.ndarray:
+    directions = np.reshape(frame.orientation or _AXIAL, (2, 3))
+    across, down = directions / np.linalg.norm(directions, axis=1, keepdims=True)  # they are rounded
+    between_rows, between_columns = frame.pixel_spacing or (1.0, 1.0)
+    affine = np.eye(4)
+    affine[:3] = np.transpose([across * between_columns, down * between_rows, step, start])
+    return LPS_TO_RAS @ affine + 0.0
+
+
+def _doubt(frame: Frame) -> str | None:
+    if not frame.orientation:
+        return "its slices have no ImageOrientationPatient, so they were taken to be axial"
+    if not frame.pixel_spacing:
+        return "its slices have no PixelSpacing, so that was taken to be 1"
+    if abs(np.dot(frame.orientation[:3], frame.orientation[3:])) > 0.02:
+        return "the two directions of its ImageOrientationPatient are not at right angles"
+    return None
+
+
+def _file_order(channel: list[Any]) -> dict[str, str]:
+    """How Z runs against the files' names, or their list. Masks named like the slices are stacked in that order."""
+    numbers = [one.number for one in channel if one]
+    if len(set(numbers)) < max(2, len(channel)):
+        return {}
+    ascending = sorted(numbers)
+    return {"file_order": "same" if numbers == ascending else "opposite" if numbers == ascending[::-1] else "mixed"}
+
+
 def _plane(one: Slice | None, encodings: dict[Any, int]) -> tuple[float, ...]:
     if one is None:
-        return ABSENT, 0, 0, 0, 1.0, 0.0
+        return ABSENT, 0, 0, 0, 0, 1.0, 0.0
     encoding, frame = encodings.setdefault(one.image.encoding, len(encodings)), one.frame
-    return one.number, encoding, frame.start, frame.length, frame.slope, frame.intercept
+    return one.number, encoding, frame.start, frame.length, one.frame_number, frame.slope, frame.intercept
 
 
 def _by_rank(slices: list[Slice]) -> list[Slice]:
@@ -75,61 +136,48 @@ def _by_rank(slices: list[Slice]) -> list[Slice]:
     return sorted(slices, key=lambda one: one.image.rank)
 
 
-def _by_position(slices: list[Slice], normal: np.ndarray, pixel: float) -> list[list[Slice]]:
-    heights = np.array([one.frame.position for one in slices]) @ normal
-    order = np.argsort(heights, kind="stable")
-    place_of = np.empty(len(slices), int)
-    place_of[order] = np.cumsum(np.diff(heights[order], prepend=heights[order[0]]) > min(_ROUNDING, pixel / 50))
-    places: list[list[Slice]] = [[] for _ in range(place_of.max() + 1)]
-    for place, one in zip(place_of.tolist(), slices, strict=True):
-        places[place].append(one)
-    return places
+def _segments(slices: list[Slice]) -> dict[int, str]:
+    """The label of each segment, by number. One without any frame keeps its channel, or later ones would move."""
+    if not (used := {one.frame.segment for one in slices} - {0}):
+        return {}
+    images = {one.number: one.image for one in slices}.values()
+    labels = dict.fromkeys(used, "") | {number: label for image in images for number, label in image.segments if number}
+    return dict(sorted(labels.items()))
 
 
-def _refuse_uneven(
-    choice: Choice, places: list[list[Slice]], positions: np.ndarray, normal: np.ndarray, pixel: float
-) -> None:
-    def refuse(cause: str) -> NoReturn:
+def _by_segment(choice: Choice, places: list[Place], segments: dict[int, str]) -> list[list[Any]]:
+    """A channel a segment; none if a segment has several frames at one position."""
+    found = [{one.frame.segment: one for one in place.slices} for place in places]
+    if list(map(len, found)) != [len(place.slices) for place in places]:
+        return []
+    if len(segments) * (depth := places[-1].z + 1) > _MOST_PLANES:
         raise ReadError(
-            f"{choice.source.name}: {cause}. Restore what is missing, or pass allow_uneven=True to stack the "
-            "slices as they are, with the mean step as spacing."
+            f"{choice.source.name}: declares {len(segments):,} segments over {depth:,} slices, and the limit is "
+            f"{_MOST_PLANES:,} planes. Check that it is not damaged."
         )
-
-    def between(at: int) -> str:
-        return f"between {_name(choice, places[at][0])} and {_name(choice, places[at + 1][0])}"
-
-    if len(places) < 3:
-        return
-    steps = np.diff(positions @ normal)
-    usual = float(np.sort(steps)[(len(steps) - 1) // 2])
-    tolerance = max(_STEP_TOLERANCE * usual, min(_ROUNDING, usual / 4))
-    if odd := np.flatnonzero(np.abs(steps - usual) > tolerance).tolist():
-        multiples = steps[odd] / usual
-        gaps = multiples.min() > 1.5 and np.abs(multiples - multiples.round()).max() < 0.1
-        cause = "a slice is missing, so the spacing is uneven" if gaps else "uneven slice spacing"
-        found = ", ".join([f"{steps[at]:.4g} mm {between(at)}" for at in odd[:3]])
-        refuse(f"{cause}: the usual step is {usual:.4g} mm, but there is a gap of {found}")
-    # The affine must put every slice where it is, also within its plane.
-    errors = positions - np.linspace(positions[0], positions[-1], len(places))
-    along = errors @ normal
-    aside = np.linalg.norm(errors - np.outer(along, normal), axis=1)
-    for distances, most in ((np.abs(along), usual / 2), (aside, max(pixel / 2, 2 * _ROUNDING))):
-        if distances.max() > most:
-            name = _name(choice, places[distances.argmax()][0])
-            refuse(f"uneven slice positions: {name} lies {distances.max():.3g} mm off the grid of the others")
+    return [_spread(places, [at_place.get(segment) for at_place in found]) for segment in segments]
 
 
-def _name(choice: Choice, one: Slice) -> str:
-    frames = one.image.frames
-    return choice.names([one.number]) + (f" (frame {frames.index(one.frame) + 1})" if len(frames) > 1 else "")
+def _spread(places: list[Place], slices: list[Any]) -> list[Any]:
+    """One slice for each place becomes one for each Z, with None where there is no place."""
+    spread = [None] * (places[-1].z + 1)
+    for place, one in zip(places, slices, strict=True):
+        spread[place.z] = one
+    return spread
+
+
+def _unplaced_segments(choice: Choice, slices: list[Slice], segments: dict[int, str]) -> list[list[Any]]:
+    channels: list[list[Any]] = [[one for one in slices if one.frame.segment == segment] for segment in segments]
+    if len(depths := set(map(len, channels)) - {0}) > 1:
+        raise ReadError(
+            f"{choice.source.name}: its segments have different numbers of frames and no positions, so nothing says "
+            "which frames belong together. Export it again with its empty frames."
+        )
+    return [channel or [None] * max(depths) for channel in channels]
 
 
 def _channels(choice: Choice, places: list[list[Slice]]) -> list[Any]:
-    """Slices at one position go to C: by segment, then time, then echo, then order of acquisition."""
-    if segments := sorted({one.frame.segment for place in places for one in place} - {0}):
-        found = [{one.frame.segment: one for one in place} for place in places]
-        if list(map(len, found)) == list(map(len, places)):
-            return [[at_place.get(segment) for at_place in found] for segment in segments]
+    """Slices at one position go to C: by time point, then echo, then time or order of acquisition."""
     counts = collections.Counter(map(len, places))
     if list(counts) == [1]:
         return [[place[0] for place in places]]
@@ -137,7 +185,7 @@ def _channels(choice: Choice, places: list[list[Slice]]) -> list[Any]:
         usual = counts.most_common(1)[0][0]
         odd = next(place for place in places if len(place) != usual)
         raise _incomplete(choice, f"most positions have {usual} images, and one has {len(odd)}", odd)
-    places = [sorted(place, key=lambda one: (one.frame.time, one.frame.echo)) for place in places]
+    places = in_order_of_time([sorted(place, key=lambda one: (one.frame.time, one.frame.echo)) for place in places])
     for place in places:
         _refuse_ambiguous(choice, place)
     # Only what varies at one position labels a channel. Each position must have the first one's labels.
@@ -161,7 +209,7 @@ def _channels(choice: Choice, places: list[list[Slice]]) -> list[Any]:
 
 def _refuse_ambiguous(choice: Choice, place: list[Slice]) -> None:
     for a, b in itertools.pairwise(place):
-        limit = max(min(a.frame.pixel_spacing or (1.0,)) / 2, 2 * _ROUNDING)
+        limit = max(min(a.frame.pixel_spacing or (1.0,)) / 2, 2 * ROUNDING)
         if max([abs(p - q) for p, q in zip(a.frame.position, b.frame.position, strict=True)]) > limit:
             cause = "lie side by side in one plane"
         elif a.number != b.number and a.image.rank[-1] and _identifying(a) == _identifying(b):
@@ -169,13 +217,13 @@ def _refuse_ambiguous(choice: Choice, place: list[Slice]) -> None:
         else:
             continue
         raise ReadError(
-            f"{choice.source.name}: {_name(choice, a)} and {_name(choice, b)} {cause}, so they are not of one volume. "
-            "Open a list of the files that you want."
+            f"{choice.source.name}: {choice.name_of(a)} and {choice.name_of(b)} {cause}, so they are not of one "
+            "volume. Open a list of the files that you want."
         )
 
 
 def _identifying(one: Slice) -> tuple:
-    return one.image.rank, one.frame.segment, one.frame.time, one.frame.echo, one.frame.contrast
+    return one.image.rank, one.frame.segment, one.frame.time, one.frame.echo, one.frame.contrast, one.frame.clocks
 
 
 def _incomplete(choice: Choice, cause: str, place: list[Slice]) -> ReadError:
@@ -194,11 +242,11 @@ def _without_positions(choice: Choice, slices: list[Slice]) -> list[list[Slice]]
         before, after = gaps[0]
         raise ReadError(
             f"{choice.source.name}: a slice is missing: InstanceNumber goes from {before:g} in "
-            f"{_name(choice, numbers[before])} to {after:g} in {_name(choice, numbers[after])}. Restore it, or pass "
+            f"{choice.name_of(numbers[before])} to {after:g} in {choice.name_of(numbers[after])}. Restore it, or pass "
             "allow_uneven=True to stack the slices as they are."
         )
     groups = collections.defaultdict(list)
     for one in slices:
-        groups[one.frame.segment, one.frame.time, one.frame.echo].append(one)
+        groups[one.frame.time, one.frame.echo].append(one)
     sizes = set(map(len, groups.values()))
     return [groups[key] for key in sorted(groups)] if len(sizes) == 1 and sizes != {1} else [slices]

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from voxfeed.errors import ReadError
 from voxfeed.formats.dicom import tags
-from voxfeed.formats.dicom.elements import read_elements, text
+from voxfeed.formats.dicom.elements import free_text, read_elements, text
 from voxfeed.formats.dicom.finding import DICOM_SUFFIXES, name_pattern
 from voxfeed.formats.dicom.headers import Frame, Image, normal_of
 from voxfeed.formats.reader import Options, Source
@@ -29,6 +29,7 @@ class Slice(NamedTuple):
     number: int  # of its file
     image: Image
     frame: Frame
+    frame_number: int
 
 
 class Choice:
@@ -52,11 +53,15 @@ class Choice:
         for number in numbers:
             self._refuse_problem(number)
         numbers = self._without_duplicates(numbers)
-        self.slices = self._one_part([Slice(n, images[n], frame) for n in numbers for frame in images[n].frames], part)
+        slices = [Slice(n, images[n], frame, at) for n in numbers for at, frame in enumerate(images[n].frames)]
+        self.slices = self._one_part(slices, part)
         self._note_pixel_less()
 
     def names(self, numbers: Iterable[int]) -> str:
         return some_names([self.files[number].path for number in dict.fromkeys(numbers)], 3)
+
+    def name_of(self, one: Slice) -> str:
+        return self.names([one.number]) + (f" (frame {one.frame_number + 1})" if len(one.image.frames) > 1 else "")
 
     def _of_kind(self, *kinds: str) -> list[int]:
         return [number for number, image in enumerate(self._images) if image.kind in kinds]
@@ -127,12 +132,7 @@ class Choice:
         with file.open(buffering=0) as stream:
             elements = read_elements(file, stream)
         values = elements.values if elements else {}
-        description = text(values, tags.SERIES_DESCRIPTION)
-        if not description.isascii() or "\x1b" in description:
-            from pydicom.charset import convert_encodings, decode_bytes
-
-            encodings = convert_encodings(text(values, tags.CHARACTER_SET).split("\\"))
-            description = decode_bytes(description.encode("latin-1"), encodings, set())
+        description = free_text(values, tags.SERIES_DESCRIPTION, text(values, tags.CHARACTER_SET))
         uid, series_number, modality = (text(values, t) for t in (tags.SERIES_UID, tags.SERIES_NUMBER, tags.MODALITY))
         return _Label(uid, series_number, description, modality)
 

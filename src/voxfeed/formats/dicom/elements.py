@@ -114,6 +114,16 @@ def text(values: Values, tag: int) -> str:
     return values.get(tag, b"").strip(b"\0 ").decode("latin-1")
 
 
+def free_text(values: Values, tag: int, character_set: str) -> str:
+    """Text that a person typed, which is in the file's own character set."""
+    found = text(values, tag)
+    if found.isascii() and "\x1b" not in found:
+        return found
+    from pydicom.charset import convert_encodings, decode_bytes
+
+    return decode_bytes(found.encode("latin-1"), convert_encodings(character_set.split("\\")), set())
+
+
 def _file_meta(data: bytes) -> tuple[Values, int]:
     explicit, implicit, long = _UNPACK["<"]
     at = 132 if data[128:132] == b"DICM" else 4 if data[:4] == b"DICM" else 0

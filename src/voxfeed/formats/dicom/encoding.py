@@ -92,8 +92,9 @@ def encoding_of(elements: Elements, pixels: PixelData) -> Encoding:
         encoding = encoding._replace(
             deflated_from=elements.deflated_from, inflated_start=pixels.offset, inflated_bytes=pixels.length
         )
-    if values.get(tags.MODALITY_LUT) and encoding.samples == 1 and encoding.kind != "f":
-        return _with_lut(encoding, values[tags.MODALITY_LUT][0])
+    lut = (values.get(tags.MODALITY_LUT) or [{}])[0]  # anonymisers leave an item with nothing in it
+    if (lut.get(tags.LUT_DESCRIPTOR) or lut.get(tags.LUT_DATA)) and encoding.samples == 1 and encoding.kind != "f":
+        return _with_lut(encoding, lut)
     return encoding
 
 

@@ -3,16 +3,31 @@
 import functools
 import hashlib
 import math
+import re
 import struct
 from typing import Any, BinaryIO, NamedTuple
 
 from voxfeed.formats.dicom import tags
-from voxfeed.formats.dicom.elements import TRUNCATED, Elements, Unreadable, Values, read_elements, text
+from voxfeed.formats.dicom.elements import TRUNCATED, Elements, Unreadable, Values, free_text, read_elements, text
 from voxfeed.formats.dicom.encoding import Encoding, encoding_of, frame_spans, unsigned
+from voxfeed.formats.dicom.mosaics import refuse_mosaic
 from voxfeed.io.files import File
 
 FRAME_COUNT_LIMIT = 200_000
 Numbers = tuple[float, ...]
+_PIXEL_SPACINGS = (tags.PIXEL_SPACING, tags.IMAGER_PIXEL_SPACING, tags.RT_PIXEL_SPACING, tags.SCANNED_PIXEL_SPACING)
+_CENTIMETRES = 3
+_TIME = re.compile(rb"(\d\d):?(\d\d)?:?(\d\d(?:\.\d*)?)?")
+
+
+class Clocks(NamedTuple):
+    """When a frame was taken, by each clock that it has, the most telling first."""
+
+    offset: Numbers  # from the start of the series
+    acquisition: Numbers  # YYYYMMDD and HHMMSS
+    trigger: Numbers
+    cardiac_phase: Numbers
+    respiratory_phase: Numbers
 
 
 class Frame(NamedTuple):
@@ -23,13 +38,14 @@ class Frame(NamedTuple):
     position: Numbers
     orientation: Numbers
     pixel_spacing: Numbers
-    thickness: Numbers
+    thickness: Numbers  # the spacing between slices, then the thickness of one
     slope: float
     intercept: float
     segment: int
     time: Numbers
     echo: Numbers
     contrast: str  # a digest of whatever else tells images at one position apart
+    clocks: Clocks
 
 
 class Image(NamedTuple):
@@ -43,12 +59,20 @@ class Image(NamedTuple):
     encoding: Any = None
     frames: tuple[Frame, ...] = ()
     problem: str = ""  # raised only if the file's series is the one to be read
+    segments: tuple[tuple[int, str], ...] = ()  # the number and label of each
+    background: int = 0  # the value of a segmentation's omitted frames
+    full: int = 1  # the value of a voxel that lies wholly in a segment; 0 where values are the segments' numbers
+
+    @property
+    def is_segmentation(self) -> bool:
+        return self.modality == "SEG" or bool(self.frames[0].segment)
 
     @classmethod
     def from_json(cls, fields: list) -> "Image":
         image = cls(*_as_tuples(fields))
         encoding = image.encoding and Encoding(*image.encoding)
-        return image._replace(encoding=encoding, frames=tuple([Frame(*frame) for frame in image.frames]))
+        frames = [Frame._make([*frame[:-1], Clocks._make(frame[-1])]) for frame in image.frames]
+        return image._replace(encoding=encoding, frames=tuple(frames))
 
 
 def _as_tuples(value: Any) -> Any:
@@ -80,8 +104,7 @@ def _image(stream: BinaryIO, size: int, elements: Elements) -> Image:
         return Image("stripped", series, frames=(_frame(values, order, 0, 0),))
     encoding = encoding_of(elements, pixels)
     image_type = values.get(tags.IMAGE_TYPE, b"").upper()
-    if b"MOSAIC" in image_type:
-        raise Unreadable("it is a Siemens mosaic, many slices tiled in one picture. Convert the series with dcm2niix")
+    refuse_mosaic(values, encoding)
     if unsigned(values, tags.TOTAL_COLUMNS, order) > encoding.columns:
         raise Unreadable("its frames are tiles of a whole-slide image. Convert it to a tiled TIFF or OME-Zarr")
     (count,) = _required(values, tags.NUMBER_OF_FRAMES, "NumberOfFrames") or (1,)
@@ -96,7 +119,22 @@ def _image(stream: BinaryIO, size: int, elements: Elements) -> Image:
     rank = (_numbers(values.get(tags.ACQUISITION_NUMBER)), concatenated, _numbers(values.get(tags.INSTANCE_NUMBER)))
     kind = "localizer" if b"LOCALIZER" in image_type else "image"
     identity, modality = _digest(values.get(tags.SOP_INSTANCE)), text(values, tags.MODALITY)[:16]
-    return Image(kind, series, identity, modality, rank, encoding, tuple(frames))
+    return Image(kind, series, identity, modality, rank, encoding, tuple(frames), "", *_segments(values, order))
+
+
+def _segments(values: Values, order: str) -> tuple[tuple[tuple[int, str], ...], int, int]:
+    if tags.SEGMENTS not in values:
+        return (), 0, 1
+    characters = text(values, tags.CHARACTER_SET)
+    declared = {
+        unsigned(item, tags.DECLARED_SEGMENT, order): free_text(item, tags.SEGMENT_LABEL, characters)
+        for item in values[tags.SEGMENTS]
+    }
+    if (kind := text(values, tags.SEGMENTATION_TYPE)) != "LABELMAP":
+        full = (unsigned(values, tags.FULL_FRACTION, order) or 255) if kind == "FRACTIONAL" else 1
+        return tuple(declared.items()), 0, full
+    padding = unsigned(values, tags.PADDING_VALUE, order)  # it names the segment that is the background
+    return tuple(declared.items()), padding if padding in declared else 0, 0
 
 
 def _series(values: Values) -> str:
@@ -149,27 +187,66 @@ def _flattened(items: list[Values]) -> Values:
 def _frame(values: Values, order: str, start: int, length: int) -> Frame:
     get = values.get
     orientation = _required(values, tags.ORIENTATION, "ImageOrientationPatient", 6)
-    spacing = _numbers(get(tags.PIXEL_SPACING) or get(tags.IMAGER_PIXEL_SPACING))
+    steps = _numbers(get(tags.SPACING_BETWEEN_SLICES))[:1] + _numbers(get(tags.SLICE_THICKNESS))[:1]
     (slope,) = _required(values, tags.DOSE_SCALING, "DoseGridScaling") or (
         _required(values, tags.SLOPE, "RescaleSlope") or (1.0,)
     )
     (intercept,) = _required(values, tags.INTERCEPT, "RescaleIntercept") or (0.0,)
     time = (unsigned(values, tags.TEMPORAL_INDEX, order),) if get(tags.TEMPORAL_INDEX) else ()
-    echo = struct.unpack(order + "d", raw) if len(raw := get(tags.EFFECTIVE_ECHO_TIME, b"")) == 8 else ()
+    echo = _floats(get(tags.EFFECTIVE_ECHO_TIME), order + "d")
     return Frame(
         start,
         length,
         _required(values, tags.POSITION, "ImagePositionPatient", 3),
         orientation if orientation and any(normal_of(orientation)) else (),
-        (spacing * 2)[:2] if spacing and min(spacing) > 0 else (),
-        _numbers(get(tags.SPACING_BETWEEN_SLICES) or get(tags.SLICE_THICKNESS)),
+        _pixel_spacing(values, order),
+        tuple(filter(None, steps)),
         slope or 1.0,  # writers put 0 for "none"
         intercept,
         unsigned(values, tags.SEGMENT_NUMBER, order),
         time or _numbers(get(tags.TEMPORAL_POSITION)),
         echo or _numbers(get(tags.ECHO_NUMBER)) + _numbers(get(tags.ECHO_TIME)),
         _digest(get(tags.FRAME_TYPE) or get(tags.IMAGE_TYPE), get(tags.B_VALUE), get(tags.GRADIENT)),
+        Clocks(
+            _numbers(get(tags.FRAME_REFERENCE_TIME)) or _floats(get(tags.TIME_OFFSET), order + "d"),
+            _acquired(values),
+            _floats(get(tags.CARDIAC_DELAY), order + "d") or _numbers(get(tags.TRIGGER_TIME)),
+            _floats(get(tags.CARDIAC_PHASE), order + "f"),
+            _floats(get(tags.RESPIRATORY_PHASE), order + "f"),
+        ),
     )
+
+
+def _pixel_spacing(values: Values, order: str) -> Numbers:
+    """Between rows, then between columns, in millimetres."""
+    for tag in _PIXEL_SPACINGS:
+        if (spacing := _numbers(values.get(tag))) and min(spacing) > 0:
+            return (spacing * 2)[:2]
+    # An ultrasound picture has a scale for each region. Traces and spectra have other units.
+    scales = {
+        _floats(region.get(tags.REGION_DELTA_Y), order + "d") + _floats(region.get(tags.REGION_DELTA_X), order + "d")
+        for region in values.get(tags.ULTRASOUND_REGIONS, ())
+        if unsigned(region, tags.REGION_UNIT_X, order) == unsigned(region, tags.REGION_UNIT_Y, order) == _CENTIMETRES
+    }
+    scale = scales.pop() if len(scales) == 1 else ()
+    return tuple([10 * abs(step) for step in scale]) if len(scale) == 2 and all(scale) else ()
+
+
+def _acquired(values: Values) -> Numbers:
+    get = values.get
+    date, time = get(tags.ACQUISITION_DATE), get(tags.ACQUISITION_TIME)
+    if moment := get(tags.FRAME_MOMENT) or (not time and get(tags.ACQUISITION_MOMENT)):
+        date, time = moment[:8], moment[8:]
+    if not (time and (parts := _TIME.match(time.lstrip()))):
+        return ()
+    hours, minutes, seconds = parts.groups(b"00")
+    return (_numbers(date) or (0.0,))[0], float(hours + minutes + seconds)
+
+
+def _floats(raw: bytes | None, code: str) -> Numbers:
+    """One binary number; none if it is not finite."""
+    numbers = struct.unpack(code, raw) if raw and len(raw) == struct.calcsize(code) else ()
+    return numbers if math.isfinite(sum(numbers)) else ()
 
 
 @functools.lru_cache(64)

@@ -11,7 +11,7 @@ from typing import Any
 from voxfeed.io.files import File
 from voxfeed.memory.folders import cache_folder
 
-VERSION = 1  # raise it whenever what is stored, or how it is worked out, changes
+VERSION = 2  # raise it whenever what is stored, or how it is worked out, changes
 
 
 class Index:

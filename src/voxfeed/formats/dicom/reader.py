@@ -9,13 +9,14 @@ import numpy as np
 
 from voxfeed.errors import ReadError, VoxfeedWarning
 from voxfeed.formats.dicom import decoding, values
-from voxfeed.formats.dicom.arranging import ABSENT, Stack, arrange
+from voxfeed.formats.dicom.arranging import ABSENT, Segmentation, Stack, arrange
 from voxfeed.formats.dicom.choosing import LEFT_OUT, Choice
 from voxfeed.formats.dicom.elements import Unreadable
 from voxfeed.formats.dicom.encoding import Encoding
 from voxfeed.formats.dicom.finding import find_files
 from voxfeed.formats.dicom.headers import Image, read_image
 from voxfeed.formats.dicom.index import Index
+from voxfeed.formats.dicom.timing import without_dates
 from voxfeed.formats.reader import Header, Options, Reader, Source, naming_errors
 from voxfeed.io.files import File
 from voxfeed.io.inflate import inflate_scratch
@@ -42,13 +43,20 @@ class DicomReader(Reader):
         for reason, numbers in stack.left_out.items():
             names = some_names([files[number].path for number in numbers])
             warnings.warn(f"{source.name}: {LEFT_OUT[reason]}: {names}.", VoxfeedWarning, stacklevel=2)
+        if {"MONOCHROME1", "MONOCHROME2"} <= {Encoding(*fields).photometric for fields in stack.encodings}:
+            warnings.warn(
+                f"{source.name}: some slices are MONOCHROME1 and others MONOCHROME2, so they are negatives of each "
+                "other. Open a list of the files of one kind.",
+                VoxfeedWarning,
+                stacklevel=2,
+            )
         return cls(source, options, files, stack)
 
     def __init__(self, source: Source, options: Options, files: Sequence[File], stack: Stack) -> None:
-        self.name = source.name
+        self.name, self.segmentation = source.name, Segmentation(*stack.segmentation) if stack.segmentation else None
         self._encodings = encodings = [Encoding(*fields) for fields in stack.encodings]
         self._luts = [values.lut_of(encoding) if encoding.lut else None for encoding in encodings]
-        self._rescales = np.array(stack.planes[4:])
+        self._rescales = np.array(stack.planes[5:])
         table = np.array(stack.planes[:4], np.int64)
         self._plane_files = [None if number == ABSENT else files[number] for number in table[0].tolist()]
         self.files = tuple([file for file in dict.fromkeys(self._plane_files) if file])
@@ -78,12 +86,13 @@ class DicomReader(Reader):
         self.header = Header(
             shape,
             dtype,
-            planar=source.file is not None and table.shape[1] == 1,
+            planar=stack.planar,
             spacing=tuple(stack.spacing),
             affine=None if stack.affine is None else np.array(stack.affine),
-            meta={"format": "dicom", "modality": stack.modality, "photometric_interpretation": photometric},
+            meta={"format": "dicom", "photometric_interpretation": photometric, **stack.meta},
             unit=unit,
             scratch=scratch,
+            doubt=stack.doubt,
         )
 
     def _read_palettes(self) -> dict[File, np.ndarray]:
@@ -141,7 +150,7 @@ class DicomReader(Reader):
     def _fill_decoded(self, plane: int, out: np.ndarray, inflated: dict[File, np.ndarray]) -> None:
         file, number = self._plane_files[plane], self._plane_encodings[plane]
         if file is None:
-            out[...] = 0
+            out[...] = self.segmentation.background if self.segmentation else 0
             return
         encoding, (start, length) = self._encodings[number], self._spans[:, plane].tolist()
         with _naming_problems(file):
@@ -187,7 +196,7 @@ def _stack_of(source: Source, options: Options, files: tuple[File, ...]) -> Stac
     finally:
         # After a refusal, or with series=, the same files are likely to be opened with other arguments.
         if not parsed and len(files) > 1 and (stack is None or options.series is not None):
-            index.save(images, "headers")
+            index.save(without_dates(images), "headers")
     if len(files) > 1 or len(stack.planes[0]) > 1:  # for one frame, the index is no quicker than its header
         index.save(stack, *question)
     return stack

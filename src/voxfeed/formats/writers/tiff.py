@@ -7,6 +7,7 @@ from typing import Any
 
 from voxfeed.errors import WriteError
 from voxfeed.formats import saved_geometry
+from voxfeed.formats.length_units import unit_of
 from voxfeed.formats.reader import Header
 from voxfeed.formats.writers.stream import Read, public_shape, write_array
 from voxfeed.memory.sizes import GIB, KIB, MIB
@@ -14,6 +15,7 @@ from voxfeed.memory.sizes import GIB, KIB, MIB
 _NOT_IN_OME = ("int64", "uint64", "float16")
 _LARGEST_CLASSIC_TIFF = 4 * GIB - 32 * MIB
 _STRIP_BYTES = 256 * KIB
+_OME_UNITS = {"um": "\u00b5m", "angstrom": "\u00c5"}
 
 
 def write(path: Path, header: Header, read: Read) -> None:
@@ -25,6 +27,8 @@ def write(path: Path, header: Header, read: Read) -> None:
     axes = "CYX" if header.planar else "CZYX"
     metadata: dict[str, Any] = {"axes": axes}
     metadata |= {f"PhysicalSize{a}": float(step) for a, step in zip("ZYX", header.spacing, strict=True) if a in axes}
+    if ome and (unit := unit_of(header.meta)):
+        metadata |= {f"PhysicalSize{a}Unit": _OME_UNITS.get(unit, unit) for a in axes[1:]}
     row_bytes = header.shape[3] * header.dtype.itemsize
     strip_rows = max(1, _STRIP_BYTES // row_bytes)
     page_bytes = header.shape[2] * row_bytes + 8 * math.ceil(header.shape[2] / strip_rows) + KIB

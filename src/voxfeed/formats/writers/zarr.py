@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from voxfeed.formats import saved_geometry, tensorstores
+from voxfeed.formats.length_units import unit_meta, unit_of
 from voxfeed.formats.reader import Header
 from voxfeed.formats.writers.stream import WINDOW_BYTES, Read, ascending, public_shape, values, write_array
 from voxfeed.io.files import File
@@ -15,6 +16,7 @@ from voxfeed.io.raw import RawArray
 from voxfeed.util.windows import Shape, Window, size_of
 
 _CHUNK_VOXELS = 64**3
+_OME_UNITS = {"m": "meter", "mm": "millimeter", "um": "micrometer", "nm": "nanometer", "angstrom": "angstrom"}
 
 
 def write(path: Path, header: Header, read: Read) -> None:
@@ -75,9 +77,10 @@ def _ome_attributes(header: Header) -> dict[str, Any]:
     if header.affine is not None:
         origin = header.affine[: len(names), 3][::-1].tolist()
         transforms.append({"type": "translation", "translation": [0.0, *origin]})
+    space = {"type": "space", **unit_meta(_OME_UNITS.get(unit_of(header.meta) or ""))}
     image = {
         "version": "0.4",
-        "axes": [{"name": "c", "type": "channel"}, *({"name": name, "type": "space"} for name in names)],
+        "axes": [{"name": "c", "type": "channel"}, *({"name": name, **space} for name in names)],
         "datasets": [{"path": "0", "coordinateTransformations": transforms}],
     }
     labels = header.meta.get("label_map") and header.dtype.kind in "iu"
