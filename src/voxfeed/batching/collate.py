@@ -23,12 +23,12 @@ from voxfeed.batching.block import (
     stack_alike,
     to_tensor,
 )
-from voxfeed.batching.containers import contents, is_container, is_named_tuple, is_sequence
 from voxfeed.batching.nodes import Branch, Large, Listed, Node, Ready
 from voxfeed.batching.ragged import Field, Ragged
 from voxfeed.batching.split import uncollate
 from voxfeed.errors import UsageError
 from voxfeed.memory.sizes import KIB
+from voxfeed.util.tree import contents, is_container, is_named_tuple, is_sequence
 from voxfeed.volume.boxes import Boxes
 from voxfeed.volume.samples import leaves
 from voxfeed.volume.volume import Volume

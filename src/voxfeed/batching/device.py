@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 
 import torch
 
-from voxfeed.batching.containers import contents, is_container, refill
 from voxfeed.batching.split import STACKED
 from voxfeed.errors import UsageError
+from voxfeed.util.tree import is_container, replaced
 
 Device = str | int | torch.device
 
@@ -166,21 +166,21 @@ def _pinned(value: Any) -> Any:
 
 def _apply(function: Callable[[Any], Any], value: Any, accepts: Callable[[Any], bool]) -> Any:
     """The value with `function` applied to each part that `accepts` picks. Untouched containers are not copied."""
-    if isinstance(value, torch.Tensor):
-        result = function(value)
-        if hasattr(value, STACKED):
-            setattr(result, STACKED, True)
-        return result
-    if accepts(type(value)):
-        return function(value)
-    if is_container(value):
-        old = contents(value)
-        new = [_apply(function, item, accepts) for item in old]
-        return value if all(a is b for a, b in zip(old, new, strict=True)) else refill(value, new)
-    if dataclasses.is_dataclass(value) and not isinstance(value, type):
-        clone = copy.copy(value)
-        for field in dataclasses.fields(value):
-            if hasattr(value, field.name):
-                object.__setattr__(clone, field.name, _apply(function, getattr(value, field.name), accepts))
-        return clone
-    return value
+
+    def change(leaf: Any) -> Any:
+        if isinstance(leaf, torch.Tensor):
+            result = function(leaf)
+            if hasattr(leaf, STACKED):
+                setattr(result, STACKED, True)
+            return result
+        if accepts(type(leaf)):
+            return function(leaf)
+        if dataclasses.is_dataclass(leaf) and not isinstance(leaf, type):
+            clone = copy.copy(leaf)
+            for field in dataclasses.fields(leaf):
+                if hasattr(leaf, field.name):
+                    object.__setattr__(clone, field.name, _apply(function, getattr(leaf, field.name), accepts))
+            return clone
+        return leaf
+
+    return replaced(value, change, lambda part: is_container(part) and not accepts(type(part)), copies=False)

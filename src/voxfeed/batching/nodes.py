@@ -7,8 +7,8 @@ from typing import Any
 import torch
 
 from voxfeed.batching.block import Shape
-from voxfeed.batching.containers import is_named_tuple, refill
 from voxfeed.batching.split import mark_stacked
+from voxfeed.util.tree import is_named_tuple, refill
 
 
 @dataclass(slots=True)

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from voxfeed.batching.containers import is_named_tuple, is_sequence
 from voxfeed.errors import UsageError
+from voxfeed.util.tree import entries, is_container, is_named_tuple
 from voxfeed.volume.volume import Volume
 
 MODES = ("error", "pad", "bucket", "list")
@@ -90,15 +90,9 @@ class Ragged:
 
     def _walk(self, value: Any, field: Field) -> Iterator[tuple[Field, Any]]:
         yield field, value
-        if isinstance(value, Mapping):
-            for key in value:
-                yield from self._walk(value[key], self.child(field, key))
-        elif is_named_tuple(value):
-            for position, key in enumerate(value._fields):
-                yield from self._walk(value[position], self.child(field, key, position))
-        elif is_sequence(value):
-            for position, item in enumerate(value):
-                yield from self._walk(item, self.child(field, position))
+        for key, item in entries(value) if is_container(value) else ():
+            names = (value._fields[key], key) if is_named_tuple(value) else (key,)
+            yield from self._walk(item, self.child(field, *names))
 
 
 def padding_mask(shapes: torch.Tensor) -> torch.Tensor:

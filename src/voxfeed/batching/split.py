@@ -4,14 +4,14 @@ A list in a batch holds either an entry for each sample (boxes, names), or the f
 sample. Its length usually tells which. Where it has as many fields as there are samples, collating marks its tensors.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 
-from voxfeed.batching.containers import contents, is_container, is_named_tuple, is_sequence, refill
 from voxfeed.errors import UsageError
+from voxfeed.util.tree import contents, is_container, is_named_tuple, is_sequence, leaves, refill
 
 STACKED = "_voxfeed_stacked"  # The mark. It is on the tensors so that the list can stay a plain list, as torch's is.
 _ARRAYS = (torch.Tensor, np.ndarray)
@@ -43,11 +43,11 @@ def take(batch: Any, count: int, part: slice) -> Any:
 
 def batch_size(batch: Any) -> int:
     """The number of samples in a batch, whose outermost list or tuple holds fields."""
-    leaves = list(_leaves(contents(batch) if is_container(batch) else [batch]))
-    for leaf in leaves:
+    fields = list(leaves(batch, lambda part: is_container(part) if part is batch else _surely_holds_fields(part)))
+    for leaf in fields:
         if isinstance(leaf, _ARRAYS) and leaf.ndim:
             return len(leaf)
-    lists = [leaf for leaf in leaves if is_sequence(leaf) and len(leaf)]
+    lists = [leaf for leaf in fields if is_sequence(leaf) and len(leaf)]
     for candidate in (*lists, *(leaf[0] for leaf in lists if isinstance(leaf[0], _ARRAYS) and leaf[0].ndim)):
         if all(_fits(leaf, len(candidate)) for leaf in lists):
             return len(candidate)
@@ -114,17 +114,12 @@ def _fits(value: Any, count: int) -> bool:
 
 
 def _is_marked(value: Any) -> bool:
-    return any(map(_is_marked, contents(value))) if is_container(value) else hasattr(value, STACKED)
+    return any(hasattr(leaf, STACKED) for leaf in leaves(value, is_container))
 
 
 def _has_names(value: Any) -> bool:
     return isinstance(value, Mapping) or is_named_tuple(value)
 
 
-def _leaves(values: list[Any]) -> Iterator[Any]:
-    """The values inside all containers that surely hold fields."""
-    for value in values:
-        if _has_names(value) or (is_sequence(value) and _is_marked(value)):
-            yield from _leaves(contents(value))
-        else:
-            yield value
+def _surely_holds_fields(value: Any) -> bool:
+    return _has_names(value) or (is_sequence(value) and _is_marked(value))

@@ -19,8 +19,9 @@ from voxfeed.datasets.runner import Runner
 from voxfeed.datasets.stage import SeedKey, Stage
 from voxfeed.formats.array import as_numpy, is_tensor
 from voxfeed.memory.sizes import MIB
+from voxfeed.util.tree import leaves, replaced
 from voxfeed.volume.boxes import Boxes
-from voxfeed.volume.samples import leaves, rendered, replaced
+from voxfeed.volume.samples import rendered
 
 _BLOCK_BYTES = 32 * MIB
 _TASK_BYTES = 512 * MIB

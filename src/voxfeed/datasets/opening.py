@@ -9,6 +9,7 @@ import numpy as np
 
 from voxfeed.errors import UsageError
 from voxfeed.util.tags import Tag
+from voxfeed.util.tree import entries, refill
 from voxfeed.util.warning import warned_topics
 from voxfeed.volume.boxes import Boxes
 from voxfeed.volume.masks import is_grey_in_colour
@@ -99,7 +100,7 @@ class Opening:
             return fields
         if not isinstance(sample, list | tuple):
             return sample
-        return type(sample)(*fields.values()) if hasattr(sample, "_fields") else type(sample)(fields.values())
+        return refill(sample, list(fields.values()))
 
 
 def open_field(source: Any, label_map: bool, options: Mapping[str, Any], warned: set[str]) -> Volume:
@@ -121,6 +122,4 @@ def open_field(source: Any, label_map: bool, options: Mapping[str, Any], warned:
 
 
 def _entries(sample: Any) -> list[tuple[Any, Any]]:
-    if isinstance(sample, Mapping):
-        return list(sample.items())
-    return list(enumerate(sample)) if isinstance(sample, list | tuple) else []
+    return list(entries(sample)) if isinstance(sample, Mapping | list | tuple) else []

@@ -11,11 +11,12 @@ from voxfeed.datasets.opening import kinds_of
 from voxfeed.datasets.seeding import globals_restored
 from voxfeed.formats.array import ArrayReader
 from voxfeed.memory.limits import require_memory
+from voxfeed.util.tree import replaced
 from voxfeed.util.windows import Shape, whole
 from voxfeed.volume.boxes import Boxes
 from voxfeed.volume.node import Source, fill_as
 from voxfeed.volume.render import working_bytes
-from voxfeed.volume.samples import rendered, replaced, volumes_in
+from voxfeed.volume.samples import rendered, volumes_in
 from voxfeed.volume.volume import Volume
 from voxfeed.volume.workspace import Workspace, common_cache
 

@@ -25,7 +25,7 @@ from voxfeed.loading.scheduler import Grant, Scheduler
 from voxfeed.loading.tally import Tally
 from voxfeed.memory.buffers import capacity, fresh_bytes
 from voxfeed.memory.sizes import MIB
-from voxfeed.volume.samples import leaves
+from voxfeed.util.tree import leaves
 
 # A larger spare would lie idle while the next batch is made in a worker, to save a few percent of its time.
 _LARGEST_REUSED = 32 * MIB

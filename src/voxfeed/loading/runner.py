@@ -21,10 +21,11 @@ from voxfeed.loading.scheduler import Scheduler
 from voxfeed.loading.tally import Tally
 from voxfeed.memory.buffers import fresh_bytes
 from voxfeed.memory.sizes import KIB, format_size
+from voxfeed.util.tree import leaves, replaced
 from voxfeed.util.windows import Shape, whole
 from voxfeed.volume.node import Source
 from voxfeed.volume.render import working_bytes
-from voxfeed.volume.samples import leaves, rendered, replaced, volumes_in
+from voxfeed.volume.samples import rendered, volumes_in
 from voxfeed.volume.volume import Volume
 from voxfeed.volume.workspace import LARGEST_TILE, Workspace
 

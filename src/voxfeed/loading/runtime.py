@@ -3,7 +3,6 @@
 import functools
 import math
 import os
-from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -25,6 +24,7 @@ from voxfeed.loading.runner import Site
 from voxfeed.loading.scheduler import Scheduler
 from voxfeed.loading.tally import Tally
 from voxfeed.util.introspect import reachable
+from voxfeed.util.tree import leaves
 from voxfeed.volume.volume import Volume
 from voxfeed.workers import UserCodeExecutor
 
@@ -179,11 +179,7 @@ def _thread_count(dataset: Any, workers: int) -> int:
 
 
 def _is_remote(value: Any) -> bool:
-    if isinstance(value, Volume):
-        return value._node.is_remote
-    if isinstance(value, Mapping | list | tuple):
-        return any(map(_is_remote, value.values() if isinstance(value, Mapping) else value))
-    return is_url(value)
+    return any(leaf._node.is_remote if isinstance(leaf, Volume) else is_url(leaf) for leaf in leaves(value))
 
 
 def _holds_shared_memory(code: Any) -> bool:

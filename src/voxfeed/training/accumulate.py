@@ -18,7 +18,7 @@ from torch.utils.weak import WeakTensorKeyDictionary
 from voxfeed.batching.split import batch_size, take
 from voxfeed.datasets.seeding import reachable
 from voxfeed.errors import UsageError
-from voxfeed.volume.samples import leaves
+from voxfeed.util.tree import leaves
 
 # Only CUDA's allocator has an exception type of its own. cuDNN finds no algorithm when none's workspace fits.
 _OUT_OF_MEMORY = re.compile(

@@ -1,24 +1,15 @@
 """Samples in their two forms: lazy, with Volumes and Boxes, and rendered, with arrays."""
 
-import copy
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from voxfeed.errors import UsageError
 from voxfeed.formats.array import is_tensor
+from voxfeed.util.tree import is_builtin, leaves, replaced
 from voxfeed.volume.boxes import Boxes
 from voxfeed.volume.volume import Volume
-
-
-def leaves(sample: Any) -> Iterator[Any]:
-    """The values in a sample, through dicts, lists and tuples."""
-    if isinstance(sample, dict | list | tuple):
-        for value in sample.values() if isinstance(sample, dict) else sample:
-            yield from leaves(value)
-    else:
-        yield sample
 
 
 def volumes_in(sample: Any) -> list[Volume]:
@@ -28,27 +19,11 @@ def volumes_in(sample: Any) -> list[Volume]:
 def refuse_nested(fields: Any, step: object) -> None:
     """Steps act on fields. A Volume deeper down would silently stay where it is while the others move."""
     for key, value in fields.items():
-        if isinstance(value, dict | list | tuple) and any(isinstance(leaf, Volume | Boxes) for leaf in leaves(value)):
+        if is_builtin(value) and any(isinstance(leaf, Volume | Boxes) for leaf in leaves(value)):
             raise UsageError(
                 f"{step}: the field {key!r} holds volumes or boxes inside a {type(value).__name__}. Give each a field "
                 "of its own, or join them with vf.concat."
             )
-
-
-def replaced(sample: Any, change: Callable[[Any], Any]) -> Any:
-    """A copy of the sample's dicts, lists and tuples, with `change` applied to each value in them."""
-    if type(sample) is dict:
-        return {key: replaced(value, change) for key, value in sample.items()}
-    if isinstance(sample, dict):
-        twin = copy.copy(sample)
-        for key, value in sample.items():
-            twin[key] = replaced(value, change)
-        return twin
-    if type(sample) in (list, tuple):
-        return type(sample)([replaced(value, change) for value in sample])
-    if isinstance(sample, tuple) and hasattr(sample, "_fields"):
-        return type(sample)(*[replaced(value, change) for value in sample])
-    return change(sample)
 
 
 def rendered(sample: Any, read: Callable[[Volume], np.ndarray] = Volume.read) -> Any:

@@ -21,8 +21,9 @@ from voxfeed.datasets.stages.user_code import Calls
 from voxfeed.errors import Cancelled, UsageError
 from voxfeed.formats.array import is_tensor
 from voxfeed.memory.limits import usable_cores
+from voxfeed.util.tree import replaced
 from voxfeed.volume.opening import open
-from voxfeed.volume.samples import rendered, replaced
+from voxfeed.volume.samples import rendered
 from voxfeed.volume.volume import Volume
 
 T = TypeVar("T")

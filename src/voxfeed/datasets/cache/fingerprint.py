@@ -10,7 +10,7 @@ import re
 import sys
 import uuid
 from collections import deque
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -20,7 +20,9 @@ from voxfeed.datasets.cache.values import tensor_bytes
 from voxfeed.formats.array import ArrayReader, is_tensor
 from voxfeed.io.paths import absolute
 from voxfeed.memory.sizes import MIB
+from voxfeed.util.introspect import attributes_of
 from voxfeed.util.tags import tag_name, tag_of
+from voxfeed.util.tree import replaced
 from voxfeed.util.windows import tiles, whole
 from voxfeed.volume.node import Node, Source
 from voxfeed.volume.render import render
@@ -191,7 +193,9 @@ class Fingerprint:
             if not source.reader.files and source.key not in in_memory:
                 in_memory[source.key] = len(in_memory)
                 self._add_voxels(source)
-        self.add(_with_replaced(volume._key, in_memory))
+        self.add(
+            replaced(volume._key, lambda key: in_memory.get(key, key) if type(key) is str else key, _is_tuple)
+        )
 
     def _add_voxels(self, node: Node) -> None:
         reader = getattr(node, "reader", None)
@@ -220,22 +224,6 @@ def digest_of(value: Any) -> str:
     return fingerprint.digest()
 
 
-def attributes_of(value: Any) -> dict[str, Any]:
-    """Its `__dict__` and slots, found without running any of its code."""
-    try:
-        attributes = {str(name): item for name, item in object.__getattribute__(value, "__dict__").items()}
-    except (AttributeError, TypeError):
-        attributes = {}
-    for kind in type(value).__mro__:
-        for name, slot in vars(kind).items() if "__slots__" in vars(kind) else ():
-            if type(slot).__name__ == "member_descriptor":
-                try:
-                    attributes[name] = slot.__get__(value)
-                except AttributeError:  # not assigned yet
-                    continue
-    return attributes
-
-
 def cached_properties(value: Any) -> frozenset[str]:
     kind: Any = type(value)
     return _cached_properties_of(kind)
@@ -247,7 +235,5 @@ def _cached_properties_of(kind: type) -> frozenset[str]:
     return frozenset(name for name, member in members if isinstance(member, functools.cached_property))
 
 
-def _with_replaced(key: Any, names: Mapping[Any, int]) -> Any:
-    if type(key) is tuple:
-        return tuple([_with_replaced(part, names) for part in key])
-    return names.get(key, key) if type(key) is str else key
+def _is_tuple(value: Any) -> bool:
+    return type(value) is tuple

@@ -12,9 +12,10 @@ from voxfeed.datasets.stage import SeedKey, Stage
 from voxfeed.datasets.stages.mapping import OpenStage
 from voxfeed.errors import ReadError
 from voxfeed.io.files import File
+from voxfeed.util.tree import replaced
 from voxfeed.volume.node import Node, Source
 from voxfeed.volume.opening import forget_opened
-from voxfeed.volume.samples import replaced, volumes_in
+from voxfeed.volume.samples import volumes_in
 from voxfeed.volume.volume import Volume
 
 

@@ -17,7 +17,7 @@ from voxfeed.datasets.stages.user_code import name_of
 from voxfeed.errors import MemoryBudgetError, UsageError, WorkerError
 from voxfeed.formats.array import as_numpy, is_tensor
 from voxfeed.util.tags import Tag
-from voxfeed.volume.samples import replaced
+from voxfeed.util.tree import replaced
 
 if TYPE_CHECKING:
     from voxfeed.datasets.models import Models
