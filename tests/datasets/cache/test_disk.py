@@ -2,7 +2,7 @@
 
 import os
 import shutil
-import signal
+import sys
 import time
 
 import numpy as np
@@ -63,15 +63,16 @@ def test_an_unwritable_folder_warns_once(tmp_path, arrays):
 
 
 WRITER = """
-import os, resource, signal, sys, warnings, voxfeed as vf
+import os, sys, warnings, voxfeed as vf
 root, mode = sys.argv[1:]
 data = vf.from_files({"image": "data/{id}.npy"}, root=root).map(vf.Scale(2))
 data.sample(0)["image"].sum()
 data = data.cache(root + "/cache", max_size=1_300_000 if mode == "capped" else None)
 if mode == "full":
+    import resource
     resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, 100_000))
 if mode == "crash":
-    os.fsync = lambda descriptor: os.kill(os.getpid(), signal.SIGKILL)
+    os.fsync = lambda descriptor: os.kill(os.getpid(), 9)
 with warnings.catch_warnings(record=True) as caught:
     warnings.simplefilter("always")
     print(sum(int(data.sample(i % 4)["image"].sum(dtype=float)) for i in range(8)), len(caught))
@@ -83,6 +84,7 @@ def writer(root, mode):
     return lambda: start(root / f"{mode}.py", root, mode)
 
 
+@pytest.mark.skipif(sys.platform == "win32", reason="Windows has no limit on the size of a process's files")
 def test_a_write_that_fails_leaves_nothing_and_warns_once(tmp_path, arrays):
     assert output(writer(tmp_path, "full")()) == f"{4 * np.sum(arrays)} 1"
     assert bytes_in(tmp_path / "cache") == 0
@@ -91,7 +93,7 @@ def test_a_write_that_fails_leaves_nothing_and_warns_once(tmp_path, arrays):
 def test_a_crash_leaves_no_entry_and_its_remains_are_swept(tmp_path, arrays):
     process = writer(tmp_path, "crash")()
     process.communicate()
-    assert process.returncode == -signal.SIGKILL
+    assert abs(process.returncode) == 9
     assert not entries(tmp_path)
     assert len(list(tmp_path.rglob("*.part"))) == 1
     assert_right(scaled(tmp_path), arrays)
@@ -155,3 +157,48 @@ def test_the_default_folder(monkeypatch, tmp_path):
     assert [each.path.parent for each in usage()] == [default_folder()]
     assert clear() > 0
     assert list(default_folder().iterdir()) == []
+
+
+def numbers(root, count, **options):
+    return vf.Dataset([{"n": n, "text": "x" * options.get("version", 0)} for n in range(count)]).cache(root, **options)
+
+
+@pytest.mark.filterwarnings("ignore:.*max_size")
+@pytest.mark.parametrize("room", [0, 10**6])
+def test_opening_and_adding_ask_for_the_status_of_few_entries(tmp_path, monkeypatch, room):
+    misses(numbers(tmp_path, 200, max_size="1GB"))
+    cap, asked, lstat = bytes_in(tmp_path) + room, [], os.lstat
+    monkeypatch.setattr(os, "lstat", lambda path, **options: asked.append(path) or lstat(path, **options))
+    assert misses(numbers(tmp_path, 201, max_size=cap)) == 1
+    assert len(asked) <= 16
+    assert len(entries(tmp_path)) == 200 + bool(room)
+    entries(tmp_path)[0].unlink()
+    numbers(tmp_path, 201, max_size=cap).sample(0)
+    assert len(asked) >= 199
+
+
+@pytest.mark.filterwarnings("ignore:.*max_size")
+def test_the_cap_holds_whatever_happened_to_the_folder(tmp_path):
+    rng, ledger = np.random.default_rng(0), tmp_path / ".voxfeed-size"
+    events = [
+        lambda: misses(numbers(tmp_path, 10, version=int(rng.integers(900)))),
+        lambda: [path.unlink() for path in entries(tmp_path)[::2]],
+        lambda: ledger.write_bytes(bytes(8)),
+        lambda: clear(tmp_path),
+    ]
+    for step in range(30):
+        events[rng.integers(len(events))]()
+        dataset = numbers(tmp_path, 6, version=1000 + step, max_size=12_000)
+        assert (misses(dataset), misses(dataset)) == (6, 0)
+        assert bytes_in(tmp_path) <= 12_000
+
+
+def test_an_entry_that_another_program_has_open_is_read_or_replaced(tmp_path, arrays):
+    dataset = scaled(tmp_path, max_size="1GB").fill_cache()
+    path = entries(tmp_path)[0]
+    path.write_bytes(path.read_bytes()[:-1])
+    with path.open("rb"):
+        assert_right(dataset, arrays)
+        clear(tmp_path / "cache")
+    assert_right(dataset, arrays)
+    assert misses(dataset) == 0

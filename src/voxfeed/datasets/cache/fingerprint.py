@@ -193,9 +193,7 @@ class Fingerprint:
             if not source.reader.files and source.key not in in_memory:
                 in_memory[source.key] = len(in_memory)
                 self._add_voxels(source)
-        self.add(
-            replaced(volume._key, lambda key: in_memory.get(key, key) if type(key) is str else key, _is_tuple)
-        )
+        self.add(replaced(volume._key, lambda key: in_memory.get(key, key) if type(key) is str else key, _is_tuple))
 
     def _add_voxels(self, node: Node) -> None:
         reader = getattr(node, "reader", None)

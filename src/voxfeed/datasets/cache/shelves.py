@@ -7,14 +7,13 @@ whose names, and whose folder's name, are of voxfeed's making are ever removed.
 import contextlib
 import os
 import re
-import sys
-import weakref
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
 from voxfeed.datasets.cache.entry import read_header
 from voxfeed.datasets.cache.stamps import SHELF_NAME
+from voxfeed.io.locks import Lock
 from voxfeed.memory.folders import cache_folder
 
 ENTRY, PART = ".entry", ".part"
@@ -40,40 +39,6 @@ class Stored(NamedTuple):
     path: str
 
 
-class Lock:
-    """A lock on a file, held until `release` or until nothing refers to it. A process that dies lets go."""
-
-    def __init__(self, path: str) -> None:
-        try:
-            self.descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o666)
-        except OSError as error:
-            if not os.path.exists(path):
-                raise error
-            self.descriptor = os.open(path, os.O_RDONLY)
-        self._close = weakref.finalize(self, os.close, self.descriptor)
-
-    def release(self) -> None:
-        """Closing alone would leave the lock with a child that was forked meanwhile, for as long as that lives."""
-        if sys.platform != "win32":
-            import fcntl
-
-            with contextlib.suppress(OSError):
-                fcntl.flock(self.descriptor, fcntl.LOCK_UN)
-        self._close()
-
-    def take(self, *, alone: bool, wait: bool = True) -> bool:
-        """False if others hold it, or the file system has no locks."""
-        if sys.platform == "win32":
-            return False
-        import fcntl
-
-        try:
-            fcntl.flock(self.descriptor, (fcntl.LOCK_EX if alone else fcntl.LOCK_SH) | (0 if wait else fcntl.LOCK_NB))
-        except OSError:
-            return False
-        return True
-
-
 def default_folder() -> Path:
     return cache_folder() / "datasets"
 
@@ -96,10 +61,9 @@ def clear(folder: str | os.PathLike[str] | None = None) -> int:
     """Removes the caches that `usage` lists, except those in use, and returns the bytes freed. Other files stay."""
     freed, folder = 0, _chosen(folder)
     for shelf in shelves_in(folder):
-        with unused(shelf) as is_unused:
-            if is_unused or sys.platform == "win32":
+        with unused(shelf, drops_empty=True) as is_unused:
+            if is_unused:
                 freed += sum(file.nbytes for file in stored_in(shelf) if removed(file.path))
-                remove_if_empty(shelf)
     if not shelves_in(folder):
         removed(os.path.join(folder, LEDGER))
     return freed
@@ -109,14 +73,22 @@ def shelves_in(folder: str) -> list[str]:
     return sorted(e.path for e in _listing(folder) if SHELF_NAME.fullmatch(e.name) and e.is_dir(follow_symlinks=False))
 
 
-def stored_in(shelf: str, suffix: str = "") -> list[Stored]:
+def files_in(shelf: str) -> list[str]:
+    """Its entries, finished or not, found without asking for the status of any."""
+    return [entry.path for entry in _listing(shelf) if _OWN_FILE.fullmatch(entry.name)]
+
+
+def stored(paths: Iterable[str]) -> list[Stored]:
     files = []
-    for entry in _listing(shelf):
-        if entry.name.endswith(suffix) and _OWN_FILE.fullmatch(entry.name):
-            with contextlib.suppress(OSError):
-                status = entry.stat(follow_symlinks=False)
-                files.append(Stored(max(status.st_atime, status.st_mtime), status.st_size, entry.path))
+    for path in paths:
+        with contextlib.suppress(OSError):
+            status = os.lstat(path)
+            files.append(Stored(max(status.st_atime, status.st_mtime), status.st_size, path))
     return files
+
+
+def stored_in(shelf: str) -> list[Stored]:
+    return stored(files_in(shelf))
 
 
 def lease(shelf: str) -> Lock | None:
@@ -137,24 +109,21 @@ def lease(shelf: str) -> Lock | None:
 
 
 @contextlib.contextmanager
-def unused(shelf: str) -> Iterator[bool]:
-    """Whether nobody holds the shelf. If so, nobody can until the block ends."""
+def unused(shelf: str, *, drops_empty: bool = False) -> Iterator[bool]:
+    """Whether nobody holds the shelf. If so, nobody can until the block ends, when it may be removed if empty."""
     try:
         lock = Lock(os.path.join(shelf, _LOCK))
     except OSError:
         yield False
         return
     try:
-        yield lock.take(alone=True, wait=False) and os.fstat(lock.descriptor).st_nlink > 0
+        yield (is_unused := lock.take(alone=True, wait=False) and os.fstat(lock.descriptor).st_nlink > 0)
+        with contextlib.suppress(OSError):
+            if is_unused and drops_empty and os.listdir(shelf) == [_LOCK]:
+                lock.remove()
+                os.rmdir(shelf)
     finally:
         lock.release()
-
-
-def remove_if_empty(shelf: str) -> None:
-    with contextlib.suppress(OSError):
-        if os.listdir(shelf) == [_LOCK]:
-            os.unlink(os.path.join(shelf, _LOCK))
-            os.rmdir(shelf)
 
 
 def removed(path: str) -> bool:

@@ -1,12 +1,9 @@
 """The stage that serves samples from disk, and computes and stores those that are not there."""
 
-import contextlib
 import functools
 import os
 import threading
-import weakref
 from collections import Counter
-from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -29,8 +26,6 @@ from voxfeed.errors import UsageError
 from voxfeed.memory.sizes import parse_size
 from voxfeed.util.tags import Tag
 
-# The thread that computes a block may itself be waiting for the one that waits for it.
-_LONGEST_WAIT_SECONDS = 30.0
 # Raise this when a wrong result of a reader or a step is corrected, so that stored ones miss. Caches outlive releases.
 _RESULTS_VERSION = 1
 
@@ -60,7 +55,6 @@ class CacheStage(Stage):
     def _start_afresh(self) -> None:
         self.counts: Counter[str] = Counter()
         self._unserved: set[int] = set()  # computed along with their block, so not hits when they are asked for
-        self._computing: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
         self._lock, self._pid = threading.Lock(), os.getpid()
 
     def __getstate__(self) -> dict[str, Any]:
@@ -95,7 +89,7 @@ class CacheStage(Stage):
             self._upstream.open_group(index, FIXED_SEED_KEY, runner)
 
     def make(self, index: int, draw: SeedKey, runner: Runner) -> Any:
-        if self._pid != os.getpid():  # the threads whose turn it was have not been forked
+        if self._pid != os.getpid():  # a thread that held the lock has not been forked
             self._start_afresh()
         view = self._view(runner)
         name = view.tracer.trace(self.parents[0], index).digest
@@ -130,7 +124,7 @@ class CacheStage(Stage):
         return runner.once_a_pass(id(self), begin)
 
     def _store_block(self, view: View, block: range, runner: Runner) -> None:
-        with self._alone_at(block.start), runner.apart() as upstream:
+        with runner.apart() as upstream:
             inputs = view.tracer.afresh().trace(self.parents[0], *block)
             for index in block:
                 if view.shelf.load(name := view.tracer.trace(self.parents[0], index).digest) is MISSING:
@@ -158,17 +152,6 @@ class CacheStage(Stage):
     def _about(self) -> str:
         steps = [repr(stage) for stage in reversed(self.walk())]
         return ".".join(steps if len(steps) < 4 else [steps[0], ".", *steps[-2:]])[:300]
-
-    @contextlib.contextmanager
-    def _alone_at(self, start: int) -> Iterator[None]:
-        with self._lock:
-            turn = self._computing.setdefault(start, threading.Semaphore())
-        has_turn = turn.acquire(timeout=_LONGEST_WAIT_SECONDS)
-        try:
-            yield
-        finally:
-            if has_turn:
-                turn.release()
 
 
 def _state_of(stage: Stage, runner: Runner) -> CodeState:

@@ -11,7 +11,8 @@ from typing import Any
 
 from voxfeed.datasets.cache import shelves
 from voxfeed.datasets.cache.entry import FORMAT, Damaged, Draft, read_entry
-from voxfeed.datasets.cache.shelves import ENTRY, LEDGER, PART, Lock, removed, stored_in
+from voxfeed.datasets.cache.ledger import Ledger
+from voxfeed.datasets.cache.shelves import ENTRY, PART, Stored, removed
 from voxfeed.datasets.cache.stamps import source_stamps
 from voxfeed.datasets.runner import Runner
 from voxfeed.datasets.wording import warn
@@ -19,7 +20,8 @@ from voxfeed.errors import VoxfeedError
 from voxfeed.memory.sizes import format_size
 
 MISSING: Any = object()
-_LEDGER_BYTES = 8
+_LOW_WATER = 0.9  # evicting somewhat further saves doing so again for the very next entry
+_SAMPLED = 16  # of the entries of a full cache, to see whether many are long unused
 _RETRY_SECONDS = 60.0
 _LONG_UNUSED_SECONDS = 7 * 86_400
 
@@ -31,7 +33,7 @@ class Store:
         self.folder, self.max_size = folder, max_size
         self._tidied: set[str] = set()
         self._warned: set[str] = set()
-        self._has_counted = False
+        self._has_checked = False
         self._refusal = (math.inf, 0.0)  # the size that found no room, and until when that stands
 
     def __reduce__(self) -> tuple[type, tuple[Any, ...]]:
@@ -41,7 +43,7 @@ class Store:
         path = os.path.join(self.folder, f"voxfeed-v{FORMAT}-{recipe}")
         if path not in self._tidied:
             self._tidied.add(path)
-            self._has_counted, self._refusal = False, (math.inf, 0.0)
+            self._has_checked, self._refusal = False, (math.inf, 0.0)
             self._tidy(path)
         return Shelf(self, path)
 
@@ -59,57 +61,49 @@ class Store:
             warn(f"The cache in {self.folder} {message}")
 
     def reserve(self, path: str, nbytes: int) -> bool:
-        """Makes a file of this size, if the cap allows. A ledger of the total saves counting for each entry."""
+        """Makes a file of this size, if the cap allows."""
         if self.max_size is None:
             _create(path, nbytes)
             return True
-        ledger = Lock(os.path.join(self.folder, LEDGER))
-        try:
-            ledger.take(alone=True)
-            noted = os.read(ledger.descriptor, _LEDGER_BYTES + 1)
-            total, room = int.from_bytes(noted, "little"), self.max_size - _LEDGER_BYTES - nbytes
-            if room < 0:
-                return False
-            if total > room or len(noted) != _LEDGER_BYTES or not self._has_counted:
-                total, self._has_counted = self._evict_down_to(room), True
-            if fits := total <= room:
+        room = self.max_size - Ledger.SIZE - nbytes
+        if room < 0:
+            return False
+        with Ledger(self.folder) as ledger:
+            if ledger.total > room or not ledger.is_known or not self._has_checked:
+                ledger.check()
+                self._has_checked = True
+            if ledger.total > room:
+                self._evict(ledger, room * _LOW_WATER)
+            if fits := ledger.total <= room:
                 _create(path, nbytes)
-            os.lseek(ledger.descriptor, 0, os.SEEK_SET)
-            os.write(ledger.descriptor, (total + nbytes * fits).to_bytes(_LEDGER_BYTES, "little"))
-            os.ftruncate(ledger.descriptor, _LEDGER_BYTES)
+                ledger.add(path, nbytes)
             return fits
-        finally:
-            ledger.release()
 
-    def _evict_down_to(self, room: int) -> int:
-        """Empties shelves that nobody holds, the longest unused first, and returns the bytes left in the folder."""
-        contents = {shelf: stored_in(shelf) for shelf in shelves.shelves_in(self.folder)}
-        total = sum(file.nbytes for files in contents.values() for file in files)
-        # Going somewhat further saves counting again for the very next entry.
-        target = room * 0.9 if total > room else room
-        for shelf in sorted(filter(contents.get, contents), key=lambda shelf: max(contents[shelf])):
-            if total <= target:
-                break
+    def _evict(self, ledger: Ledger, target: float) -> None:
+        """Empties shelves that nobody holds, the longest unused first."""
+        contents = {}
+        for shelf in shelves.shelves_in(self.folder):
             with shelves.unused(shelf) as is_unused:
-                for file in sorted(contents[shelf]) if is_unused else ():
-                    if total > target and removed(file.path):
-                        total -= file.nbytes
-                if is_unused:
-                    shelves.remove_if_empty(shelf)
-        return total
+                if is_unused and (files := shelves.stored_in(shelf)):
+                    contents[shelf] = sorted(files)
+        for shelf in sorted(contents, key=lambda shelf: contents[shelf][-1]):
+            if ledger.total <= target:
+                break
+            with shelves.unused(shelf, drops_empty=True) as is_unused:
+                for file in contents[shelf] if is_unused else ():
+                    if ledger.total > target:
+                        ledger.remove(file)
 
     def _tidy(self, shelf: str) -> None:
         """Before its first use: what a crash left, and under a cap, what is long unused or lies beyond it."""
         with shelves.unused(shelf) as is_unused:
-            for file in stored_in(shelf, PART) if is_unused else ():
-                removed(file.path)
-            if is_unused and self.max_size is not None:
-                files = sorted(stored_in(shelf))
-                total = sum(file.nbytes for file in files) + _LEDGER_BYTES
-                for file in files:
-                    is_old = time.time() - file.used > _LONG_UNUSED_SECONDS
-                    if total > self.max_size * (0.9 if is_old else 1) and removed(file.path):
-                        total -= file.nbytes
+            paths = shelves.files_in(shelf) if is_unused else []
+            paths = [path for path in paths if not (path.endswith(PART) and removed(path))]
+            if paths and self.max_size is not None:
+                with contextlib.suppress(OSError), Ledger(self.folder) as ledger:
+                    ledger.check()
+                    self._has_checked = True
+                    _trim(paths, ledger, self.max_size - Ledger.SIZE)
 
 
 class Shelf:
@@ -137,8 +131,9 @@ class Shelf:
                     sample, header = read_entry(stream, self._lease)
                     if all(_state(source) == state for source, state in header["depends"].items()):
                         return sample
-                if os.path.samestat(os.fstat(stream.fileno()), os.stat(path)):
-                    removed(path)
+                status = os.fstat(stream.fileno())
+            if os.path.samestat(status, os.stat(path)):  # once it is closed, since Windows removes no open file
+                removed(path)
         except OSError:
             pass
         return MISSING
@@ -166,6 +161,23 @@ class Shelf:
         finally:
             removed(part)
         return True
+
+
+def _trim(paths: list[str], ledger: Ledger, cap: int) -> None:
+    if ledger.total <= cap * _LOW_WATER:
+        return
+    some = paths[:: math.ceil(len(paths) / _SAMPLED)]
+    if ledger.total <= cap and not any(map(_is_long_unused, shelves.stored(some))):
+        return
+    files = sorted(shelves.stored(paths))
+    others = ledger.total - sum(file.nbytes for file in files)
+    for file in files:
+        if ledger.total - others > cap * (_LOW_WATER if _is_long_unused(file) else 1):
+            ledger.remove(file)
+
+
+def _is_long_unused(file: Stored) -> bool:
+    return time.time() - file.used > _LONG_UNUSED_SECONDS
 
 
 def _state(source: str) -> str:
