@@ -238,7 +238,7 @@ def test_names_stay_text():
 
 def test_histograms():
     values = np.random.default_rng(0).integers(-5, 59, (3, 20, 20)).astype("int16")
-    assert histogram(vf.open(values)).counts == np.bincount(values.ravel() + 5).tolist()
+    assert histogram(vf.open(values, axes="ZYX")).counts == np.bincount(values.ravel() + 5).tolist()
     assert histogram(vf.open(np.array([[np.nan, 1], [np.inf, 1]]))).not_finite == 0.5
 
     ramp = np.broadcast_to(np.arange(2000, dtype="float32")[:, None, None], (2000, 3000, 3000))  # 67 GiB

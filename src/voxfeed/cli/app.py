@@ -82,7 +82,7 @@ def inspect(
     ] = None,
     html: Annotated[str | None, Option(help="Write a page with slices and histograms to this file.")] = None,
     previews: Annotated[int, Option(min=0, help="The most images drawn in the page.")] = 24,
-    each: Annotated[bool, Option("--each", help="Take 2D files one by one, not as the slices of a volume.")] = False,
+    each: Annotated[bool, Option("--each", help="Take files one by one, not as slices or channels.")] = False,
     check: Annotated[
         bool | None,
         Option("--check/--no-check", help="Read every voxel, to find damage. By default up to 1 GiB in all."),

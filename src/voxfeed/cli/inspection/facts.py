@@ -4,8 +4,8 @@ import os
 from typing import Any
 
 import voxfeed as vf
-from voxfeed.cli.inspection.items import Found, Item
-from voxfeed.cli.inspection.pairing import suffix_of
+from voxfeed.cli.inspection.items import Found, Item, open_parts
+from voxfeed.cli.inspection.naming import suffix_of
 from voxfeed.datasets.progress import for_each, with_progress
 from voxfeed.errors import MemoryBudgetError, ReadError, VoxfeedError
 from voxfeed.formats.chunks import ChunkCache
@@ -45,8 +45,8 @@ def survey(found: Found, options: dict[str, Any]) -> None:
     found.items = [item for item in items if id(item) in kept]
     if not found.items:
         raise ReadError(items[0].error if len(items) == 1 else f"{root}: holds no image of a known format.")
-    for item in found.items:
-        if item.volume is not None and item.label_source is not None:
+    for item in with_progress(found.items, len(found.items), "Reading label maps"):
+        if item.volume is not None and item.label_parts:
             _open_label(item, item.volume, found.notes)
 
 
@@ -56,7 +56,7 @@ def _kind(path: str) -> str:
 
 def _open(item: Item, options: dict[str, Any]) -> None:
     try:
-        item.volume = None if item.error else vf.open(item.source, **options)
+        item.volume = None if item.error else open_parts(item.parts, **options)
     except VoxfeedError as error:
         item.error = str(error)
 
@@ -64,7 +64,7 @@ def _open(item: Item, options: dict[str, Any]) -> None:
 def _open_label(item: Item, image: vf.Volume, notes: list[str]) -> None:
     """A label map that was asked for and does not fit is a failure. One that was guessed is only a note."""
     try:
-        label = vf.open(item.label_source, label_map=True)
+        label = open_parts(item.label_parts, label_map=True)
     except VoxfeedError as error:
         item.error = f"its label map cannot be read: {error}"
         return
@@ -74,7 +74,7 @@ def _open_label(item: Item, image: vf.Volume, notes: list[str]) -> None:
     except VoxfeedError as error:
         if item.is_label_guessed:
             notes.append(str(error))
-            item.label_source = None
+            item.label_parts = ()
         else:
             item.error = str(error)
 

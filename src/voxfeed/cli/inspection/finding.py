@@ -3,15 +3,18 @@
 import glob
 import os
 import re
-import warnings
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import voxfeed as vf
-from voxfeed.cli.inspection.items import Found, Item, Source
-from voxfeed.cli.inspection.pairing import labels_near, pair, suffix_of
+from voxfeed.cli.inspection.grouping import by_folder, group, what_was_joined
+from voxfeed.cli.inspection.items import Found, Item, Part, Source, files_in
+from voxfeed.cli.inspection.naming import suffix_of
+from voxfeed.cli.inspection.pairing import labels_near, pair, usual_names
+from voxfeed.cli.inspection.radiographs import apart
 from voxfeed.datasets.records.locating import discover, locate
 from voxfeed.datasets.records.patterns import Pattern, list_folder
+from voxfeed.datasets.wording import counted, listed
 from voxfeed.errors import MissingFileError, ReadError, UsageError, VoxfeedError
 from voxfeed.formats.dicom.finding import holds_dicom
 from voxfeed.formats.numbering import name_pattern
@@ -36,22 +39,89 @@ def find(targets: list[str], label: str | None, options: dict[str, Any], each: b
         found = _Search(options, each).run(targets)
     if not found.items:
         raise ReadError(f"{targets[0]}: holds no image. Check the path.")
-    fitting: set[str] = set()
+    fitting: list[Item] = []
     if label is None:
-        fitting = pair(found.items, [item.path for item in found.items] + labels_near(found.items), guessing=True)
+        fitting = pair(found.items, _possible_labels(found.items, each), guessing=True)
     elif not _has_fields(label):
         labels = _Search({}, each).run([os.path.expanduser(label)]).items
         if len(found.items) == len(labels) == 1:
-            found.items[0].label_source = labels[0].source
+            found.items[0].label_parts = labels[0].parts
         else:
-            pair(found.items, [item.path for item in labels], guessing=False)
-            if not any(item.label_source for item in found.items):
+            pair(found.items, labels, guessing=False)
+            if not any(item.label_parts for item in found.items):
                 raise UsageError(f"No name in --label {label} fits an image's. Give both as patterns with {{fields}}.")
-    used = {item.label_source for item in found.items if item.label_source != item.source}
-    if spare := sorted(fitting - used):
-        found.notes.append(f"There are further label maps, such as {spare[0]}. --label picks one.")
-    found.items = [item for item in found.items if item.source not in used and item.source not in fitting]
+    _leave_out_labels(found, fitting)
+    _agree_on_channels(found)
+    _agree_on_structures(found)
+    found.notes += dict.fromkeys(item.assumed for item in found.items if item.assumed)
     return found
+
+
+def _possible_labels(items: list[Item], each: bool) -> list[Item]:
+    known = {path for item in items for path in files_in(item.parts)}
+    near = [path for path in labels_near(items) if path not in known]
+    joined = [] if each else group(list(by_folder(near).values()), {})[0]
+    known = {path for item in joined for path in files_in(item.parts)}
+    return items + joined + [Item.of(path) for path in near if path not in known]
+
+
+def _leave_out_labels(found: Found, fitting: list[Item]) -> None:
+    """They are no images, and neither is a folder of them that looked like a stack."""
+    used = {path for item in found.items if item.label_parts != item.parts for path in files_in(item.label_parts)}
+    others = {path for label in fitting for path in files_in(label.parts)} - used
+    folders = set(map(os.path.dirname, used))
+    if spare := sorted(path for path in others - folders if os.path.dirname(path) not in used):
+        found.notes.append(f"There are further label maps, such as {spare[0]}. --label picks one.")
+    labels = used | others
+    found.items = [
+        item
+        for item in found.items
+        if labels.isdisjoint(files_in(item.parts)) and (item.label_parts or item.path not in folders)
+    ]
+
+
+def _agree_on_channels(found: Found) -> None:
+    """A channel must mean the same in every sample."""
+    joined = [item for item in found.items if item.parts[0].name]
+    names = usual_names([item.parts for item in joined])
+    spare = set()
+    for item in joined if names else ():
+        if missing := _missing(item.parts, names):
+            item.error = (
+                f"it has no file for {missing}, as most images do. Add it, or take each file alone with --each."
+            )
+        else:
+            spare |= {part.name for part in item.parts} - set(names)
+            item.parts = tuple(part for part in item.parts if part.name in names)
+    if note := next(filter(None, (what_was_joined(item) for item in found.items if not item.error)), None):
+        found.notes.append(note)
+    if spare:
+        found.notes.append(f"Left out the channels that few images have: {listed(sorted(spare), len(spare))}.")
+
+
+def _agree_on_structures(found: Found) -> None:
+    labelled = [item for item in found.items if item.label_parts]
+    names = usual_names([item.label_parts for item in labelled])
+    spare = set()
+    for item in labelled:
+        if not item.label_parts[0].name and not names:
+            continue
+        spare |= {part.name for part in item.label_parts} - {"", *names}
+        if missing := _missing(item.label_parts, names):
+            found.notes.append(f"{item.path} has no label map for {missing}, so it counts as unlabelled.")
+        item.label_parts = () if missing else tuple(part for part in item.label_parts if part.name in names)
+    if len(names) > 1:
+        found.notes.append(
+            f"An image's {counted(len(names), 'label map')} were taken for one structure each, and are the channels of "
+            f"its label, in this order: {listed(sorted(names, key=natural_key), len(names))}."
+        )
+    if spare:
+        found.notes.append(f"Left out the label maps that few images have: {listed(sorted(spare), len(spare))}.")
+
+
+def _missing(parts: tuple[Part, ...], names: list[str]) -> str:
+    missing = sorted(set(names) - {part.name for part in parts})
+    return listed(missing, len(missing))
 
 
 def _has_fields(text: str) -> bool:
@@ -64,7 +134,7 @@ def _by_pattern(text: str, label: str | None) -> Found:
     columns = discover(pattern)
     count = min(map(len, columns.values()), default=1)
     located, missing = locate(pattern, columns, count)
-    found = Found([Item(located[at], error=missing.get(at)) for at in range(count)], patterns={"image": text})
+    found = Found([Item.of(located[at], error=missing.get(at)) for at in range(count)], patterns={"image": text})
     if label:
         partner = Pattern(label, root)
         if unknown := [name for name in partner.fields if name not in columns]:
@@ -75,7 +145,7 @@ def _by_pattern(text: str, label: str | None) -> Found:
             if at in missing:
                 item.error = f"its label map is missing: {missing[at]}"
             else:
-                item.label_source = located[at]
+                item.label_parts = (Part(located[at]),)
     return found
 
 
@@ -88,14 +158,11 @@ class _Search:
     def run(self, targets: list[str]) -> Found:
         paths = list(dict.fromkeys(path for target in targets for path in _expanded(target)))
         files = tuple(path for path in paths if not os.path.isdir(path))
-        groups = [group for path in paths if os.path.isdir(path) for group in self._walk(path)]
+        groups = [folder for path in paths if os.path.isdir(path) for folder in self._walk(path)]
         if len(files) == 1:
-            self.found.items.append(Item(files[0]))
+            self.found.items.append(Item.of(files[0]))
         elif files:  # what a glob matches within each folder may be a stack
-            by_folder: dict[str, list[str]] = {}
-            for path in files:
-                by_folder.setdefault(os.path.dirname(path), []).append(path)
-            groups += [(self._narrowed(folder, own, targets), own) for folder, own in by_folder.items()]
+            groups += [(self._narrowed(folder, own, targets), own) for folder, own in by_folder(files).items()]
         self._settle(groups)
         self.found.items.sort(key=lambda item: natural_key(item.path))
         return self.found
@@ -114,12 +181,12 @@ class _Search:
             return
         self._seen.add(real)
         if is_store(folder):
-            self.found.items.append(Item(folder))
+            self.found.items.append(Item.of(folder))
             return
         try:
             files, names = visible_files(folder), list_folder(folder)
         except ReadError as error:
-            self.found.items.append(Item(folder, error=str(error)))
+            self.found.items.append(Item.of(folder, error=str(error)))
             return
         yield folder, files
         for name in names:
@@ -127,40 +194,44 @@ class _Search:
                 yield from self._walk(inner)
 
     def _settle(self, groups: list[tuple[Source, Sequence[str]]]) -> None:
-        """Decides for each group of files whether it is one volume."""
-        numbered = []
+        """Decides for each group of files which images they make."""
+        others, numbered = [], []
         for source, paths in groups:
             files = [path for path in paths if not is_note(path) and os.path.basename(path).upper() != "DICOMDIR"]
-            if files and not self.each and holds_dicom(files):
+            if self.each:
+                self._add_files(files)
+            elif files and holds_dicom(files):
                 self._add_dicom(source, files)
-            elif not self.each and self._looks_like_slices(files, alone=len(groups) == 1):
+            else:
+                others.append((source, files))
+        joined, notes = group([files for _, files in others], self.options)
+        self.found.items += joined
+        self.found.notes += notes
+        taken = {path for item in joined for path in files_in(item.parts)}
+        for source, files in others:
+            if taken.isdisjoint(files) and self._looks_like_slices(files, alone=len(groups) == 1):
                 numbered.append((source, files))
             else:
-                self._add_files(files)
+                self._add_files([path for path in files if path not in taken])
         # Folders of one set are of one kind, so a broken stack among good ones is reported as a broken stack.
         errors = [self._refusal(source) for source, _ in numbered[:: 1 + len(numbered) // (_PROBES + 1)]]
         are_stacks = 2 * errors.count(None) >= len(errors)
         for source, files in numbered:
             if are_stacks:
-                self.found.items.append(Item(source))
+                self.found.items.append(Item.of(source, assumed=_AS_SLICES))
             else:
-                self._add_files(files)
-        if numbered:
-            reason = next(filter(None, errors), "")
-            self.found.notes.append(_AS_SLICES if are_stacks else f"Taken one by one, as they do not stack: {reason}")
+                self._add_files(files, f"Taken one by one, as they do not stack: {next(filter(None, errors))}")
 
     def _add_dicom(self, source: Source, files: list[str]) -> None:
-        """One series, unless each file is a series of its own, as in a folder of radiographs."""
-        series = [uid for path in files[:3] + files[3:][-3:] if os.path.isfile(path) and (uid := _series_of(path))]
-        if len(series) > 1 and len(set(series)) == len(series):
-            self._add_files(files)
+        if items := apart(files):
+            self.found.items += items
             return
         # Opening a folder takes in the folders below it, which are listed by themselves here.
         has_folders = isinstance(source, str) and os.path.isdir(source) and bool(visible_folders(source))
-        self.found.items.append(Item(tuple(files) if has_folders else source))
+        self.found.items.append(Item.of(tuple(files) if has_folders else source))
 
-    def _add_files(self, files: list[str]) -> None:
-        self.found.items += [Item(path, is_wanted=False) for path in files]
+    def _add_files(self, files: list[str], assumed: str = "") -> None:
+        self.found.items += [Item.of(path, is_wanted=False, assumed=assumed) for path in files]
 
     def _looks_like_slices(self, files: list[str], alone: bool) -> bool:
         """Mostly 2D files that are named alike. Folders of JPEGs side by side are classes of photographs."""
@@ -181,17 +252,6 @@ class _Search:
             vf.open(source, **self.options)
         except VoxfeedError as error:
             return str(error)
-        return None
-
-
-def _series_of(path: str) -> str | None:
-    import pydicom
-
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            header = pydicom.dcmread(path, stop_before_pixels=True, specific_tags=["SeriesInstanceUID"])
-            return str(header.SeriesInstanceUID)
-    except Exception:  # opening it will say what is wrong
         return None
 
 

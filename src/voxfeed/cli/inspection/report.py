@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from voxfeed.cli.inspection.facts import CHECKED_BYTES, bytes_on_disk
-from voxfeed.cli.inspection.items import Found, Item, path_of
+from voxfeed.cli.inspection.items import Found, Item
 from voxfeed.datasets.wording import counted
 from voxfeed.memory.sizes import format_size
 from voxfeed.volume.volume import Volume
@@ -80,7 +80,7 @@ def _described(item: Item, volume: Volume) -> Report:
         "affine": None if volume.affine is None else _plain(volume.affine.tolist()),
         "disk_bytes": bytes_on_disk(item.path, volume),
         "float32_bytes": 4 * int(math.prod(volume.shape)),
-        "label": None if item.label is None or item.label_source is None else path_of(item.label_source),
+        "label": None if item.label is None else item.label_parts[0].path,
         "meta": _plain(volume.meta),
     }
 
