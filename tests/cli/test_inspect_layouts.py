@@ -52,7 +52,7 @@ def test_four_digits_that_number_cases_or_slices_are_no_channels():
         fill(f"D/labelsTr/amos_{case:04d}.nii.gz", case)
         fill(f"S/slice_{case:04d}.png", case)
     assert values(run_json("inspect", "D")) == [([10 + case], [case]) for case in range(4)]
-    assert corners(run_json("inspect", "S")) == [[[0, 1, 2, 3]]]
+    assert corners(run_json("inspect", "S")) == [[[0, 1, 2, 3]]] * 20
 
 
 @pytest.mark.parametrize(
