@@ -68,6 +68,7 @@ def test_classes_in_quotes_are_refused_for_a_mask():
         labelled(np.ones((20, 150, 300), np.uint8)).patches(2, 1, foreground="label", classes={"1": 1}).sample(0)
 
 
+@pytest.mark.filterwarnings("ignore:patches. classes= names")
 def test_classes_are_weighed_whatever_their_size():
     label = np.zeros(SHAPE, np.uint8)
     label[2:18, 10:100, 10:100], label[2:18, 110:140, 10:100], label[9, 70, 200] = 1, 2, 3

@@ -11,7 +11,7 @@ from typing import Any
 from voxfeed.datasets.cache.filling import fill
 from voxfeed.datasets.cache.stage import CacheStage
 from voxfeed.datasets.context import name_origin
-from voxfeed.datasets.opening import Opening
+from voxfeed.datasets.opening import Opening, with_no_boxes
 from voxfeed.datasets.runner import Runner
 from voxfeed.datasets.stage import Record, SeedKey, Stage
 from voxfeed.datasets.stages.batched import BatchStage
@@ -22,8 +22,9 @@ from voxfeed.datasets.stages.files import FilesStage, TableStage
 from voxfeed.datasets.stages.join import JoinStage
 from voxfeed.datasets.stages.mapping import ListStage, OpenStage, TransformStage
 from voxfeed.datasets.stages.patches import GridStage, PatchStage
-from voxfeed.datasets.stages.selection import concatenated, filtered, split
+from voxfeed.datasets.stages.selection import concatenated, filtered, selected
 from voxfeed.datasets.stages.slices import SliceStage
+from voxfeed.datasets.stages.splitting import folds, split
 from voxfeed.datasets.stages.user_code import Call, UserStage
 from voxfeed.errors import OutOfRangeError, UsageError, VoxfeedError
 from voxfeed.transforms.base import Transform
@@ -38,11 +39,15 @@ class Dataset:
     """Samples of Volumes, Boxes and plain values. Every method returns a new Dataset.
 
     items: any object with `len` and indexing, such as a list of dicts or a torch Dataset.
-    volumes, label_maps: the fields, arrays or paths, to open. `options` are those of `vf.open`.
+    volumes, label_maps: the fields, arrays or paths, to open.
+    optional: the fields that an item may lack. They are then None.
+    options: those of `vf.open`, each for all fields or as a dict by field.
     """
 
-    def __init__(self, items: Any, *, volumes: Any = (), label_maps: Any = (), **options: Any) -> None:
-        opening = Opening.of(volumes, label_maps, _begin_source(options))
+    def __init__(
+        self, items: Any, *, volumes: Any = (), label_maps: Any = (), optional: Any = (), **options: Any
+    ) -> None:
+        opening = Opening.of(volumes, label_maps, _begin_source(options), optional)
         if type(items).__name__ == "DataFrame":
             raise UsageError(
                 'Indexing a frame does not give samples. Write vf.from_table(frame, {"image": "{column_of_paths}"}).'
@@ -58,7 +63,7 @@ class Dataset:
         if isinstance(items, Dataset):
             self._stage = OpenStage(items._stage, opening)
         elif type(items) in (list, tuple):
-            self._stage = ListStage(items, opening)
+            self._stage = ListStage(with_no_boxes(items, opening.optional), opening)
         else:
             self._stage = UserStage(None, Call(items, opening, is_source=True))
 
@@ -87,7 +92,7 @@ class Dataset:
         except TypeError:
             raise UsageError(
                 f"A sample's index, seed and epoch are ints, not {index!r}, {seed!r} and {epoch!r}. For part of a "
-                "dataset, use .filter or .split."
+                "dataset, use .filter, .split or .select."
             ) from None
         if not -len(self) <= position < len(self):
             raise OutOfRangeError(f"There is no sample {index} in a dataset of {len(self)}.")
@@ -141,6 +146,19 @@ class Dataset:
     def split(self, fractions: Any, by: Any = None, stratify: Any = None, seed: int = 0) -> list["Dataset"]:
         """Random parts. Samples that agree in `by` stay together, and each part gets its share of each `stratify`."""
         return [self._of(part) for part in split(self._stage, fractions, by, stratify, seed)]
+
+    def folds(self, k: int, by: Any = None, stratify: Any = None, seed: int = 0) -> list[tuple["Dataset", "Dataset"]]:
+        """`k` pairs of (train, held out), in which each sample is held out once. The rest is as in `split`."""
+        return [(self._of(train), self._of(held_out)) for train, held_out in folds(self._stage, k, by, stratify, seed)]
+
+    def select(self, indices: Any) -> "Dataset":
+        """The samples with these numbers, in this order. A slice, or a bool for each sample, serves too."""
+        return self._of(selected(self._stage, indices))
+
+    def records(self) -> list[Any]:
+        """Each sample's record, as `filter` sees it: its plain fields, and the paths of its files."""
+        records = map(self._stage.record, range(len(self)))
+        return [dict(record) if isinstance(record, dict) else record for record in records]
 
     def encode_classes(self, field: str, classes: Iterable[Any] | None = None) -> "Dataset":
         """Replaces a field by its position in `classes`, which by default are the sorted values."""
@@ -220,26 +238,32 @@ class Dataset:
         return importlib.import_module("voxfeed.cluster.reading").to_ray(self, seed=seed, epoch=epoch)
 
 
-def from_files(patterns: Any, *, root: Any = ".", label_maps: Any = (), **options: Any) -> Dataset:
-    """One sample for each distinct set of `{fields}` in the first pattern. `options` are those of `vf.open`."""
-    return Dataset._of(FilesStage(patterns, root, label_maps, _begin_source(options)))
+def from_files(patterns: Any, *, root: Any = ".", label_maps: Any = (), optional: Any = (), **options: Any) -> Dataset:
+    """One sample for each distinct set of `{fields}` in the first pattern.
+
+    `optional` names the patterns whose files a sample may lack. `options` are those of `vf.open`, each for all
+    patterns or as a dict by pattern.
+    """
+    return Dataset._of(FilesStage(patterns, root, label_maps, optional, _begin_source(options)))
 
 
 def from_table(
     table: Any,
     patterns: Any,
     *,
-    root: Any = ".",
+    root: Any = None,
     label_maps: Any = (),
+    optional: Any = (),
     rows: str | None = None,
     text: Any = (),
     **options: Any,
 ) -> Dataset:
-    """One sample a row. Columns become fields, and fill in the patterns. `options` are those of `vf.open`.
+    """One sample a row. Columns become fields, and fill in the patterns. The rest is as in `from_files`.
 
+    Without `root`, the files are looked for in the current folder and in the table's.
     `rows` names the list inside a JSON file. `text` names columns that stay text, though they look like numbers.
     """
-    return Dataset._of(TableStage(table, patterns, root, label_maps, _begin_source(options), rows, text))
+    return Dataset._of(TableStage(table, patterns, root, label_maps, optional, _begin_source(options), rows, text))
 
 
 @contextlib.contextmanager

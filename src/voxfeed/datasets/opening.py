@@ -2,12 +2,13 @@
 
 import dataclasses
 import os
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from voxfeed.errors import UsageError
+from voxfeed.errors import MissingFileError, UsageError
+from voxfeed.formats.sources import source_at
 from voxfeed.util.tags import Tag
 from voxfeed.util.tree import entries, refill
 from voxfeed.util.warning import warned_topics
@@ -59,15 +60,18 @@ class Opening:
     volumes: tuple[Any, ...] = ()
     label_maps: tuple[Any, ...] = ()
     options: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    optional: tuple[Any, ...] = ()
     _warned: set[str] = dataclasses.field(default_factory=set, init=False, compare=False, repr=False)
     _tag = Tag("Opening", "volumes", "label_maps", "options")
 
     @classmethod
-    def of(cls, volumes: Any, label_maps: Any, options: Mapping[str, Any] | None = None) -> "Opening":
-        volumes, label_maps = (
-            (keys,) if isinstance(keys, str | int) else tuple(keys) for keys in (volumes, label_maps)
+    def of(
+        cls, volumes: Any, label_maps: Any, options: Mapping[str, Any] | None = None, optional: Any = ()
+    ) -> "Opening":
+        volumes, label_maps, optional = (
+            (keys,) if isinstance(keys, str | int) else tuple(keys) for keys in (volumes, label_maps, optional or ())
         )
-        return cls(volumes, label_maps, dict(options or {}))
+        return cls(volumes, label_maps, checked_options(options or {}, (*volumes, *label_maps)), optional)
 
     @property
     def keys(self) -> tuple[Any, ...]:
@@ -75,14 +79,19 @@ class Opening:
 
     def lazy(self, sample: Any, kinds: Kinds | None = None) -> Any:
         """Opens the named fields, and makes arrays under the keys of `kinds` what they were before."""
-        if not (kinds or self.volumes or self.label_maps):
+        if not (kinds or self.keys or self.optional):
             return sample
         if isinstance(sample, list | tuple) and sample and all(isinstance(part, Mapping) for part in sample):
             return [self.lazy(part, kinds) for part in sample]  # on its way to .unbatch
         fields = dict(_entries(sample))
         named = dict.fromkeys(self.keys)
+        if isinstance(sample, Mapping):
+            fields |= {key: None for key in self.optional if key not in fields}
         if missing := [key for key in named if key not in fields]:
-            raise UsageError(f"volumes= or label_maps= names {missing}, but the sample has the fields {list(fields)}.")
+            raise UsageError(
+                f"volumes= or label_maps= names {missing}, but the sample has the fields {list(fields)}. "
+                f"If some samples have none, write optional={missing}."
+            )
         for key, kind in (kinds or {}).items():
             value = fields.get(key)
             if isinstance(kind, Kind):
@@ -95,7 +104,10 @@ class Opening:
             elif value is not None and not isinstance(value, Boxes):
                 fields[key] = Boxes(value, **{c: fields.pop(f"{key}_{c}") for c in kind if f"{key}_{c}" in fields})
         for key in named:
-            fields[key] = open_field(fields[key], key in self.label_maps, self.options, self._warned)
+            if key in self.optional and is_missing(fields[key]):
+                fields[key] = None
+            else:
+                fields[key] = open_field(key, fields[key], key in self.label_maps, self.options, self._warned)
         if isinstance(sample, Mapping):
             return fields
         if not isinstance(sample, list | tuple):
@@ -103,22 +115,64 @@ class Opening:
         return refill(sample, list(fields.values()))
 
 
-def open_field(source: Any, label_map: bool, options: Mapping[str, Any], warned: set[str]) -> Volume:
+def checked_options(options: Mapping[str, Any], keys: Collection[Any]) -> dict[str, Any]:
+    """A copy of the options of `vf.open`, each of which may be a dict by field."""
+    for name, value in options.items():
+        if isinstance(value, Mapping) and (unknown := [key for key in value if key not in keys]):
+            raise UsageError(f"{name}= names {unknown}, but the fields that are opened are {list(keys)}.")
+    return {name: dict(value) if isinstance(value, Mapping) else value for name, value in options.items()}
+
+
+def open_field(key: Any, source: Any, label_map: bool, options: Mapping[str, Any], warned: set[str]) -> Volume:
     """Opens a field with its dataset's options. `warned` has the topics of the dataset's warnings so far."""
+    own = {name: value[key] for name, value in options.items() if type(value) is dict and key in value}
     if isinstance(source, Volume):
-        return open(source, label_map=label_map)
+        return open(source, label_map=label_map, **own)
+    if source is None:
+        raise UsageError(
+            f"The field {key!r} is None, so it cannot be opened. If that is meant, write optional=[{key!r}]."
+        )
     source = os.fspath(source) if isinstance(source, os.PathLike) else source
+    chosen = {name: value for name, value in options.items() if type(value) is not dict} | own
     outer = warned_topics.set(warned)
     try:
         if not label_map:
-            return open_remembered(source, **options)
-        # channels= is for the pictures. It would merge colours that are classes, or turn indices into colours.
-        kept = {name: value for name, value in options.items() if name not in ("channels", "label_map")}
-        if options.get("channels") == 1 and is_grey_in_colour(open_remembered(source, **kept)):
-            kept["channels"] = 1
-        return open_remembered(source, label_map=True, **kept)
+            return open_remembered(source, **chosen)
+        if "channels" not in own:
+            # It is for the pictures. It would merge colours that are classes, or turn indices into colours.
+            channels = chosen.pop("channels", None)
+            if channels == 1 and is_grey_in_colour(open_remembered(source, **chosen)):
+                chosen["channels"] = 1
+        return open_remembered(source, label_map=True, **chosen)
     finally:
         warned_topics.reset(outer)
+
+
+def is_missing(source: Any) -> bool:
+    """An empty cell, or a path at which there is nothing. A broken link is a fault, and not missing."""
+    if isinstance(source, list | tuple):
+        return all(map(is_missing, source))
+    if not isinstance(source, str | os.PathLike):
+        return source is None or (isinstance(source, float) and source != source)
+    if not (path := os.path.expanduser(source)).strip():
+        return True
+    if os.path.lexists(path):
+        return False
+    try:
+        source_at(path)
+    except MissingFileError:
+        return True
+    return False
+
+
+def with_no_boxes(items: Sequence[Any], optional: Sequence[Any]) -> Sequence[Any]:
+    """Where an optional field holds Boxes, the items that lack it get empty ones with the same columns."""
+    for key in optional:
+        values = (item.get(key) for item in items if isinstance(item, Mapping))
+        if isinstance(model := next((value for value in values if value is not None), None), Boxes):
+            empty = Boxes(model.xyxy[:0], **{name: column[:0] for name, column in model.columns.items()})
+            items = [{**item, key: empty} if item.get(key) is None else item for item in items]
+    return items
 
 
 def _entries(sample: Any) -> list[tuple[Any, Any]]:

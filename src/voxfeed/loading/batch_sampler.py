@@ -104,6 +104,11 @@ class BatchSampler:
         dataset = self.config.dataset
         return dataset._stage.group_starts() if isinstance(dataset, Dataset) else None
 
+    def forget_dataset(self) -> None:
+        self._shapes.clear()
+        for name in ("starts", "_volumes_digest"):
+            vars(self).pop(name, None)
+
     def order(self) -> Order:
         config = self.config
         place = *self._ranks(), config.is_exact

@@ -21,6 +21,7 @@ from voxfeed.loading.runtime import Runtime
 from voxfeed.loading.skipping import is_skipping, shell_setting
 from voxfeed.loading.state import EpochSampler, Position
 from voxfeed.loading.tally import Tally
+from voxfeed.loading.wrappers import as_loaded, choices_in
 from voxfeed.memory.limits import local_ranks
 
 
@@ -112,7 +113,9 @@ class DataLoader:
     ) -> None:
         self._arguments = {name: value for name, value in locals().items() if name != "self"}
         count_local_ranks(wait=False)
-        config = LoaderConfig.of(self._arguments)
+        self._loaded = as_loaded(dataset, bool(shuffle))
+        self._choices = None if self._loaded is dataset else choices_in(dataset)
+        config = LoaderConfig.of(self._arguments | {"dataset": self._loaded})
         self._torchs_seeds: torch.Generator | None = None  # draws what torch's loader would draw for its workers
         if seed is None:
             source = torch.default_generator if generator is None else generator
@@ -127,6 +130,7 @@ class DataLoader:
         if sampler is not None:
             batches = torch.utils.data.BatchSampler(epochs, config.batch_size or 1, config.drop_last)
             self._shown = {"batch_sampler": batches}
+        self._shown["dataset"] = dataset
         self._use(config, Tally())
         self._batches.agree_on_seed()
 
@@ -134,6 +138,8 @@ class DataLoader:
         return LoaderIterator(self)
 
     def __len__(self) -> int:
+        if self._choices is not None and len(self._loaded) != len(self._arguments["dataset"]):
+            self._follow_dataset(self._position.version)
         return len(self._batches)
 
     def set_epoch(self, epoch: int) -> None:
@@ -151,6 +157,7 @@ class DataLoader:
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Makes the next pass give the rest of the state's epoch."""
         self._batches.agree_on_seed()
+        self._follow_dataset(state.get("version") if isinstance(state, Mapping) else None)
         length = len(self._batches) if self._config.has_own_order else None
         version = self._position.version
         self._position.restore(state, self._batches.signature(), length)
@@ -174,6 +181,7 @@ class DataLoader:
         DataLoader.__init__(self, **state[0])
         self._position.epoch, self._position.batch = state[1:3]
         self._position.version = state[3] if len(state) > 3 else 1
+        self._follow_dataset(self._position.version)
 
     def __enter__(self) -> "DataLoader":
         return self
@@ -183,15 +191,29 @@ class DataLoader:
 
     def _runtime_for_a_pass(self) -> Runtime:
         """Launchers may start or reveal the other ranks after the loader is made, so its share is settled here."""
+        self._follow_dataset(self._position.version)
         has_a_share = self._arguments["memory"] == "auto" or self._arguments["num_workers"] is None
         count_local_ranks(wait=has_a_share)
         if has_a_share and self._config.local_ranks != local_ranks():
             self._reconfigure()
         return self._runtime
 
+    def _follow_dataset(self, version: Any) -> None:
+        """A Subset's indices may have been changed. In order version 1, torch's wrappers are the user's own code."""
+        given = self._arguments["dataset"]
+        if self._choices is None:
+            return
+        choices = [] if version == 1 else choices_in(given)
+        if choices != self._choices:
+            self.close()
+            self._choices = choices
+            self._loaded = as_loaded(given, self._config.shuffle) if choices else given
+            self._batches.forget_dataset()
+            self._reconfigure()
+
     def _reconfigure(self, **changes: Any) -> None:
         """Applies from the next pass."""
-        config = LoaderConfig.of(self._arguments | changes)
+        config = LoaderConfig.of(self._arguments | changes | {"dataset": self._loaded})
         self._arguments.update(changes)
         self.close()
         self._use(config, self._runtime.tally)

@@ -50,7 +50,8 @@ class Transform(abc.ABC):
         if not isinstance(x, Mapping | tuple | list):
             self._refuse(f"it takes a Volume or a sample, not {type(x).__name__}. Wrap an array with vf.open(array)")
         sample = dict(x) if isinstance(x, Mapping) else dict(enumerate(x))
-        sample.update(self._changes(self._chosen(sample), sample, rng))
+        if (chosen := self._chosen(sample)) or not self.keys:
+            sample.update(self._changes(chosen, sample, rng))
         if isinstance(x, Mapping):
             return sample
         return type(x)(*sample.values()) if hasattr(x, "_fields") else type(x)(sample.values())
@@ -75,10 +76,11 @@ class Transform(abc.ABC):
     def _chosen(self, sample: Fields) -> Fields:
         chosen = {key: value for key, value in sample.items() if isinstance(value, Volume | Boxes)}
         if self.keys is not None:
-            if unknown := [key for key in self.keys if key not in chosen]:
+            keys = [key for key in self.keys if key not in sample or sample[key] is not None]  # optional fields
+            if unknown := [key for key in keys if key not in chosen]:
                 self._refuse(f"{unknown} are not among the sample's volumes and boxes, which are {list(chosen)}")
-            chosen = {key: chosen[key] for key in self.keys}
-            if self._images_only and not images_of(chosen):
+            chosen = {key: chosen[key] for key in keys}
+            if self._images_only and len(keys) == len(self.keys) and not images_of(chosen):
                 self._warn("keys= names no image, so nothing changes. To change a label map's values, use vf.MapLabels")
             return chosen
         refuse_nested(sample, self)

@@ -31,7 +31,8 @@ class MapLabels(Transform):
 
     def _changes(self, chosen: Fields, sample: Fields, rng: Any) -> Fields:
         maps = {key: value for key, value in chosen.items() if isinstance(value, Volume) and value._label_map}
-        if not maps or (self.keys is not None and len(maps) < len(chosen)):
+        may_lack = self.keys is None and any(value is None for value in sample.values())
+        if not (maps or may_lack) or (self.keys is not None and len(maps) < len(chosen)):
             others = [key for key in chosen if key not in maps]
             self._refuse(f"{others} are not label maps. Open them with label_map=True, or name them in label_maps=")
         return {

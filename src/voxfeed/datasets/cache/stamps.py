@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 from isal import isal_zlib
 
+from voxfeed.errors import MissingFileError
 from voxfeed.io import paths
 from voxfeed.io.listing import is_clutter
 from voxfeed.memory.sizes import MIB
@@ -27,7 +28,10 @@ def source_stamps(source: str) -> list[Stamp]:
     if paths.is_url(source):
         from voxfeed.datasets.cache.remote_stamps import remote_stamps
 
-        return remote_stamps(source)
+        try:
+            return remote_stamps(source)
+        except MissingFileError:  # an optional field
+            return []
     path = os.path.abspath(os.path.expanduser(source))
     try:
         status = os.stat(path)

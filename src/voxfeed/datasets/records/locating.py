@@ -19,7 +19,10 @@ Source = str | tuple[str, ...]
 
 
 class Located:
-    """One pattern's source for every sample. `exceptions` is None wherever filling in the pattern gives it."""
+    """One pattern's source for every sample.
+
+    `exceptions` is None wherever filling in the pattern gives it, and an empty text where there is no file.
+    """
 
     def __init__(self, pattern: Pattern, columns: Columns, exceptions: Sequence[str | None]) -> None:
         self.pattern, self.exceptions = pattern, exceptions
@@ -27,10 +30,13 @@ class Located:
 
     def __getitem__(self, index: int) -> Source:
         exception = self.exceptions[index]
-        if exception is None:
+        if not exception:
             return self.pattern.fill({field: column[index] for field, column in self.columns.items()})
         paths = tuple(map(self.pattern.absolute, exception.split("\0")))
         return paths if len(paths) > 1 else paths[0]
+
+    def lacks(self, index: int) -> bool:
+        return self.exceptions[index] == ""
 
     def matched(self, index: int) -> list[str]:
         """The paths that the pattern matches with this sample's fields."""
@@ -91,12 +97,19 @@ def locate(pattern: Pattern, columns: Columns, count: int) -> tuple[Located, dic
         block = {field: columns[field].block(start) for field in pattern.fields}
         exceptions: list[str | None] = [None] * len(rows)
         for place in finder.in_doubt(block, len(rows)):
+            values = {field: cells[place] for field, cells in block.items()}
             try:
-                exceptions[place] = finder.exception({field: values[place] for field, values in block.items()})
+                exceptions[place] = finder.exception(values)
             except ValueError as problem:
+                if isinstance(problem, _NoFile) or None in values.values():
+                    exceptions[place] = ""
                 problems[rows[place]] = str(problem)
         parts.append(Column.of(exceptions))
     return Located(pattern, columns, Column.joined(parts)), problems
+
+
+class _NoFile(ValueError):
+    pass
 
 
 class _Finder:
@@ -154,7 +167,7 @@ class _Finder:
         elif (slashed := {field: _with_slashes(value) for field, value in values.items()}) != values:
             return self.exception(slashed) or self._relative(self.pattern.fill(slashed))
         else:
-            raise ValueError(f"{printable(filled)} is missing")
+            raise _NoFile(f"{printable(filled)} is missing")
         return None if source == [filled] else "\0".join(map(self._relative, source))
 
     def _relative(self, path: str) -> str:

@@ -1,7 +1,7 @@
-"""Turns a field's values into class numbers."""
+"""Turns a field's values into class numbers, and notices classes that are asked for and never there."""
 
 import itertools
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from voxfeed.datasets.fields import (
@@ -19,6 +19,7 @@ from voxfeed.datasets.stage import Record, SeedKey, Stage
 from voxfeed.datasets.wording import listed, warn
 from voxfeed.errors import UsageError
 from voxfeed.util.tags import Tag
+from voxfeed.volume.volume import Volume
 
 if TYPE_CHECKING:
     from voxfeed.datasets.runner import Runner
@@ -84,6 +85,34 @@ class ClassesStage(RecordStage):
 
     def parameters(self) -> Any:
         return self.names, self.classes
+
+
+class ClassWatch:
+    """One volume may well lack a class, so it warns when the last of `count` has been opened and none had it."""
+
+    def __init__(self, field: Any, weights: Mapping[Any, float], count: int) -> None:
+        self._field, self._classes, self._count = field, list(weights), count
+        self._unmet = {label for label, weight in weights.items() if weight and label is not None}
+        self._items: set[int] = set()
+        self._hint = ""
+
+    def see(self, item: int, value: Any, totals: Sequence[int]) -> None:
+        """`value` is the item's field. For a mask, `totals` counts the voxels of each class."""
+        if not self._unmet:
+            return
+        if isinstance(value, Volume):
+            self._unmet.difference_update(itertools.compress(self._classes, totals))
+            if value.shape[0] > 1:
+                self._hint = " Classes are the values of voxels, not the numbers of channels."
+        elif value is not None and (columns := value.columns):
+            self._unmet.difference_update(columns.get("label", next(iter(columns.values()))).tolist())
+        self._items.add(item)
+        if len(self._items) == self._count and (unmet := [plain(c) for c in self._classes if c in self._unmet]):
+            warn(
+                f"patches: classes= names {unmet}, but no volume's {self._field!r} has that, so no patch is centred "
+                f"there.{self._hint} Correct classes=."
+            )
+            self._unmet.clear()
 
 
 def require_same_classes(first: Stage, second: Stage) -> None:

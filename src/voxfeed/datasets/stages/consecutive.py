@@ -1,6 +1,7 @@
 """Runs of neighbouring samples, each run as one sample."""
 
 import functools
+import math
 import re
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any
@@ -149,12 +150,25 @@ class ConsecutiveStage(RecordStage):
             if name in self.shared:
                 merged[name] = values[0]
             elif join_volumes and all(isinstance(value, Volume) for value in values):
-                merged[name] = concat(values)
+                merged[name] = self._joined(name, values)
             elif all(isinstance(value, Boxes) for value in values):
                 merged[name] = Boxes.concat(values)
             else:
                 merged[name] = values
         return merged
+
+    def _joined(self, name: str, frames: list[Volume]) -> Volume:
+        try:
+            return concat(frames)
+        except UsageError as error:
+            shape = frames[0].shape
+            if math.prod(shape[1:-2]) > 1 or any(f.meta.get("format") != "dicom" or f.shape != shape for f in frames):
+                raise
+            raise UsageError(
+                f"consecutive: {name!r} holds DICOM slices that lie at different places, and their files need not be "
+                'in that order. Open each series as one volume, as in vf.from_files({"image": "{series}/*.dcm"}), and '
+                f"take neighbours with .slices(context={max(1, self.n // 2)})."
+            ) from error
 
     def parameters(self) -> Any:
         return self.shared

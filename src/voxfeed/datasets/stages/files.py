@@ -1,17 +1,24 @@
 """Datasets whose samples are found by path patterns: from_files and from_table."""
 
 import os
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from voxfeed.datasets.fields import RecordStage, names_in
-from voxfeed.datasets.opening import open_field
+from voxfeed.datasets.opening import checked_options, is_missing, open_field
 from voxfeed.datasets.records.columns import Column
 from voxfeed.datasets.records.locating import Columns, Located, Source, as_discovered, discover, locate
 from voxfeed.datasets.records.patterns import Pattern
-from voxfeed.datasets.records.tables.boxes import Kinds, is_box_file, read_box_file, survey_box_files
+from voxfeed.datasets.records.tables.boxes import (
+    Kinds,
+    has_box_suffix,
+    is_box_file,
+    no_boxes,
+    read_box_file,
+    survey_box_files,
+)
 from voxfeed.datasets.records.tables.reading import read_table
 from voxfeed.datasets.records.tables.table import (
     Wanted,
@@ -24,7 +31,9 @@ from voxfeed.datasets.records.tables.table import (
 from voxfeed.datasets.stage import Inputs, Record, SeedKey
 from voxfeed.datasets.wording import counted, listed, warn
 from voxfeed.errors import MissingFileError, ReadError, UsageError
-from voxfeed.util.tags import Tag
+from voxfeed.io.paths import is_url
+from voxfeed.util.tags import Tag, unless_default
+from voxfeed.util.threads import overlapped
 from voxfeed.volume.boxes import Boxes
 from voxfeed.volume.opening import concat
 
@@ -33,7 +42,9 @@ if TYPE_CHECKING:
 
 PathLike = str | os.PathLike[str]
 Patterns = Mapping[str, PathLike | Sequence[PathLike]]
-Problems = list[tuple[Pattern, dict[int, str]]]
+Problems = list[tuple[str, Pattern, dict[int, str]]]  # with the key, and why each sample fails
+
+_ROWS_THAT_CHOOSE_A_ROOT = 8
 
 
 class _PatternStage(RecordStage):
@@ -43,21 +54,17 @@ class _PatternStage(RecordStage):
     count: int
     source_name: str
 
-    def __init__(self, patterns: Patterns, root: PathLike, label_maps: Iterable[str], options: dict[str, Any]) -> None:
+    def __init__(
+        self, patterns: Patterns, root: PathLike, label_maps: Any, optional: Any, options: dict[str, Any]
+    ) -> None:
         if not isinstance(patterns, Mapping) or not patterns:
             raise UsageError(f"Give the patterns as a dict, such as {{'image': 'scans/{{id}}.nii'}}, not {patterns!r}.")
-        if not isinstance(root, str | os.PathLike):
-            raise UsageError(f"root= must be the path of a folder, not {root!r}.")
-        root = os.fspath(root) if "://" in str(root) else os.path.abspath(os.path.expanduser(root))
-        self.patterns = {
-            key: [Pattern(text, os.path.join(root, "")) for text in _one_or_more(texts)]
-            for key, texts in patterns.items()
-        }
-        self.label_maps = names_in(label_maps)
-        for key in self.label_maps:
-            if key not in patterns:
-                raise UsageError(f"label_maps: there is {unknown_name(key, patterns, 'pattern')}")
-        self.options = dict(options)
+        self.patterns = _rooted(patterns, root)
+        self.label_maps, self.optional = names_in(label_maps), names_in(optional)
+        for argument, keys in (("label_maps", self.label_maps), ("optional", self.optional)):
+            if unknown := [key for key in keys if key not in patterns]:
+                raise UsageError(f"{argument}: there is {unknown_name(unknown[0], patterns, 'pattern')}")
+        self.options = checked_options(options, patterns)
         self._warned: set[str] = set()
         self.sources: dict[str, list[Located]] = {}
         self.box_kinds: dict[str, Kinds] = {}
@@ -73,19 +80,25 @@ class _PatternStage(RecordStage):
 
     def record(self, index: int) -> Record:
         record = {name: column[index] for name, column in self.columns.items()}
-        for key, located in self.sources.items():
-            record[key] = located[0][index] if len(located) == 1 else [each[index] for each in located]
+        for key in self.sources:
+            sources = self._sources(key, index)
+            record[key] = sources if len(sources) > 1 else next(iter(sources), None)
         return record
 
     def make(self, index: int, draw: SeedKey, runner: "Runner") -> Record:
-        sample = {key: self._open(key, [each[index] for each in located]) for key, located in self.sources.items()}
+        sample = {key: self._open(key, self._sources(key, index)) for key in self.sources}
         return sample | {name: column[index] for name, column in self.columns.items()}
 
+    def _sources(self, key: str, index: int) -> list[Source]:
+        return [each[index] for each in self.sources[key] if not each.lacks(index)]
+
     def _open(self, key: str, sources: list[Source]) -> Any:
+        if key in self.optional and is_missing(sources):  # an HTTP server is not asked before this
+            return no_boxes(self.box_kinds[key]) if key in self.box_kinds else None
         if key in self.box_kinds:
             boxes = [read_box_file(_box_path(source), self.box_kinds[key]) for source in sources]
             return boxes[0] if len(boxes) == 1 else Boxes.concat(boxes)
-        volumes = [open_field(source, key in self.label_maps, self.options, self._warned) for source in sources]
+        volumes = [open_field(key, source, key in self.label_maps, self.options, self._warned) for source in sources]
         return volumes[0] if len(volumes) == 1 else concat(volumes)
 
     def _locate(self, columns: Columns, discovered: Pattern | None = None) -> Problems:
@@ -100,20 +113,34 @@ class _PatternStage(RecordStage):
                     located, missing = locate(pattern, columns, self.count)
                     self.sources[key].append(located)
                     if missing:
-                        problems.append((pattern, missing))
+                        problems.append((key, pattern, missing))
         return problems
 
     def _report(self, problems: Problems, name: Callable[[int], str], remedy: str) -> list[str]:
+        """An optional key may lack all of its files. With some of them, channels would change places."""
         reports = []
-        for pattern, missing in problems:
+        for key, pattern, missing in problems:
+            if key in self.optional:
+                faults = {
+                    index: why
+                    for index, why in missing.items()
+                    if not all(each.lacks(index) for each in self.sources[key])
+                }
+                if not faults and len(missing) == self.count:
+                    near = "" if pattern.matches_anything() else f" {pattern.near()}"
+                    warn(f"No sample has the optional {key!r}, {pattern.text!r}.{near}")
+                if not (missing := faults):
+                    continue
             lines = listed((f"{name(index)}: {why}" for index, why in missing.items()), len(missing), "\n  ")
             near = pattern.near() if len(missing) == self.count and not pattern.matches_anything() else remedy
+            if near is remedy and key not in self.optional and len(self.patterns) > 1:
+                near += f" If samples may lack it, write optional=[{key!r}]."
             reports.append(f"{pattern.text!r} fails for {counted(len(missing), 'sample')}:\n  {lines}\n{near}")
         return reports
 
     def _check_stacks(self) -> None:
         """A mask that lies among the slices would become one more slice. The first sample stands for the layout."""
-        every = [(key, each) for key, located in self.sources.items() for each in located]
+        every = [(key, each) for key, located in self.sources.items() for each in located if not each.lacks(0)]
         for stack in (each for _, each in every if each.pattern.is_wild):
             paths = stack.matched(0)
             suffixes = [os.path.splitext(path)[1] for path in paths]
@@ -128,21 +155,33 @@ class _PatternStage(RecordStage):
                     warn(message)
 
     def _survey_boxes(self) -> None:
-        problems = []
-        for key, located in self.sources.items():
-            first = located[0][0]
-            if is_box_file(first if isinstance(first, str) else first[0]):
-
-                def path_of(number: int, located: list[Located] = located) -> str:
-                    return _box_path(located[number // self.count][number % self.count])
-
-                self.box_kinds[key], unreadable = survey_box_files(path_of, self.count * len(located))
-                problems += unreadable
+        problems = [problem for key in self.sources for problem in self._survey(key)]
         if problems:
             raise ReadError(listed(problems, len(problems), "\n"))
 
+    def _survey(self, key: str) -> list[str]:
+        """Learns the columns, if the key's files hold boxes."""
+        located = self.sources[key]
+        pattern, rows = located[0].pattern, np.arange(self.count)
+        if key in self.optional:
+            rows = np.flatnonzero([not located[0].lacks(row) for row in range(self.count)])
+            if pattern.is_web and has_box_suffix(pattern.text):
+                rows = rows[np.logical_not(overlapped(is_missing, map(located[0].__getitem__, rows.tolist())))]
+        if not len(rows):
+            self.box_kinds |= {key: {}} if has_box_suffix(pattern.text) else {}
+            return []
+
+        def source(number: int) -> Source:
+            return located[number // len(rows)][rows.item(number % len(rows))]
+
+        if not is_box_file(first if isinstance(first := source(0), str) else first[0]):
+            return []
+        self.box_kinds[key], unreadable = survey_box_files(lambda n: _box_path(source(n)), len(rows) * len(located))
+        return unreadable
+
     def parameters(self) -> Any:
-        return list(self.patterns), self.label_maps, self.options, self.box_kinds
+        options = self.options | unless_default(optional=(self.optional, []))
+        return list(self.patterns), self.label_maps, options, self.box_kinds
 
     def trace(self, index: int, inputs: Inputs) -> None:
         inputs.add_record(self, index, self.patterns)
@@ -154,8 +193,12 @@ class FilesStage(_PatternStage):
     source_name = "from_files"
     _tag = Tag("FilesStage")
 
-    def __init__(self, patterns: Patterns, root: PathLike, label_maps: Iterable[str], options: dict[str, Any]) -> None:
-        super().__init__(patterns, root, label_maps, options)
+    def __init__(
+        self, patterns: Patterns, root: PathLike, label_maps: Any, optional: Any, options: dict[str, Any]
+    ) -> None:
+        super().__init__(patterns, root, label_maps, optional, options)
+        if (key := next(iter(self.patterns))) in self.optional:
+            raise UsageError(f"optional: the first pattern, {key!r}, finds the samples. Put one that all have first.")
         first, *partners = (pattern for patterns in self.patterns.values() for pattern in patterns)
         for pattern in partners:
             if unknown := [field for field in pattern.fields if field not in first.fields]:
@@ -170,9 +213,9 @@ class FilesStage(_PatternStage):
         if problems and len(kept := self._without_partners(problems)) < self.count:
             self._take({name: column.take(kept) for name, column in self.columns.items()})
             problems = self._locate(self.columns, first)
-        if problems:
-            remedy = "Add the files, correct the pattern, or list the samples to use with vf.from_table."
-            raise MissingFileError("\n".join(self._report(problems, self._name, remedy)))
+        remedy = "Add the files, correct the pattern, or list the samples to use with vf.from_table."
+        if reports := self._report(problems, self._name, remedy):
+            raise MissingFileError("\n".join(reports))
         self._check_stacks()
         self._survey_boxes()
 
@@ -186,7 +229,7 @@ class FilesStage(_PatternStage):
     def _without_partners(self, problems: Problems) -> np.ndarray:
         """The pattern "{id}.png" also matches 7_mask.png, which is a partner and not a sample that lacks one."""
         first, *others = (each for located in self.sources.values() for each in located)
-        suspects = {first[index]: index for _, missing in problems for index in missing}
+        suspects = {first[index]: index for _, _, missing in problems for index in missing}
         kept = np.ones(self.count, bool)
         for partner in others:
             for index in range(self.count):
@@ -205,13 +248,15 @@ class TableStage(_PatternStage):
         self,
         table: Any,
         patterns: Patterns,
-        root: PathLike,
-        label_maps: Iterable[str],
+        root: PathLike | None,
+        label_maps: Any,
+        optional: Any,
         options: dict[str, Any],
         rows: str | None = None,
         text: Any = (),
     ) -> None:
-        super().__init__(patterns, root, label_maps, options)
+        roots = _likely_roots(table) if root is None else [root]
+        super().__init__(patterns, roots[0], label_maps, optional, options)
         fields = dict.fromkeys(field for each in self.patterns.values() for one in each for field in one.fields)
         table = read_table(table, Wanted.all_of(fields), rows, names_in(text))
         self.count = len(table.lines)
@@ -219,7 +264,11 @@ class TableStage(_PatternStage):
             raise ReadError(f"{table.name} has no rows, so there are no samples. Check that it was saved in full.")
         titles = {field: find_name(field, table.columns) for field in fields}
         unknown = [table.no_column(field) for field, title in titles.items() if title is None]
-        problems = self._locate({field: table.columns[title] for field, title in titles.items() if title is not None})
+        columns = {field: table.columns[title] for field, title in titles.items() if title is not None}
+        if len(roots) > 1 and not unknown:
+            choices = (_rooted(patterns, each) for each in roots)
+            self.patterns = next((each for each in choices if self._finds_any(each, columns)), self.patterns)
+        problems = self._locate(columns)
         remedy = "Add the files, correct the pattern or the root, or remove those rows."
         reports = self._report(problems, lambda row: f"{table.name}, {table.place(row)}", remedy)
         if unknown or reports:
@@ -232,6 +281,29 @@ class TableStage(_PatternStage):
         warn_of_empty_cells(table, plain, np.arange(self.count))
         self._check_stacks()
         self._survey_boxes()
+
+    def _finds_any(self, patterns: dict[str, list[Pattern]], columns: Columns) -> bool:
+        rows = np.arange(min(self.count, _ROWS_THAT_CHOOSE_A_ROOT))
+        first = {field: column.take(rows) for field, column in columns.items()}
+        required = [pattern for key in patterns if key not in self.optional for pattern in patterns[key]]
+        return all(len(locate(pattern, first, len(rows))[1]) < len(rows) for pattern in required)
+
+
+def _likely_roots(table: Any) -> list[PathLike]:
+    """A JSON file, such as Decathlon's, gives paths from its own folder."""
+    if not isinstance(table, str | os.PathLike) or is_url(table):
+        return [os.curdir]
+    roots: list[PathLike] = [os.getcwd(), os.path.dirname(os.path.abspath(os.path.expanduser(table)))]
+    return list(dict.fromkeys(roots[::-1] if str(table).lower().endswith((".json", ".jsonl")) else roots))
+
+
+def _rooted(patterns: Patterns, root: PathLike) -> dict[str, list[Pattern]]:
+    if not isinstance(root, str | os.PathLike):
+        raise UsageError(f"root= must be the path of a folder, not {root!r}.")
+    root = os.fspath(root) if "://" in str(root) else os.path.abspath(os.path.expanduser(root))
+    return {
+        key: [Pattern(text, os.path.join(root, "")) for text in _one_or_more(texts)] for key, texts in patterns.items()
+    }
 
 
 def _one_or_more(texts: Any) -> list[Any]:

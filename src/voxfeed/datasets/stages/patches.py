@@ -9,6 +9,7 @@ import numpy as np
 
 from voxfeed.datasets.runner import Runner
 from voxfeed.datasets.stage import Record, SeedKey, Stage
+from voxfeed.datasets.stages.classes import ClassWatch
 from voxfeed.datasets.stages.expanding import ExpandingStage
 from voxfeed.datasets.stages.foreground import Mask, MaskIndex
 from voxfeed.errors import UsageError
@@ -78,6 +79,7 @@ class PatchStage(ExpandingStage):
         )
         if not all(is_number(w) and w >= 0 for w in self._classes.values()) or not any(self._classes.values()):
             raise UsageError(f"classes={classes!r} must give labels weights from 0 up, as in {{1: 1, 3: 4}}.")
+        self._watch = ClassWatch(foreground, self._classes, int(np.count_nonzero(self._given)))
 
     def __repr__(self) -> str:
         return f"patches({self._size})"
@@ -102,7 +104,7 @@ class PatchStage(ExpandingStage):
                 opened.foreground, opened.weights = self._box_centres(field, grid)
                 if within is not None and within._planar:
                     opened.weights *= [Mask(within).contains([0, y, x], runner) for y, x in opened.foreground]
-            else:
+            elif field is not None:
                 if any(isinstance(label, str) for label in self._classes):
                     raise UsageError(
                         f"{self!r}: the labels of {self._foreground!r} are numbers, but classes= names "
@@ -110,6 +112,7 @@ class PatchStage(ExpandingStage):
                     )
                 opened.foreground = MaskIndex(Mask(field, within), list(self._classes), runner)
                 opened.weights = np.array(list(self._classes.values())) * np.sign(opened.foreground.totals)
+            self._watch.see(item, field, getattr(opened.foreground, "totals", ()))
         return opened
 
     def _box_centres(self, boxes: Boxes, grid: Volume) -> tuple[np.ndarray, np.ndarray]:
@@ -150,7 +153,8 @@ class PatchStage(ExpandingStage):
 
 
 def field_of(sample: Mapping[Any, Any], key: Any, argument: str, kind: Any) -> Any:
-    if not isinstance(key, str | int) or not isinstance(sample.get(key), kind):
+    """None for an optional field that the sample lacks."""
+    if not isinstance(key, str | int) or key not in sample or not isinstance(sample[key], kind | None):
         suitable = [name for name, value in sample.items() if isinstance(value, kind)]
         raise UsageError(f"{argument}={key!r} must be the name of one of the fields {suitable}.")
     return sample[key]

@@ -1,17 +1,20 @@
 """Choosing among samples, and putting datasets end to end, without reading any."""
 
-from collections.abc import Callable, Iterable, Sequence
+import reprlib
+from collections.abc import Callable, Sequence, Set
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from voxfeed.datasets.fields import RecordStage, column, describe, fields_of, filled_column, find_fields, names_in
-from voxfeed.datasets.records.columns import Column, group_numbers
+from voxfeed.datasets.fields import RecordStage, column, describe, fields_of
+from voxfeed.datasets.records.columns import Column
 from voxfeed.datasets.stage import FIXED_SEED_KEY, Inputs, Record, SeedKey, Stage
 from voxfeed.datasets.stages.classes import require_same_classes
-from voxfeed.datasets.stages.splitting import assign_parts, checked_fractions
+from voxfeed.datasets.stages.consecutive import ConsecutiveStage
+from voxfeed.datasets.stages.expanding import ExpandingStage, UnbatchStage
 from voxfeed.datasets.wording import counted
-from voxfeed.errors import UsageError
+from voxfeed.errors import OutOfRangeError, UsageError
+from voxfeed.formats.array import is_tensor
 from voxfeed.util.tags import Tag
 
 if TYPE_CHECKING:
@@ -19,9 +22,13 @@ if TYPE_CHECKING:
 
 
 class SubsetStage(RecordStage):
+    """A sample that is chosen several times is drawn anew for each."""
+
     def __init__(self, parent: Stage, indices: Sequence[int] | np.ndarray) -> None:
         self.parents = (parent,)
         self.indices = np.asarray(indices, np.int64)
+        self.ascends = bool((np.diff(self.indices) > 0).all())
+        self._repeats = None if self.ascends else _earlier_uses(self.indices)
 
     def __repr__(self) -> str:
         return f"subset({len(self)} of {len(self.parents[0])})"
@@ -36,16 +43,17 @@ class SubsetStage(RecordStage):
         return self.parents[0].record(self.indices.item(index))
 
     def make(self, index: int, draw: SeedKey, runner: "Runner") -> Any:
+        if self._repeats is not None and (earlier := self._repeats.item(index)):
+            draw = draw._replace(repeat=SeedKey(0, 0, draw.repeat).number("select", earlier))
         return self.parents[0].make(self.indices.item(index), draw, runner)
 
     def open_group(self, index: int, draw: SeedKey, runner: "Runner") -> None:
         self.parents[0].open_group(self.indices.item(index), draw, runner)
 
     def group_starts(self) -> np.ndarray | None:
-        starts = self.parents[0].group_starts()
-        if starts is None:
+        if self.parents[0].group_starts() is None:
             return None
-        groups = np.searchsorted(starts, self.indices, side="right")
+        groups = _groups_of(self.parents[0], self.indices)
         return np.append(np.flatnonzero(np.diff(groups, prepend=-1)), len(self))
 
     def parameters(self) -> None:
@@ -53,6 +61,15 @@ class SubsetStage(RecordStage):
 
     def trace(self, index: int, inputs: Inputs) -> None:
         self.parents[0].trace(self.indices.item(index), inputs)
+        if inputs.draws and self._repeats is not None and (earlier := self._repeats.item(index)):
+            inputs.add(("repeat", earlier))
+
+
+def _earlier_uses(indices: np.ndarray) -> np.ndarray:
+    order = np.argsort(indices, kind="stable")
+    ordered, uses = indices[order], np.empty_like(indices)
+    uses[order] = np.arange(len(order)) - ordered.searchsorted(ordered)
+    return uses
 
 
 class ConcatStage(RecordStage):
@@ -137,27 +154,59 @@ def filtered(parent: Stage, fn: Callable[[Record], Any]) -> Stage:
     return SubsetStage(parent, np.flatnonzero(kept))
 
 
-def split(
-    parent: Stage,
-    fractions: float | Sequence[float],
-    by: str | Iterable[str] | None = None,
-    stratify: str | Iterable[str] | None = None,
-    seed: int = 0,
-) -> list[Stage]:
-    shares = checked_fractions(fractions)
-    if not isinstance(seed, int | np.integer):
-        raise UsageError(f"split needs a whole number as seed=, so that it is the same in every run, not {seed!r}.")
-    fields = find_fields(parent, names_in(by) + names_in(stratify), "split")
-    by, stratify = fields[: len(names_in(by))], fields[len(names_in(by)) :]
-    groups = _codes(parent, by) if by else np.arange(len(parent))
-    strata = _codes(parent, stratify) if stratify else np.zeros(len(parent), np.int64)
-    count = int(groups.max(initial=-1)) + 1
-    if count < np.count_nonzero(shares):
-        units = f"{counted(count, 'distinct value')} of {by}" if by else counted(count, "sample")
-        raise UsageError(f"split cannot make {np.count_nonzero(shares)} parts from {units}. Ask for fewer parts.")
-    parts = assign_parts(groups, strata, shares, SeedKey(int(seed), 0).rng("split"))
-    return [SubsetStage(parent, np.flatnonzero(parts == part)) for part in range(len(shares))]
+def selected(parent: Stage, indices: Any) -> Stage:
+    count = len(parent)
+    try:
+        given: Any = range(count)[indices] if isinstance(indices, slice) else indices
+        given = given.tolist() if is_tensor(given) else sorted(given) if isinstance(given, Set) else given
+        chosen = np.array(given if isinstance(given, np.ndarray | str) else list(given))
+    except (TypeError, ValueError):
+        chosen = np.array(None)
+    if chosen.ndim != 1 or (chosen.size and chosen.dtype.kind not in "iub"):
+        raise UsageError(f"select takes whole numbers, as in .select([0, 5, 2]), not {reprlib.repr(indices)}.")
+    if chosen.dtype == bool:
+        if len(chosen) != count:
+            raise UsageError(f"select got {len(chosen):,} booleans for {counted(count, 'sample')}. Give one for each.")
+        chosen = np.flatnonzero(chosen)
+    if len(outside := chosen[(chosen < -count) | (chosen >= count)]):
+        raise OutOfRangeError(f"select: there is no sample {outside[0]} in a dataset of {count}.")
+    return SubsetStage(parent, chosen.astype(np.int64) % max(count, 1))
 
 
-def _codes(stage: Stage, fields: list[str]) -> np.ndarray:
-    return group_numbers([filled_column(stage, field, "split") for field in fields])
+def gathered(stage: Stage) -> Stage:
+    """The same samples, with those that share work next to each other."""
+    if all(each.ascends for each in stage.walk() if isinstance(each, SubsetStage)) or stage.group_starts() is None:
+        return stage
+    return SubsetStage(stage, np.argsort(_groups_of(stage, np.arange(len(stage))), kind="stable"))
+
+
+def volumes_of(stage: Stage, indices: np.ndarray) -> np.ndarray:
+    """A number for each of these samples, equal for the patches or slices of one volume."""
+    if isinstance(stage, SubsetStage | ConcatStage):
+        return _asked_of_parents(stage, indices, volumes_of)
+    if not stage.parents or isinstance(stage, ConsecutiveStage | UnbatchStage):
+        return indices
+    if isinstance(stage, ExpandingStage):
+        indices = stage._starts.searchsorted(indices, side="right") - 1
+    return volumes_of(stage.parents[0], indices)
+
+
+def _groups_of(stage: Stage, indices: np.ndarray) -> np.ndarray:
+    """A number for each of these samples, equal for those that share work, wherever they lie."""
+    if isinstance(stage, SubsetStage | ConcatStage):
+        return _asked_of_parents(stage, indices, _groups_of)
+    if stage.parents and type(stage).group_starts is Stage.group_starts:
+        return _groups_of(stage.parents[0], indices)
+    starts = stage.group_starts()
+    return indices if starts is None else starts.searchsorted(indices, side="right")
+
+
+def _asked_of_parents(
+    stage: SubsetStage | ConcatStage, indices: np.ndarray, ask: Callable[[Stage, np.ndarray], np.ndarray]
+) -> np.ndarray:
+    if isinstance(stage, SubsetStage):
+        return ask(stage.parents[0], stage.indices[indices])
+    numbers, is_first = np.zeros_like(indices), indices < stage.lengths[0]
+    numbers[is_first] = ask(stage.parents[0], indices[is_first])
+    numbers[~is_first] = ask(stage.parents[1], indices[~is_first] - stage.lengths[0]) + numbers.max(initial=0) + 1
+    return numbers

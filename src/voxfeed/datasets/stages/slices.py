@@ -55,6 +55,8 @@ class SliceStage(ExpandingStage):
             raise UsageError(f'{self!r} cannot cut the 2D fields {flat}. Beside a 3D field they go with axis="z".')
         if self._foreground is not None:
             mask = field_of(sample, self._foreground, "foreground", Volume)
+            if mask is None:
+                return []
             if not mask._planar:
                 return Mask(mask).slices_with_any(self._axis, runner)
             raise UsageError(f"{self!r}: foreground={self._foreground!r} is 2D, so it cannot tell slices apart.")

@@ -1,10 +1,16 @@
-"""Deals groups of samples to the parts of a split, so that each part has its share of every class."""
+"""Splits and folds: groups of samples are dealt to parts, so that each part has its share of every class."""
 
 import itertools
 from typing import Any
 
 import numpy as np
 
+from voxfeed.datasets.fields import describe, filled_column, find_fields, names_in
+from voxfeed.datasets.records.columns import group_numbers
+from voxfeed.datasets.stage import SeedKey, Stage
+from voxfeed.datasets.stages.expanding import ExpandingStage, UnbatchStage
+from voxfeed.datasets.stages.selection import SubsetStage, volumes_of
+from voxfeed.datasets.wording import counted, warn
 from voxfeed.errors import UsageError
 
 _MOST_CELLS = 4_000_000
@@ -12,7 +18,64 @@ _CANDIDATES = 200
 _ROUNDS = 2000
 
 
-def checked_fractions(fractions: Any) -> np.ndarray:
+def split(parent: Stage, fractions: Any, by: Any, stratify: Any, seed: int) -> list[Stage]:
+    shares = _checked_fractions(fractions)
+    groups, strata = _groups_and_strata(parent, by, stratify, seed, "split", int(np.count_nonzero(shares)))
+    dealt = _dealing_order(int(groups.max()) + 1, shares)
+    parts = _assign_parts(groups, strata, shares, dealt, SeedKey(int(seed), 0).rng("split"))
+    _warn_of_shared_volumes(parent, parts, "split")
+    return [SubsetStage(parent, np.flatnonzero(parts == part)) for part in range(len(shares))]
+
+
+def folds(parent: Stage, k: int, by: Any, stratify: Any, seed: int) -> list[tuple[Stage, Stage]]:
+    if not isinstance(k, int | np.integer) or k < 2:
+        raise UsageError(f"folds takes their number, 2 or more, as in .folds(5), not {k!r}.")
+    groups, strata = _groups_and_strata(parent, by, stratify, seed, "folds", int(k))
+    if (count := int(groups.max()) + 1) == k:  # each is held out alone
+        parts = groups
+    else:
+        rng = SeedKey(int(seed), 0).rng("folds")
+        parts = _assign_parts(groups, strata, np.full(k, 1 / k), np.arange(count) % k, rng)
+    _warn_of_shared_volumes(parent, parts, "folds")
+    return [
+        (SubsetStage(parent, np.flatnonzero(parts != part)), SubsetStage(parent, np.flatnonzero(parts == part)))
+        for part in range(k)
+    ]
+
+
+def _groups_and_strata(
+    parent: Stage, by: Any, stratify: Any, seed: Any, step: str, parts: int
+) -> tuple[np.ndarray, np.ndarray]:
+    def codes(fields: list[str]) -> np.ndarray:
+        return group_numbers([filled_column(parent, field, step) for field in fields])
+
+    if not isinstance(seed, int | np.integer):
+        raise UsageError(f"{step} needs a whole number as seed=, so that it is the same in every run, not {seed!r}.")
+    fields = find_fields(parent, names_in(by) + names_in(stratify), step)
+    by, stratify = fields[: len(names_in(by))], fields[len(names_in(by)) :]
+    groups = codes(by) if by else np.arange(len(parent))
+    strata = codes(stratify) if stratify else np.zeros(len(parent), np.int64)
+    if (count := int(groups.max(initial=-1)) + 1) < parts:
+        units = f"{counted(count, 'distinct value')} of {by}" if by else counted(count, "sample")
+        raise UsageError(f"{step} cannot make {parts} parts from {units}. Ask for fewer parts.")
+    return groups, strata
+
+
+def _warn_of_shared_volumes(parent: Stage, parts: np.ndarray, step: str) -> None:
+    cuts = [each for each in parent.walk() if isinstance(each, ExpandingStage) and not isinstance(each, UnbatchStage)]
+    if not cuts:
+        return
+    _, first, volumes = np.unique(volumes_of(parent, np.arange(len(parts))), return_index=True, return_inverse=True)
+    if len(strays := np.flatnonzero(parts != parts[first][volumes])):
+        warn(
+            f".{step} after .{cuts[0]!r} puts pieces of one volume into several parts, so what is held out has been "
+            f"trained on. That holds for {counted(len(np.unique(volumes[strays])), 'volume')}, such as that of "
+            f"{describe(parent, int(strays[0]))}. Put .{step} first, or give by= the field that names the volume or "
+            "the patient. To hold out a region of one volume, use vf.Crop."
+        )
+
+
+def _checked_fractions(fractions: Any) -> np.ndarray:
     try:
         shares = np.array(fractions, np.float64)
     except (TypeError, ValueError):
@@ -26,14 +89,16 @@ def checked_fractions(fractions: Any) -> np.ndarray:
     return shares
 
 
-def assign_parts(groups: np.ndarray, strata: np.ndarray, shares: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-    """The part of each sample. Groups and strata are numbered from 0."""
+def _assign_parts(
+    groups: np.ndarray, strata: np.ndarray, shares: np.ndarray, dealt: np.ndarray, rng: np.random.Generator
+) -> np.ndarray:
+    """The part of each sample. Groups and strata are numbered from 0, and `dealt` has a part for each group."""
     count, classes = int(groups.max()) + 1, int(strata.max()) + 1
     stratum_of_group = np.empty(count, np.int64)
     stratum_of_group[groups] = strata
     order = np.lexsort([rng.random(count), rng.permutation(classes)[stratum_of_group]])
     parts = np.empty(count, np.int64)
-    parts[order] = _dealing_order(count, shares)
+    parts[order] = dealt
     # Among very many groups chance evens out their sizes, and their table would be large.
     if count < len(groups) and count * classes <= _MOST_CELLS:
         contents = np.bincount(groups * classes + strata, minlength=count * classes).reshape(count, classes)

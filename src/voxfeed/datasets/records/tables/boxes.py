@@ -36,7 +36,15 @@ Kinds = dict[str, type]
 def is_box_file(path: str) -> bool:
     if path.lower().endswith((".parquet", ".pq")):
         return _layout(set(map(loose_name, parquet_header(path)))) is not None
+    return has_box_suffix(path)
+
+
+def has_box_suffix(path: str) -> bool:
     return path.lower().endswith(_TEXT_SUFFIXES)
+
+
+def no_boxes(kinds: Kinds) -> Boxes:
+    return Boxes(np.empty((0, 4)), **{name: _array([], kind) for name, kind in kinds.items()})
 
 
 def _layout(names: Collection[str]) -> tuple[str, ...] | None:
