@@ -13,6 +13,7 @@ from PIL import Image
 import voxfeed as vf
 from tests.formats.conformance import check_reader
 from tests.formats.samples import noise, opened
+from voxfeed.errors import ReadError
 
 pytestmark = pytest.mark.filterwarnings("error::voxfeed.errors.VoxfeedWarning")
 STACK = noise((5, 6, 8))
@@ -181,3 +182,19 @@ def test_masks_that_are_grey_in_colour(tmp_path):
         warnings.simplefilter("always")
         assert [len(masks.sample(number)["label"]) for number in range(5)] == [1, 2, 3, 4, 4]
     assert ["channels=1" in str(warning.message) for warning in caught] == [True]
+
+
+@pytest.mark.parametrize("mode", ["RGB", "RGBA"])
+@pytest.mark.parametrize("options", [{}, {"lossless": True}, {"save_all": True}], ids=str)
+@pytest.mark.parametrize("turn", [None, 6])
+def test_a_webp_header_says_what_pillow_finds(tmp_path, mode, options, turn):
+    first, second = (Image.fromarray(values) for values in noise((2, 77, 301, len(mode)), "u1"))
+    exif = Image.Exif()
+    exif[274] = turn or 1
+    first.save(path := tmp_path / "a.webp", append_images=[second], exif=exif if turn else b"", **options)
+    with Image.open(path) as saved:
+        np.testing.assert_array_equal(vf.open(path).read(), np.moveaxis(np.asarray(saved), -1, 0), strict=True)
+    assert vf.open(path).meta.get("exif_orientation") == turn
+    path.write_bytes(path.read_bytes()[:-9])
+    with pytest.raises(ReadError, match="truncated"):
+        vf.open(path)

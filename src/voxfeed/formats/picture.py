@@ -20,6 +20,7 @@ from voxfeed.formats.channels import BLACK_WHITE, Colours, decode_planes, with_c
 from voxfeed.formats.exif import orientation_in, orientation_meta
 from voxfeed.formats.jpeg import Jpeg, has_end, parse_jpeg
 from voxfeed.formats.reader import Header, Options, Reader, Source, naming_errors
+from voxfeed.formats.webp import parse_webp
 from voxfeed.io.files import File
 from voxfeed.memory.scratch import borrow, borrowed_bytes, call_allocating, give_back
 from voxfeed.memory.sizes import KIB
@@ -27,7 +28,6 @@ from voxfeed.util.tags import Tag
 from voxfeed.util.windows import Shape, Window, tiles, whole
 
 _UINT8 = np.dtype(np.uint8)
-_WEBP_ANIMATION = 2
 _JPEG_COLOURS = {1: Colours("grey"), 3: Colours("rgb"), 4: Colours("cmyk")}
 _BAND_PIXELS = 64 * KIB
 
@@ -60,10 +60,12 @@ class PictureReader(Reader):
             return with_channels(reader, options.channels, _JPEG_COLOURS[jpeg.shape[0]])
         if not (kind := next((kind for kind, known in _FORMATS.items() if known.signature.match(source.head)), None)):
             return None
+        if kind == "webp":
+            webp = parse_webp(file, source.head)
+            reader = cls(file, kind, webp.shape, webp.orientation, is_still_webp=webp.is_still)
+            return with_channels(reader, options.channels, Colours("rgb"))
         with _parsed(file, kind) as image:
-            shape, orientation = (len(image.getbands()), *image.size[::-1]), orientation_in(image.info.get("exif", b""))
-            is_still_webp = kind == "webp" and not (source.head[12:16] == b"VP8X" and source.head[20] & _WEBP_ANIMATION)
-            reader = cls(file, kind, shape, orientation, is_still_webp=is_still_webp)
+            reader = cls(file, kind, (len(image.getbands()), *image.size[::-1]), None)
             return with_channels(reader, options.channels, _colours(image) if options.channels else None)
 
     def __init__(
@@ -88,6 +90,8 @@ class PictureReader(Reader):
         self._pillow_bytes = held + 16 * min(pixels, _BAND_PIXELS) + 128 * KIB + (jpeg.library_bytes if jpeg else 0)
         # What imagecodecs needs is at most this, but for the rounding of a borrowed buffer.
         scratch = self._pillow_bytes + max(0, borrowed_bytes(channels * pixels) - held) + 2 * file.size
+        if is_still_webp:
+            scratch = borrowed_bytes(file.size) + borrowed_bytes(channels * pixels) + _webp_bytes(pixels)
         shape, meta = (channels, 1, height, width), {"format": kind} | orientation_meta(orientation)
         self.header = Header(shape, _UINT8, True, meta=meta, unit=shape, scratch=scratch)
 
@@ -104,9 +108,8 @@ class PictureReader(Reader):
         data: Any = buffer[: file.size]
         file.read_into(data)
         if not jpeg:
-            # libwebp holds 4 bytes for each pixel of a lossless picture or of an alpha plane, and a little more.
             decode = functools.partial(imagecodecs.webp_decode, data, hasalpha=len(out) == 4)
-            decode_planes(self.name, decode, out, 6 * out[0].size)
+            decode_planes(self.name, decode, out, _webp_bytes(out[0].size))
         elif has_end(jpeg, data):
             decode_planes(self.name, functools.partial(imagecodecs.jpeg8_decode, data), out, jpeg.library_bytes)
             if len(out) == 4:
@@ -124,6 +127,11 @@ class PictureReader(Reader):
                 band = image.crop((columns.start, rows.start, columns.stop, rows.stop))
                 for channel, values in enumerate(band.split()):
                     out[channel, 0, rows, columns] = np.asarray(values)
+
+
+def _webp_bytes(pixels: int) -> int:
+    """libwebp holds 4 bytes for each pixel of a lossless picture or of an alpha plane, and a little more."""
+    return 6 * pixels + 256 * KIB
 
 
 def open_pillow(image: Any, channels: int | None) -> Reader:
@@ -170,7 +178,11 @@ def _colours(image: Any) -> Colours | None:
     if image.mode == "1":
         return Colours("palette", BLACK_WHITE)
     if image.mode in ("P", "PA"):
-        image.load()
+        if getattr(image, "tile", None):  # it is not decoded yet, and getpalette would do that
+            from PIL import Image
+
+            stored_as, table = image.palette.getdata()
+            (image := Image.new("P", (1, 1))).putpalette(table, stored_as)
         return Colours("palette", bytes(image.getpalette("RGB")))
     if image.mode in ("YCbCr", "LAB", "HSV"):
         return None

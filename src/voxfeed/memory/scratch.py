@@ -5,8 +5,12 @@ Each thread has an arena, which keeps what the thread frees. With many threads t
 
 import collections
 import contextvars
+import functools
 import mmap
+import os
+import queue
 import threading
+import weakref
 from collections.abc import Callable
 
 import numpy as np
@@ -48,22 +52,66 @@ def give_back(buffer: np.ndarray) -> None:
 def call_allocating(nbytes: int, function: Callable[[], object]) -> None:
     """Calls a library that takes `nbytes` from malloc itself.
 
-    If that is much, a thread is started for the call. It inherits the arena of one that has ended, so only as many
-    arenas grow as there are calls at once, which the budget limits.
+    If that is much, it runs on the decoding thread that last made a call of about this size. So only as many arenas
+    grow as there are calls at once, which the budget limits.
     """
     if nbytes < _WORTH_A_THREAD or threading.current_thread() is threading.main_thread():
         function()
         return
-    errors: list[BaseException] = []
-
-    def call() -> None:
+    if (pool := getattr(_own, "pool", None)) is None:
+        pool = _own.pool = _pools.setdefault(os.getpid(), _Pool())
+    idle = pool.idle[nbytes.bit_length() // 2]
+    try:
+        decoder = idle.pop()
+    except IndexError:
+        decoder = _Decoder()
+    error = decoder.call(functools.partial(contextvars.copy_context().run, function))
+    idle.append(decoder)
+    if error:
         try:
-            function()
-        except BaseException as error:
-            errors.append(error)
+            raise error
+        finally:
+            del error  # or its traceback would hold the caller's buffers in a cycle
 
-    thread = threading.Thread(target=contextvars.copy_context().run, args=[call], name="voxfeed-decode", daemon=True)
-    thread.start()
-    thread.join()
-    if errors:
-        raise errors.pop()
+
+class _Decoder:
+    """A thread that makes one call at a time."""
+
+    def __init__(self) -> None:
+        self._calls: queue.SimpleQueue[Callable[[], object] | None] = queue.SimpleQueue()
+        self._errors: queue.SimpleQueue[BaseException | None] = queue.SimpleQueue()
+        threading.Thread(target=self._serve, name="voxfeed-decode", daemon=True).start()
+
+    def call(self, function: Callable[[], object] | None) -> BaseException | None:
+        """Gives what the function raised. None ends the thread."""
+        self._calls.put(function)
+        return self._errors.get()
+
+    def _serve(self) -> None:
+        while function := self._calls.get():
+            errors: list[BaseException | None] = [None]
+            try:
+                function()
+            except BaseException as error:
+                errors[0] = error
+            del function  # it holds buffers
+            self._errors.put(errors.pop())
+        self._errors.put(None)
+
+
+class _Pool:
+    """Each thread that has used it holds it, so its decoders end with the last of those."""
+
+    def __init__(self) -> None:
+        self.idle: dict[int, list[_Decoder]] = collections.defaultdict(list)
+        weakref.finalize(self, _end, self.idle, os.getpid()).atexit = False
+
+
+def _end(idle: dict[int, list[_Decoder]], process: int) -> None:
+    if process == os.getpid():  # a fork has none of the threads
+        for decoder in [decoder for decoders in idle.values() for decoder in decoders]:
+            decoder.call(None)
+
+
+_own = threading.local()
+_pools: weakref.WeakValueDictionary[int, _Pool] = weakref.WeakValueDictionary()

@@ -22,6 +22,7 @@ from voxfeed.io.files import File
 from voxfeed.io.inflate import inflate_scratch
 from voxfeed.io.listing import some_names
 from voxfeed.io.raw import RAW_SCRATCH, RawPlanes
+from voxfeed.memory.scratch import call_allocating
 from voxfeed.util.tags import Tag
 from voxfeed.util.threads import overlapped
 from voxfeed.util.windows import Shape, Window, relative, tiles, whole
@@ -127,7 +128,11 @@ class DicomReader(Reader):
             for channel, target in zip(range(window[0].start, window[0].stop), out, strict=True):
                 planes = slice(channel * depth + window[1].start, channel * depth + window[1].stop)
                 self._fill_raw(self._raw, (planes, *window[2:]), target)
-            return
+        else:
+            call_allocating(self.header.scratch, lambda: self._fill_frames(window, out))
+
+    def _fill_frames(self, window: Window, out: np.ndarray) -> None:
+        depth = self.header.shape[1]
         inflated: dict[File, np.ndarray] = {}
         channels = range(window[0].start, window[0].stop, self._samples)
         for channel, z in itertools.product(channels, range(window[1].start, window[1].stop)):

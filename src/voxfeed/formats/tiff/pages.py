@@ -21,7 +21,7 @@ from voxfeed.formats.units import chunk_bytes
 from voxfeed.io.files import File
 from voxfeed.io.inflate import MOST_DEFLATE_RATIO
 from voxfeed.memory.scratch import borrow, borrowed_bytes, call_allocating, give_back
-from voxfeed.memory.sizes import KIB
+from voxfeed.memory.sizes import KIB, MIB
 from voxfeed.util.windows import Shape, Window, cells, relative
 
 _LEAST_BAND_BYTES = 128 * KIB
@@ -29,7 +29,9 @@ _LEAST_TILE_BYTES = 16 * KIB
 # The most that one stored byte can give, by compression code: none, LZW, deflate, PackBits, LZMA and Zstandard.
 _MOST_RATIO = {1: 1, 5: 4096, 8: MOST_DEFLATE_RATIO, 32946: MOST_DEFLATE_RATIO, 32773: 64, 34925: 2**14, 50000: 2**16}
 _MOST_OTHER_RATIO = 2**24
-_PICTURE_SIZES = dict.fromkeys((7, 34892), jpeg_size) | dict.fromkeys((33003, 33004, 33005, 34712), jpeg_2000_size)
+_JPEG, _JPEG_2000 = (7, 34892), (33003, 33004, 33005, 34712)
+_PICTURE_SIZES = dict.fromkeys(_JPEG, jpeg_size) | dict.fromkeys(_JPEG_2000, jpeg_2000_size)
+_WEBP = (34927, 50001)
 _MOST_PICTURE_PADDING = 64  # JPEG is coded in whole blocks
 _MOST_PADDING = 16  # LZW without its end code gives a few stray bytes
 _NATIVE = "<" if sys.byteorder == "little" else ">"
@@ -84,8 +86,8 @@ class CodedPages:
             rows *= math.ceil(_LEAST_BAND_BYTES / segment_bytes)
         self.unit = (1, depth, rows, columns, self._shape[-1])
         self._stored_bytes = max([page.longest for page in self._pages])
-        self._plain_bytes = segment_bytes + _MOST_PADDING + 1
         keys = {page.keyframe for page in level.pages}
+        self._plain_bytes = segment_bytes + _MOST_PADDING + 1 if any(map(_is_inflated, keys)) else 0
         self._library_bytes = max([_library_bytes(key, segment_bytes, self._stored_bytes) for key in keys])
         self.scratch = borrowed_bytes(self._stored_bytes) + borrowed_bytes(self._plain_bytes) + self._library_bytes
 
@@ -126,16 +128,24 @@ class CodedPages:
         give_back(plain)
 
 
+def _is_inflated(key: Any) -> bool:
+    """Whether its codec gives plain bytes, into a buffer of ours."""
+    return key.compression in _MOST_RATIO and key.compression != 1 and key.fillorder == 1
+
+
 def _library_bytes(key: Any, segment_bytes: int, stored_bytes: int) -> int:
     """What tifffile and its codec allocate for one strip or tile."""
-    if key.compression in _MOST_RATIO and key.compression != 1 and key.fillorder == 1:
+    if _is_inflated(key):
         is_as_stored = _bits(key) == (8 * key.dtype.itemsize,) and key.parent.byteorder == _NATIVE
         # A copy unpacks bits, swaps bytes or undoes the predictor of floats. LZMA has a window.
         copies = (not is_as_stored) + (key.predictor > 2) + (key.compression == 34925)
         return copies * segment_bytes + 192 * KIB
-    # The picture and a copy. JPEG 2000, JPEG XL and others work on 32-bit samples, of which they hold two or three.
-    work = 0 if key.compression in (1, 6, 7) else 12 * segment_bytes // key.dtype.itemsize
-    return 2 * segment_bytes + 2 * stored_bytes + work + 64 * KIB
+    samples = segment_bytes // key.dtype.itemsize
+    if key.compression in _JPEG_2000:  # OpenJPEG holds 32 bits a sample, and the state of each code block
+        return segment_bytes + 5 * samples + 3 * stored_bytes + MIB
+    # The picture and a copy. JPEG XL and others work on 32-bit samples, of which they hold two or three.
+    work = 0 if key.compression in (1, 6, *_JPEG, *_WEBP) else 12 * samples
+    return 2 * segment_bytes + 2 * stored_bytes + work + (samples if key.compression in _WEBP else 0) + 64 * KIB
 
 
 def _indexed(page: Any, file: File) -> _Page:
@@ -186,7 +196,7 @@ def _decoder(key: Any, segment: Shape) -> Callable[..., Any]:
     """
     if key.compression in _PICTURE_SIZES and key.jpegheader is None:
         return _picture_decoder(key, segment)
-    if key.compression == 1 or key.compression not in _MOST_RATIO or key.fillorder != 1:
+    if not _is_inflated(key):
         unchecked = key.decode
         return lambda data, buffer, index, **jpeg: unchecked(bytes(data), index, **jpeg)
     import tifffile
