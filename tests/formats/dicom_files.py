@@ -103,3 +103,27 @@ def write_segmentation(path, masks, heights, labels=None, measures=None, keep=np
 def noise(shape=(5, 12, 10), dtype=np.uint16, seed=0):
     limits = np.iinfo(dtype)
     return np.random.default_rng(seed).integers(limits.min, limits.max, shape, dtype, endpoint=True)
+
+
+def write_structures(path, rois, syntax=uid.ImplicitVRLittleEndian, kind="CLOSED_PLANAR"):
+    """An RTSTRUCT from each name's outlines, which are rows of x, y, z in LPS."""
+
+    def contour(points):
+        data = np.round(points, 4).ravel().tolist()
+        return item(ContourGeometricType=kind, NumberOfContourPoints=len(points), ContourData=data)
+
+    numbers = {name: 7 + at for at, name in enumerate(rois)}
+    dataset = item(
+        SpecificCharacterSet="ISO_IR 192",
+        SOPClassUID=uid.RTStructureSetStorage,
+        SOPInstanceUID="1.2.3",
+        Modality="RTSTRUCT",
+        StructureSetROISequence=[item(ROINumber=numbers[name], ROIName=name) for name in rois],
+        ROIContourSequence=[
+            item(ReferencedROINumber=numbers[name], ContourSequence=list(map(contour, outlines)) or None)
+            for name, outlines in reversed(rois.items())
+        ],
+    )
+    dataset.file_meta = FileMetaDataset()
+    dataset.file_meta.TransferSyntaxUID = syntax
+    return save(path, dataset)

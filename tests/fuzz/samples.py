@@ -140,6 +140,10 @@ def _metaimage(compressed):
     return lambda path: SimpleITK.WriteImage(oblique_itk_image(VOLUME[:2, :6]), path, compressed)
 
 
+def _mgh(path):
+    nibabel.save(nibabel.MGHImage(VOLUME[:2, :6].T.astype(np.int16), AFFINE), path)
+
+
 def _mrc(path):
     with mrcfile.new(path, VOLUME[:2, :6]) as file:
         file.voxel_size = 1.5
@@ -181,6 +185,8 @@ WRITERS = {
     "scaled.nii.gz": _gzipped(_nifti(nibabel.Nifti1Image, slope=2)),
     "pair.hdr": _nifti(nibabel.Nifti1Pair),
     "analyze.hdr": _nifti(nibabel.AnalyzeImage),
+    "plain.mgh": _mgh,
+    "packed.mgz": _mgh,
     "c.npy": lambda path: np.save(path, VOLUME[:2]),
     "fortran.npy": lambda path: np.save(path, VOLUME[:2].T.astype(">f4")),
     "stored.npz": lambda path: np.savez(path, image=VOLUME[:1], affine=AFFINE),

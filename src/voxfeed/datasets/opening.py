@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from voxfeed.datasets.viewing import check_as_viewed
 from voxfeed.errors import MissingFileError, UsageError
 from voxfeed.formats.sources import source_at
 from voxfeed.util.tags import Tag
@@ -103,11 +104,13 @@ class Opening:
                     fields[key] = kind.revive(value)
             elif value is not None and not isinstance(value, Boxes):
                 fields[key] = Boxes(value, **{c: fields.pop(f"{key}_{c}") for c in kind if f"{key}_{c}" in fields})
-        for key in named:
+        for key in opening_order(named, self.label_maps, self.options):
             if key in self.optional and is_missing(fields[key]):
                 fields[key] = None
             else:
-                fields[key] = open_field(key, fields[key], key in self.label_maps, self.options, self._warned)
+                fields[key] = open_field(key, fields[key], key in self.label_maps, self.options, self._warned, fields)
+        if named:
+            check_as_viewed({key: fields[key] for key in named}, self._warned)
         if isinstance(sample, Mapping):
             return fields
         if not isinstance(sample, list | tuple):
@@ -123,8 +126,25 @@ def checked_options(options: Mapping[str, Any], keys: Collection[Any]) -> dict[s
     return {name: dict(value) if isinstance(value, Mapping) else value for name, value in options.items()}
 
 
-def open_field(key: Any, source: Any, label_map: bool, options: Mapping[str, Any], warned: set[str]) -> Volume:
-    """Opens a field with its dataset's options. `warned` has the topics of the dataset's warnings so far."""
+def opening_order(keys: Collection[Any], label_maps: Collection[Any], options: Mapping[str, Any]) -> Collection[Any]:
+    """A field that is placed like another comes after it."""
+    if "like" not in options:
+        return keys
+    return sorted(keys, key=lambda key: _like_of(key, key in label_maps, options) is not None)
+
+
+def _like_of(key: Any, label_map: bool, options: Mapping[str, Any]) -> Any:
+    like = options.get("like")
+    return like.get(key) if type(like) is dict else like if label_map else None
+
+
+def open_field(
+    key: Any, source: Any, label_map: bool, options: Mapping[str, Any], warned: set[str], opened: Mapping[Any, Any]
+) -> Volume:
+    """Opens a field with its dataset's options, in which `like=` may name a field of `opened`.
+
+    `warned` has the topics of the dataset's warnings so far.
+    """
     own = {name: value[key] for name, value in options.items() if type(value) is dict and key in value}
     if isinstance(source, Volume):
         return open(source, label_map=label_map, **own)
@@ -133,7 +153,19 @@ def open_field(key: Any, source: Any, label_map: bool, options: Mapping[str, Any
             f"The field {key!r} is None, so it cannot be opened. If that is meant, write optional=[{key!r}]."
         )
     source = os.fspath(source) if isinstance(source, os.PathLike) else source
-    chosen = {name: value for name, value in options.items() if type(value) is not dict} | own
+    chosen = {name: value for name, value in options.items() if type(value) is not dict}
+    # Unless they are given by field, like= and a list in key= are for the labels, and tags= is not.
+    if label_map:
+        chosen.pop("tags", None)
+    if (like := _like_of(key, label_map, options)) is not None:
+        own["like"] = opened.get(like) if isinstance(like, str | int) else like
+        if not isinstance(own["like"], Volume):
+            raise UsageError(f"like= must name the image that {key!r} lies on, and {like!r} is no such field.")
+    elif not label_map:
+        chosen.pop("like", None)
+        if isinstance(chosen.get("key"), list | tuple):
+            del chosen["key"]
+    chosen |= own
     outer = warned_topics.set(warned)
     try:
         if not label_map:

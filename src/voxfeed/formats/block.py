@@ -58,7 +58,7 @@ class BlockReader(Reader):
         unit = axes.shape if deflated else None
         if deflated:
             require_inflatable(file, deflated.skip + nbytes, deflated.size)
-            scratch = inflate_scratch(file, deflated.skip + nbytes) + nbytes * fortran
+            scratch = inflate_scratch(file, deflated.skip + nbytes + deflated.spare) + nbytes * fortran
         else:
             self._raw = RawArray(file, offset, axes.stored_shape[:: -1 if fortran else 1], self._stored)
             scratch = RAW_SCRATCH

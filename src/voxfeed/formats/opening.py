@@ -1,19 +1,22 @@
 """Finds the reader for a source. Content decides, not the suffix."""
 
+import dataclasses
 import operator
 from typing import Any, TypeVar
 
 import numpy as np
 
-from voxfeed.errors import UsageError
+from voxfeed.errors import ReadError, UsageError
 from voxfeed.formats.affines import with_sound_geometry
 from voxfeed.formats.array import ArrayReader, is_of, is_tensorstore
 from voxfeed.formats.axis_names import letters_of, warn_of_channels_last, warn_of_colours_first
 from voxfeed.formats.channels import with_channels
-from voxfeed.formats.dicom import DicomReader
+from voxfeed.formats.dicom import DicomReader, holds_segments, open_segments
 from voxfeed.formats.fits import FitsReader
 from voxfeed.formats.hdf5 import Hdf5Reader
+from voxfeed.formats.like import Like
 from voxfeed.formats.metaimage import MetaImageReader
+from voxfeed.formats.mgh import open_mgh
 from voxfeed.formats.mrc import MrcReader
 from voxfeed.formats.nifti import open_nifti
 from voxfeed.formats.npy import open_npy, open_npz
@@ -22,18 +25,21 @@ from voxfeed.formats.parquet import ParquetReader
 from voxfeed.formats.picture import PictureReader, open_pillow
 from voxfeed.formats.png import PngReader
 from voxfeed.formats.reader import Header, Options, Reader, Source, naming_errors
+from voxfeed.formats.slice_names import named_after
 from voxfeed.formats.sources import asking_once, is_path, listed_source, source_at, unreadable
 from voxfeed.formats.stack import Recognise, open_stack
 from voxfeed.formats.tiff import TiffReader
+from voxfeed.formats.upright import upright
 from voxfeed.formats.zarr import ZarrReader
 
 ReaderClass = TypeVar("ReaderClass", bound=type[Reader])
 
-_SELECTORS = ("series", "key", "level", "axes")
+_SELECTORS = ("series", "key", "level", "axes", "tags")
 # In the order of trial, each with the selectors that it honours.
 _BUILT_IN: dict[Recognise, tuple[str, ...]] = {
     ZarrReader.open: ("key", "level", "axes"),
-    DicomReader.open: ("series",),
+    open_segments: ("series", "key", "tags"),
+    DicomReader.open: ("series", "tags"),
     TiffReader.open: ("series", "level", "axes"),
     PngReader.open: (),
     PictureReader.open: (),
@@ -46,6 +52,7 @@ _BUILT_IN: dict[Recognise, tuple[str, ...]] = {
     FitsReader.open: ("key", "axes"),
     ParquetReader.open: ("key",),
     MrcReader.open: ("axes",),
+    open_mgh: (),
 }
 _registered: list[type[Reader]] = []
 
@@ -62,13 +69,19 @@ def open_reader(source: Any, options: Options) -> Reader:
     """Opens a file, folder, glob, list of slice files or array-like. Reads headers only."""
     _check(options)
     if not is_path(source) and not isinstance(source, list | tuple):
-        return with_channels(_open_array(source, options), options.channels)
+        if options.like:
+            raise _no_use_for_like("an array")
+        return _presented(_open_array(source, options), options)
     with asking_once(source):
         return _open_files(source, options)
 
 
 def _open_files(source: Any, options: Options) -> Reader:
     found = source_at(source) if is_path(source) else listed_source(source)
+    if options.like:
+        with naming_errors(found.name):
+            if not holds_segments(found):
+                return _on_slices(_open_files(source, dataclasses.replace(options, like=None)), options)
     reader = _recognise(found, options)
     if reader is None and not found.file:
         reader = open_stack(found, options, _recognise)
@@ -84,12 +97,47 @@ def _recognise(source: Source, options: Options) -> Reader | None:
         for reader_class in _registered:
             if (reader := reader_class.open(source, options)) is not None:
                 _check_description(reader)
-                return with_channels(reader, options.channels)
+                return _presented(reader, options)
         for open_format, honoured in _BUILT_IN.items():
             if (reader := open_format(source, options)) is not None:
                 _refuse_unhonoured(reader, options, honoured)
-                return with_channels(reader, options.channels)
+                return _presented(reader, options)
     return None
+
+
+def _presented(reader: Reader, options: Options) -> Reader:
+    return with_channels(upright(reader) if options.upright else reader, options.channels)
+
+
+def _on_slices(masks: Reader, options: Options) -> Reader:
+    """Stacks 2D masks again, each at the Z of the DICOM slice that it is named after."""
+    like: Like = options.like
+    paths, shape = [file.path for file in masks.files], masks.header.shape
+    if masks.header.affine is not None or len(paths) != shape[1] or not like.slices:
+        raise _no_use_for_like(masks.name)
+    if shape[1:] != like.size:
+        raise ReadError(
+            f"{masks.name}: its size is {shape[1:]}, and that of {like.name} is {like.size}. Give each slice a mask."
+        )
+    if (ordered := named_after(like.slices, paths)) is None:
+        raise ReadError(
+            f"{masks.name}: these masks are not named after the slices of {like.name}, such as {like.slices[0]}. "
+            "Leave like= out, and give a list of them in the order of Z."
+        )
+    reader = _open_files(ordered, dataclasses.replace(options, like=None))
+    own = reader.header
+    reader.name, reader.header = (
+        masks.name,
+        like.header(shape[0], own.dtype, own.meta, unit=own.unit, scratch=own.scratch),
+    )
+    return reader
+
+
+def _no_use_for_like(name: str) -> UsageError:
+    return UsageError(
+        f"{name}: like= places a DICOM SEG or RTSTRUCT on an image, or 2D masks on the slices of a DICOM series as it "
+        "was opened. For anything else, use vf.Resample(like=)."
+    )
 
 
 def _open_array(array: Any, options: Options) -> Reader:
@@ -139,6 +187,7 @@ def _refuse_unhonoured(reader: Reader, options: Options, honoured: tuple[str, ..
     for selector in _SELECTORS:
         value = getattr(options, selector)
         if value != getattr(Options, selector) and selector not in honoured:
+            given = f"{selector}=" if selector == "tags" else f"{selector}={value!r}"
             kind = reader.header.meta.get("format", "such")
             takes = f"It takes {', '.join(f'{name}=' for name in honoured)}." if honoured else "Leave it out."
-            raise UsageError(f"{reader.name}: {selector}={value!r} has no meaning for {kind} data. {takes}")
+            raise UsageError(f"{reader.name}: {given} has no meaning for {kind} data. {takes}")

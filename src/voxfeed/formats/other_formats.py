@@ -7,7 +7,6 @@ _UNPACK = "Unpack it first."
 _AGAIN = "Download it again."
 _BIO_FORMATS = "Convert it with Bio-Formats: bfconvert for OME-TIFF, or bioformats2raw for OME-Zarr."
 _ITK = "Convert it with SimpleITK: sitk.WriteImage(sitk.ReadImage(path), 'image.nii.gz')."
-_NIBABEL = "Convert it with nibabel: nib.save(nib.Nifti1Image.from_image(nib.load(path)), 'image.nii.gz')."
 _MAGICK = "Convert it to PNG or TIFF, as with ImageMagick's magick."
 _FFMPEG = "Write its frames to a folder, and open that: ffmpeg -i VIDEO frames/%06d.png"
 _ARRAY = "and give vf.open the array or save it as .npy."
@@ -66,7 +65,6 @@ _BY_SUFFIX = {
     (".dm3", ".dm4"): ("a Gatan DigitalMicrograph file", _BIO_FORMATS),
     (".pic",): ("a Bio-Rad PIC file", _BIO_FORMATS),
     (".brik",): ("the data of an AFNI image", "Convert it with 3dAFNItoNIFTI."),
-    (".mgh", ".mgz"): ("a FreeSurfer MGH image", _NIBABEL),
     (".sgy", ".segy"): ("a SEG-Y file", f"Load it with segyio, {_ARRAY}"),
     (".raw", ".zraw"): ("voxels without a header", "Open the .mhd or .nhdr beside it, or give vf.open an np.memmap."),
 }

@@ -46,11 +46,15 @@ class Options:
     """The arguments of `vf.open` that readers act on."""
 
     series: str | int | None = None
-    key: str | int | None = None
+    key: Any = None  # a name or number, or a tuple of them for segments
     level: int = 0
     axes: str | None = None
     channels: int | None = None
     allow_uneven: bool = False
+    tags: tuple[int, ...] = ()
+    display: bool = False  # as `display=`, but never for a label map, which is only turned
+    upright: bool = False
+    like: Any = None  # a Like
     _tag = Tag("Options", "series", "key", "level", "axes", "channels", "allow_uneven")
 
 
@@ -79,6 +83,7 @@ class Reader(abc.ABC):
     name: str
     header: Header
     files: tuple[File, ...] = ()  # every file that the values depend on
+    _held_bytes = 0  # what it keeps in memory beside its header, such as outlines
     has_unlisted_files = False  # there are too many to list, so `files` cannot tell whether the values have changed
 
     @classmethod

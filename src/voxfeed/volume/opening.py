@@ -5,15 +5,17 @@ import hashlib
 import os
 import uuid
 import warnings
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence, Set
 from typing import Any
 
 import numpy as np
 
 from voxfeed.errors import ReadError, UsageError, VoxfeedWarning
 from voxfeed.formats.array import as_numpy
+from voxfeed.formats.dicom import PlacedReader, tags_of
+from voxfeed.formats.like import Like
 from voxfeed.formats.opening import open_reader
-from voxfeed.formats.reader import Options, Reader
+from voxfeed.formats.reader import Header, Options, Reader
 from voxfeed.io.files import any_remote
 from voxfeed.io.paths import absolute
 from voxfeed.memory.memo import Memo
@@ -34,13 +36,16 @@ def open(
     *,
     label_map: bool = False,
     series: str | int | None = None,
-    key: str | int | None = None,
+    key: str | int | Sequence[str | int] | None = None,
     level: int = 0,
     axes: str | None = None,
     channels: int | None = None,
     spacing: Sequence[float] | float | None = None,
     affine: Any = None,
     allow_uneven: bool = False,
+    tags: Any = None,
+    display: bool = False,
+    like: Volume | None = None,
 ) -> Volume:
     """Opens a file, a folder, a glob, a list of slice files, a URL or an array, reading only headers.
 
@@ -50,22 +55,60 @@ def open(
     channels: 3 or 1 converts grey, palette and RGBA pictures.
     spacing, affine: replace the geometry in the file. Spacing is in the order of the shape, without C.
     allow_uneven: accepts missing slices and uneven steps between slices.
+    tags: DICOM attributes to put into `meta`, by keyword or number.
+    display: applies DICOM's VOI and MONOCHROME1, which gives 0 to 1, or a picture's EXIF orientation.
+    like: the image on whose grid a SEG or RTSTRUCT is given, with one channel for each name in `key`.
     """
+    options = Options(
+        series,
+        _key_of(key),
+        level,
+        axes,
+        channels,
+        allow_uneven,
+        tags=tags_of(tags),
+        display=bool(display) and not label_map,
+        upright=bool(display),
+        like=_like(like),
+    )
     if isinstance(source, Volume):
-        if Options(series, key, level, axes, None, allow_uneven) != Options() or channels not in (
-            None,
-            source.shape[0],
-        ):
+        if options not in (Options(), Options(channels=source.shape[0])):
             raise UsageError(f"{source._name} is open already. Give these options where it is first opened.")
         volume = _as_label_map(source) if label_map else source
     else:
-        options = Options(series, key, level, axes, channels, allow_uneven)
         reader = open_reader(source, options)
+        label_map = label_map or like is not None or isinstance(reader, PlacedReader)
         volume = from_reader(reader, _identity(reader, options), label_map)
         if label_map:
             _warn_of_fractional_labels(volume)
             warn_of_alpha(volume)
     return volume if spacing is None and affine is None else _with_geometry(volume, spacing, affine)
+
+
+def _key_of(key: Any) -> Any:
+    if isinstance(key, str) or not isinstance(key, Iterable):
+        return key
+    keys = tuple([one.item() if isinstance(one, np.generic) else one for one in key])
+    if isinstance(key, Set | Mapping) or not keys or not all(isinstance(one, str | int) for one in keys):
+        raise UsageError(f"key={key!r} is no list of names. Give one for each channel, as in key=['Liver', 'GTV'].")
+    return keys
+
+
+def _like(image: Any) -> Like | None:
+    if image is not None and not isinstance(image, Volume):
+        raise UsageError(f"like= takes a Volume, as in like=vf.open(path), not {image!r:.80}.")
+    return None if image is None else Like.of(image._name, header_of(image), reader_of(image))
+
+
+def header_of(volume: Volume) -> Header:
+    """Its grid and meta as they are now, after any steps."""
+    shape = (volume.shape[0], *(1, *volume.shape[1:])[-3:])
+    return Header(shape, volume.dtype, volume._planar, volume._spacing, volume._affine, volume._meta)
+
+
+def reader_of(volume: Volume) -> Reader:
+    """The first that it reads from."""
+    return volume._node.sources()[0].reader
 
 
 def from_reader(reader: Reader, key: Hashable, label_map: bool) -> Volume:
@@ -97,16 +140,18 @@ def _as_label_map(volume: Volume) -> Volume:
 def open_remembered(source: Any, **options: Any) -> Volume:
     """As `open`, without parsing headers again while the files stay as they were."""
     paths = source if isinstance(source, tuple | list) else (source,)
-    if not all(isinstance(path, str | os.PathLike) for path in paths):
+    like = getattr(options.get("like"), "_key", ())
+    if like is None or not all(isinstance(path, str | os.PathLike) for path in paths):
         return open(source, **options)
     names = tuple(map(absolute, paths))
     # A folder's time changes when a file is added or removed.
     folders = {path if os.path.isdir(path) else os.path.dirname(path) for path in names[:1]}
-    key = (names, paths is source, repr(sorted(options.items())), *map(_modified, folders))
+    key = (names, paths is source, repr(sorted(options.items())), like, *map(_modified, folders))
     volume = _opened.get(key)
     if volume is None or not _is_unchanged(volume):
         volume = open(source, **options)
-        _opened.put(key, volume, 2048 + 400 * len(volume._node.sources()[0].reader.files))
+        reader = reader_of(volume)
+        _opened.put(key, volume, 2048 + 400 * len(reader.files) + reader._held_bytes)
     return volume
 
 
@@ -151,7 +196,7 @@ def _modified(path: str) -> int | None:
 
 def _is_unchanged(volume: Volume) -> bool:
     """Of remote files only the first is asked about. Each read checks its own, and says so if that has changed."""
-    files = volume._node.sources()[0].reader.files
+    files = reader_of(volume).files
     try:
         for file in files[:1] if files and files[0].is_remote else files:
             file.check()

@@ -19,7 +19,21 @@ from voxfeed.volume.grids import common_grid
 from voxfeed.volume.workspace import Workspace
 
 CHECKED_BYTES = GIB
-_SUFFIXES = {*IMAGE_SUFFIXES, ".nrrd", ".nhdr", ".mha", ".mhd", ".mrc", ".h5", ".hdf5", ".hdr", ".parquet", ".fit"}
+_SUFFIXES = {
+    *IMAGE_SUFFIXES,
+    ".nrrd",
+    ".nhdr",
+    ".mha",
+    ".mhd",
+    ".mrc",
+    ".mgh",
+    ".mgz",
+    ".h5",
+    ".hdf5",
+    ".hdr",
+    ".parquet",
+    ".fit",
+}
 
 
 def survey(found: Found, options: dict[str, Any]) -> None:

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from voxfeed.datasets.fields import RecordStage, names_in
-from voxfeed.datasets.opening import checked_options, is_missing, open_field
+from voxfeed.datasets.opening import checked_options, is_missing, open_field, opening_order
 from voxfeed.datasets.records.columns import Column
 from voxfeed.datasets.records.locating import Columns, Located, Source, as_discovered, discover, locate
 from voxfeed.datasets.records.patterns import Pattern
@@ -29,6 +29,7 @@ from voxfeed.datasets.records.tables.table import (
     warn_of_empty_cells,
 )
 from voxfeed.datasets.stage import Inputs, Record, SeedKey
+from voxfeed.datasets.viewing import check_as_viewed
 from voxfeed.datasets.wording import counted, listed, warn
 from voxfeed.errors import MissingFileError, ReadError, UsageError
 from voxfeed.io.paths import is_url
@@ -86,19 +87,24 @@ class _PatternStage(RecordStage):
         return record
 
     def make(self, index: int, draw: SeedKey, runner: "Runner") -> Record:
-        sample = {key: self._open(key, self._sources(key, index)) for key in self.sources}
+        sample: Record = dict.fromkeys(self.sources)
+        for key in opening_order(self.sources, self.label_maps, self.options):
+            sample[key] = self._open(key, self._sources(key, index), sample)
+        check_as_viewed(sample, self._warned)
         return sample | {name: column[index] for name, column in self.columns.items()}
 
     def _sources(self, key: str, index: int) -> list[Source]:
         return [each[index] for each in self.sources[key] if not each.lacks(index)]
 
-    def _open(self, key: str, sources: list[Source]) -> Any:
+    def _open(self, key: str, sources: list[Source], opened: Record) -> Any:
         if key in self.optional and is_missing(sources):  # an HTTP server is not asked before this
             return no_boxes(self.box_kinds[key]) if key in self.box_kinds else None
         if key in self.box_kinds:
             boxes = [read_box_file(_box_path(source), self.box_kinds[key]) for source in sources]
             return boxes[0] if len(boxes) == 1 else Boxes.concat(boxes)
-        volumes = [open_field(key, source, key in self.label_maps, self.options, self._warned) for source in sources]
+        volumes = [
+            open_field(key, source, key in self.label_maps, self.options, self._warned, opened) for source in sources
+        ]
         return volumes[0] if len(volumes) == 1 else concat(volumes)
 
     def _locate(self, columns: Columns, discovered: Pattern | None = None) -> Problems:

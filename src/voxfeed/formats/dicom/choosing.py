@@ -47,7 +47,8 @@ class Choice:
         if not series:
             raise ReadError(
                 f"{source.name}: this DICOM data has no pixels ({self.names(range(len(files)))}). It is a report, "
-                "a structure set, a directory or the like, or it is truncated. Open the images instead."
+                "a structure set, a directory or the like, or it is truncated. Open the images instead, or give "
+                "a structure set like=, with its image."
             )
         numbers, part = self._one_series(series)
         for number in numbers:

@@ -1,5 +1,7 @@
 """One frame's stored numbers, from any encoding, and its colours."""
 
+from typing import Any
+
 import numpy as np
 
 from voxfeed.formats.dicom.elements import TRUNCATED, Unreadable
@@ -146,14 +148,20 @@ def to_grey(rgb: np.ndarray) -> np.ndarray:
     return grey
 
 
-def read_palette(file: File, encoding: Encoding) -> np.ndarray:
-    """The 8-bit RGB colour of every index, as (3, indices)."""
+def read_dataset(file: File, encoding: Encoding, wanted: list[Any] | None = None) -> Any:
+    """The header as pydicom reads it, for what is seldom needed."""
     import pydicom
-    from pydicom.pixels import apply_color_lut
 
     if encoding.codec == "deflate":  # pydicom inflates without a limit, so first see that the stream ends in time
         _inflated_pixels(file, encoding)
     with file.open() as stream:
-        dataset = pydicom.dcmread(stream, stop_before_pixels=True, force=True)
+        return pydicom.dcmread(stream, stop_before_pixels=True, force=True, specific_tags=wanted)
+
+
+def read_palette(file: File, encoding: Encoding) -> np.ndarray:
+    """The 8-bit RGB colour of every index, as (3, indices)."""
+    from pydicom.pixels import apply_color_lut
+
+    dataset = read_dataset(file, encoding)
     colours = apply_color_lut(np.arange(1 << min(encoding.stored, 16), dtype=np.uint16), dataset)[:, :3].T
     return (colours >> 8 if colours.max() > 255 else colours).astype(np.uint8)

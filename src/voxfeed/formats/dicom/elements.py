@@ -70,8 +70,8 @@ def _starts_bare(head: bytes) -> bool:
     return (group, number) < implicit(head, start + length)[:2] < (0x29, 0)
 
 
-def read_elements(file: File, stream: BinaryIO) -> Elements | None:
-    """None if the file is not DICOM."""
+def read_elements(file: File, stream: BinaryIO, to_the_end: bool = False) -> Elements | None:
+    """None if the file is not DICOM. A file without an image is read only until that is clear, or `to_the_end`."""
     data = stream.read(_FIRST_READ)
     if not looks_like_dicom(data):
         return None
@@ -98,7 +98,7 @@ def read_elements(file: File, stream: BinaryIO) -> Elements | None:
         except (_Irregular, RecursionError):
             ended, pixels = False, _ask_pydicom(data, start, explicit, order, values)
         # Past the place of Rows without having met it, there is no image, however much follows.
-        imageless = tags.ROWS not in values and walk.reached > tags.COLUMNS
+        imageless = tags.ROWS not in values and walk.reached > tags.COLUMNS and not to_the_end
         if pixels or (ended if whole else imageless):
             return Elements(values, syntax, order, pixels, deflated_from)
         if whole:

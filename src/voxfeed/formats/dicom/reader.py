@@ -4,13 +4,16 @@ import contextlib
 import itertools
 import warnings
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import numpy as np
 
 from voxfeed.errors import ReadError, VoxfeedWarning
 from voxfeed.formats.dicom import decoding, values
 from voxfeed.formats.dicom.arranging import ABSENT, Segmentation, Stack, arrange
+from voxfeed.formats.dicom.attributes import attribute_meta, frame_attributes
 from voxfeed.formats.dicom.choosing import LEFT_OUT, Choice
+from voxfeed.formats.dicom.display import DISPLAY_TAGS, DisplayReader, Voi, voi_of
 from voxfeed.formats.dicom.elements import Unreadable
 from voxfeed.formats.dicom.encoding import Encoding
 from voxfeed.formats.dicom.finding import find_files
@@ -37,17 +40,23 @@ class DicomReader(Reader):
 
     @classmethod
     def open(cls, source: Source, options: Options) -> Reader | None:
-        files = find_files(source)
-        if not files:
+        if not (files := find_files(source)):
             return None
+        reader = cls.of(source, options, files)
+        is_grey = reader._samples == 1 and not (reader._palettes or reader.segmentation)
+        return DisplayReader(reader, reader._vois()) if options.display and is_grey else reader
+
+    @classmethod
+    def of(cls, source: Source, options: Options, files: tuple[File, ...]) -> "DicomReader":
         stack = _stack_of(source, options, files)
         for reason, numbers in stack.left_out.items():
             names = some_names([files[number].path for number in numbers])
             warnings.warn(f"{source.name}: {LEFT_OUT[reason]}: {names}.", VoxfeedWarning, stacklevel=2)
-        if {"MONOCHROME1", "MONOCHROME2"} <= {Encoding(*fields).photometric for fields in stack.encodings}:
+        polarities = {Encoding(*fields).photometric for fields in stack.encodings}
+        if {"MONOCHROME1", "MONOCHROME2"} <= polarities and not options.display:
             warnings.warn(
                 f"{source.name}: some slices are MONOCHROME1 and others MONOCHROME2, so they are negatives of each "
-                "other. Open a list of the files of one kind.",
+                "other. Give display=True, or open a list of the files of one kind.",
                 VoxfeedWarning,
                 stacklevel=2,
             )
@@ -58,16 +67,17 @@ class DicomReader(Reader):
         self._encodings = encodings = [Encoding(*fields) for fields in stack.encodings]
         self._luts = [values.lut_of(encoding) if encoding.lut else None for encoding in encodings]
         self._rescales = np.array(stack.planes[5:])
-        table = np.array(stack.planes[:4], np.int64)
+        table = np.array(stack.planes[:5], np.int64)
         self._plane_files = [None if number == ABSENT else files[number] for number in table[0].tolist()]
         self.files = tuple([file for file in dict.fromkeys(self._plane_files) if file])
-        self._plane_encodings, self._spans = table[1].astype(np.int32), table[2:].copy()
+        self._plane_encodings, self._spans = table[1].astype(np.int32), table[2:4].copy()
+        self._frames = table[4].astype(np.int32)
         first = encodings[0]
         dtype = values.value_dtype(encodings, self._plane_encodings, *self._rescales)
         self._samples, self._palettes = first.samples, {}
-        if options.channels and first.photometric == _PALETTE:
+        if (options.channels or options.display) and first.photometric == _PALETTE:
             self._palettes = self._read_palettes()
-            self._samples, dtype = options.channels, np.dtype(np.uint8)
+            self._samples, dtype = options.channels or 3, np.dtype(np.uint8)
         elif options.channels and first.samples > 1:
             self._samples = options.channels
         shape = (table.shape[1] // stack.depth * self._samples, stack.depth, first.rows, first.columns)
@@ -84,17 +94,46 @@ class DicomReader(Reader):
         self._in_place = dtype.itemsize >= first.dtype.itemsize and not first.lut
         unit, scratch = self._costs(shape)
         photometric = "RGB" if first.photometric.startswith("YBR") else first.photometric
+        asked = attribute_meta(self._attributes(options.tags), stack.depth, options.tags) if options.tags else {}
         self.header = Header(
             shape,
             dtype,
             planar=stack.planar,
             spacing=tuple(stack.spacing),
             affine=None if stack.affine is None else np.array(stack.affine),
-            meta={"format": "dicom", "photometric_interpretation": photometric, **stack.meta},
+            meta={"format": "dicom", "photometric_interpretation": photometric, **stack.meta, **asked},
             unit=unit,
             scratch=scratch,
             doubt=stack.doubt,
         )
+
+    def stored_slices(self) -> set[int]:
+        """Each Z at which any channel has a frame."""
+        return {plane % self.header.shape[1] for plane, file in enumerate(self._plane_files) if file}
+
+    def _attributes(self, wanted: Sequence[int]) -> list[dict[int, Any] | None]:
+        """Those of each plane; None for an absent one."""
+        planes: dict[Any, list[int]] = {}
+        for plane, file in enumerate(self._plane_files):
+            planes.setdefault(file, []).append(plane)
+
+        def read(file: File) -> dict[int, dict[int, Any]]:
+            encoding = self._encodings[self._plane_encodings[planes[file][0]]]
+            with naming_problems(file):
+                return frame_attributes(file, encoding, self._frames[planes[file]].tolist(), wanted)
+
+        found = dict(zip(self.files, (overlapped if self.files[0].is_remote else map)(read, self.files), strict=True))
+        frames = zip(self._plane_files, self._frames.tolist(), strict=True)
+        return [found[file][frame] if file else None for file, frame in frames]
+
+    def _vois(self) -> list[Voi]:
+        vois = []
+        for plane, (file, own) in enumerate(zip(self._plane_files, self._attributes(DISPLAY_TAGS), strict=True)):
+            encoding, (slope, intercept) = self._encodings[self._plane_encodings[plane]], self._rescales[:, plane]
+            low, high = sorted([float(end * slope + intercept) for end in values.stored_range(encoding)])
+            with naming_problems(file or self.files[0]):
+                vois.append(voi_of(own or {}, None if encoding.kind == "f" else (low, high), encoding.order))
+        return vois
 
     def _read_palettes(self) -> dict[File, np.ndarray]:
         palettes: dict[File, np.ndarray] = {}
@@ -158,7 +197,7 @@ class DicomReader(Reader):
             out[...] = self.segmentation.background if self.segmentation else 0
             return
         encoding, (start, length) = self._encodings[number], self._spans[:, plane].tolist()
-        with _naming_problems(file):
+        with naming_problems(file):
             stored, is_ybr = decoding.read_frame(file, encoding, start, length, inflated)
             values.keep_stored_bits(stored, encoding)
             if is_ybr:
@@ -179,7 +218,7 @@ class DicomReader(Reader):
 
 
 @contextlib.contextmanager
-def _naming_problems(file: File) -> Iterator[None]:
+def naming_problems(file: File) -> Iterator[None]:
     with naming_errors(file.path):
         try:
             yield

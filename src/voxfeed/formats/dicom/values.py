@@ -28,14 +28,14 @@ def value_dtype(
     if len(dtypes) == 1 and is_identity(slopes, intercepts):
         return dtypes.pop()
     if all(dtype.kind != "f" for dtype in dtypes) and not (slopes % 1).any() and not (intercepts % 1).any():
-        ends = np.array([_range(encoding) for encoding in encodings], float)[used].T * slopes + intercepts
+        ends = np.array([stored_range(encoding) for encoding in encodings], float)[used].T * slopes + intercepts
         for integer in _INTEGERS:
             if integer.min <= ends.min() and ends.max() <= integer.max:
                 return np.dtype(integer.dtype)
     return np.dtype(np.float32)
 
 
-def _range(encoding: Encoding) -> tuple[int, int]:
+def stored_range(encoding: Encoding) -> tuple[int, int]:
     if encoding.lut:
         return 0, int(lut_of(encoding).max())
     low = -(1 << encoding.stored - 1) if encoding.kind == "i" else 0
