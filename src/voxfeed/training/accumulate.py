@@ -18,6 +18,7 @@ from torch.utils.weak import WeakTensorKeyDictionary
 from voxfeed.batching.split import batch_size, take
 from voxfeed.datasets.seeding import reachable
 from voxfeed.errors import UsageError
+from voxfeed.util.introspect import references
 from voxfeed.util.tree import leaves
 
 # Only CUDA's allocator has an exception type of its own. cuDNN finds no algorithm when none's workspace fits.
@@ -172,8 +173,8 @@ def _memory_of(loss_fn: Any) -> tuple[dict[Any, int], Any]:
         loss_fn = loss_fn.func
     code = getattr(loss_fn, "__code__", type(loss_fn))
     captured += [loss_fn, getattr(loss_fn, "__self__", None)]
-    captured += [value for cell in getattr(loss_fn, "__closure__", None) or () for value in gc.get_referents(cell)]
-    captured += [loss_fn.__globals__.get(name) for name in getattr(code, "co_names", ())]
+    if hasattr(loss_fn, "__code__"):
+        captured += [each.value for each in references(getattr(loss_fn, "__func__", loss_fn))]
     models = (each for each in captured if isinstance(each, torch.nn.Module) and type(each).__hash__ is not None)
     owner = next((model for model in models if next(model.parameters(), None) is not None), code)
     return _sizes_that_fit.setdefault(owner, {}), id(code)
