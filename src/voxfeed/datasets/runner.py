@@ -90,28 +90,25 @@ class Runner:
         arrays = rendered(given)
         with globals_restored(calls.generators()):
             sample = calls.run(index, draw, arrays, kinds_of(given))[0]
-        return replaced(sample, _detached) if self._is_gathering else sample
+        return replaced(sample, detached) if self._is_gathering else sample
 
     def in_caller(self, step: str, function: Callable[[], T]) -> T:
         """Runs a function in the thread that asks for batches, where the user's device and models are safe to use."""
         return function()
 
 
-def _detached(value: Any) -> Any:
+def detached(value: Any) -> Any:
+    """A copy of what the user's code returned, which it may still have and overwrite in its next call."""
     if array_behind(value):
         copy = ArrayReader(value._with_z(value.read()))
         return dataclasses.replace(value, _node=Source(copy, None), _key=None)
-    return copied_if_plain(value)
+    return value if isinstance(value, Volume | Boxes) else rendered(value)
 
 
 def array_behind(value: Any) -> ArrayReader | None:
     """The reader of a Volume that is just an array."""
     source = value._node if isinstance(value, Volume) else None
     return source.reader if isinstance(source, Source) and isinstance(source.reader, ArrayReader) else None
-
-
-def copied_if_plain(value: Any) -> Any:
-    return value if isinstance(value, Volume | Boxes) else rendered(value)
 
 
 def whole_reads(sample: Any) -> list[tuple[Volume, Shape]]:

@@ -78,12 +78,12 @@ def plain_array(value: Any) -> np.ndarray | None:
     return value if type(value) is np.ndarray and value.dtype.kind in "biufc" else None
 
 
-def voxel_arrays(sample: Any, copy: bool) -> dict[int, np.ndarray]:
+def voxel_arrays(sample: Any) -> dict[int, np.ndarray]:
     """The (C, Z, Y, X) voxels of each volume that is just an array, by the volume's id."""
     arrays = {}
     for volume in volumes_in(sample):
         if reader := array_behind(volume):
-            stored = None if copy else reader.as_stored()
+            stored = reader.as_stored()
             arrays[id(volume)] = volume._with_z(volume.read()) if stored is None else stored
     return arrays
 

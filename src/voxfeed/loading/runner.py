@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from voxfeed.datasets.opening import kinds_of
-from voxfeed.datasets.runner import Runner, copied_if_plain, render_into, whole_reads
+from voxfeed.datasets.runner import Runner, detached, render_into, whole_reads
 from voxfeed.datasets.stage import SeedKey
 from voxfeed.datasets.stages.user_code import Calls
 from voxfeed.errors import Cancelled, MemoryBudgetError
@@ -176,17 +176,14 @@ class CountingRunner(Runner):
                 self._scheduler,
                 self._rank,
                 run_calls,
-                lambda place: (*request, place != "threads"),
+                lambda place: (*request, place),
                 step=step,
                 label=f"item {index}",
                 allocate=lambda sizes: [fresh_bytes(size) for size in sizes],
             )
             del arrays
             site.tally.add_laps(step, laps)
-            # Code that ran in this process may still have, and later overwrite, the arrays that it returned.
-            if growth is None:
-                sample = replaced(sample, copied_if_plain)
-            arrays_of = voxel_arrays(sample, copy=growth is None)
+            arrays_of = voxel_arrays(sample)
             with self._scheduler.lock:
                 self._scheduler.budget.give_back(grant.nbytes, USE)
                 grant.nbytes = 0
@@ -196,7 +193,7 @@ class CountingRunner(Runner):
         return sample
 
     def own(self, sample: T) -> T:
-        arrays_of = voxel_arrays(sample, copy=False)
+        arrays_of = voxel_arrays(sample)
         with self._scheduler.lock:
             return self._adopt(sample, arrays_of)
 
@@ -262,5 +259,6 @@ class CountingRunner(Runner):
 
 
 def run_calls(code: list[Calls], request: tuple[Any, ...]) -> Any:
-    number, index, draw, arrays, kinds, seeded = request
-    return code[number].run(index, draw, arrays, kinds, seeded=seeded)
+    number, index, draw, arrays, kinds, place = request
+    sample, laps = code[number].run(index, draw, arrays, kinds, seeded=place != "threads")
+    return sample if place == "processes" else replaced(sample, detached), laps  # before the next call can start
