@@ -8,14 +8,13 @@ import numpy as np
 import ray
 
 from voxfeed.cluster.pieces import group_bounds, made, pieces
-from voxfeed.datasets.cache.filling import _last_caches
-from voxfeed.datasets.cache.stage import CacheStage
+from voxfeed.datasets.cache.stage import CacheStage, last_caches
 from voxfeed.datasets.dataset import Dataset
 from voxfeed.datasets.progress import with_progress
 from voxfeed.datasets.runner import Runner
 from voxfeed.datasets.stage import FIXED_SEED_KEY
 from voxfeed.datasets.wording import warn
-from voxfeed.errors import UsageError, WriteError
+from voxfeed.errors import WriteError
 
 _MOST_TASKS = 4096
 
@@ -25,9 +24,7 @@ def fill_cache(dataset: Dataset, **remote_options: Any) -> Dataset:
 
     Ray runs a task again if its worker dies, and what that had stored is kept. Returns the dataset.
     """
-    if not (caches := _last_caches(dataset._stage)):
-        raise UsageError("fill_cache needs a dataset with a cache. Call .cache(...) first.")
-    for cache in caches:
+    for cache in last_caches(dataset._stage):
         bounds = group_bounds(cache.parents[0])
         parts = [bounds[piece.start : piece.stop + 1] for piece in pieces(np.diff(bounds), _MOST_TASKS)]
         lacking = _lacking(cache)

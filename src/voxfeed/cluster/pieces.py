@@ -1,15 +1,31 @@
 """Cuts a dataset into tasks, so that the samples that share upstream work stay together."""
 
+import contextlib
 import itertools
-import threading
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Hashable, Iterator
+from typing import Any, TypeVar
 
 import numpy as np
 
-from voxfeed.datasets.cache.filling import _FillingRunner
 from voxfeed.datasets.runner import Runner
 from voxfeed.datasets.stage import SeedKey, Stage
+
+T = TypeVar("T")
+
+
+class _GroupRunner(Runner):
+    _is_gathering = True  # a task holds many samples, and the user's code may return each in the same array
+
+    def __init__(self, task: Runner) -> None:
+        super().__init__()
+        self._task = task
+
+    def once_a_pass(self, key: Hashable, make: Callable[[], T]) -> T:
+        return self._task.shared(key, make)
+
+    @contextlib.contextmanager
+    def apart(self) -> Iterator[Runner]:
+        yield _GroupRunner(self._task)
 
 
 def group_bounds(stage: Stage) -> np.ndarray:
@@ -20,11 +36,11 @@ def group_bounds(stage: Stage) -> np.ndarray:
 
 def made(stage: Stage, bounds: np.ndarray, draw: SeedKey) -> Iterator[Any]:
     """The lazy samples of these groups. Each group's upstream work runs once, and is let go after it."""
-    whole_run, turn = Runner(), threading.RLock()
+    task = Runner()
     for start, stop in itertools.pairwise(bounds.tolist()):
-        with _FillingRunner(whole_run, turn) as runner:
-            for index in range(start, stop):
-                yield stage.make(index, draw, runner)
+        runner = _GroupRunner(task)
+        for index in range(start, stop):
+            yield stage.make(index, draw, runner)
 
 
 def pieces(weights: np.ndarray, count: int) -> list[slice]:

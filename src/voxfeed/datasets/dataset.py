@@ -8,7 +8,6 @@ import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-from voxfeed.datasets.cache.filling import fill
 from voxfeed.datasets.cache.stage import CacheStage
 from voxfeed.datasets.context import name_origin
 from voxfeed.datasets.opening import Opening, with_no_boxes
@@ -228,9 +227,11 @@ class Dataset:
         """Keeps what comes before on disk, still readable by window. Behind your own code it needs a `version`."""
         return self._of(CacheStage(self._stage, directory, version, max_size))
 
-    def fill_cache(self, num_workers: int | None = None) -> "Dataset":
-        """Stores now, on threads and with a progress bar, every sample that the cache lacks. Returns this dataset."""
-        fill(self._stage, num_workers)
+    def fill_cache(
+        self, num_workers: int | None = None, *, memory: int | str = "auto", workers: str = "caller"
+    ) -> "Dataset":
+        """Stores every sample that the cache lacks, in a loader's pass with these arguments. Returns this dataset."""
+        importlib.import_module("voxfeed.loading.filling").fill(self._stage, num_workers, memory, workers)
         return self
 
     def to_ray(self, *, seed: int = 0, epoch: int = 0) -> Any:

@@ -137,7 +137,9 @@ def _check(given: SimpleNamespace, rules: Ragged) -> None:
         ),
         'mix must be a positive int or "all"': given.mix != "all" and not _is_count(given.mix, 1),
         "seed must be an int or None": given.seed is not None and not isinstance(given.seed, numbers.Integral),
-        'workers must be "auto", "threads" or "processes"': given.workers not in ("auto", "threads", "processes"),
+        'workers must be "auto", "threads", "processes" or "caller"': (
+            given.workers not in ("auto", "threads", "processes", "caller")
+        ),
         'on_error must be "raise" or "skip"': given.on_error not in ("raise", "skip"),
         'shard must be "auto", "exact" or False': given.shard not in ("auto", "exact", True, False),
     }

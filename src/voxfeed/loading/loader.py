@@ -58,7 +58,7 @@ class DataLoader:
     pad_value: a number, or a dict by field. return_shapes: yield `(batch, shapes)`, with each array's true sizes.
     mix: how many volumes' patches are interleaved when shuffling, or "all".
     seed: with the epoch, decides the order and all randomness. None draws one from torch's generator.
-    workers: where the user's code runs: "auto", "processes" or "threads".
+    workers: where the user's code runs: "auto", "processes", "threads", or "caller" for this thread.
     device: where batches are delivered. batch_transform: a function that is applied to them there.
     on_error: "raise", or "skip" to warn and put in another sample.
     shard: under torch.distributed, "auto" for equal steps, "exact" for each sample once, or False.

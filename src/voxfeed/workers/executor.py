@@ -50,7 +50,7 @@ class UserCodeExecutor:
         on_call: Callable[[str, float, int], object] = lambda *_: None,
     ) -> None:
         self.count = count
-        self.place, self.reason = "caller" if not count else "threads" if workers == "threads" else "processes", ""
+        self.place, self.reason = "caller" if not count else "processes" if workers == "auto" else workers, ""
         self.is_started = False
         self._code = UserCode(code, dataset, worker_init_fn)
         self._workers, self._method = workers, obstacles.start_method_of(multiprocessing_context)
@@ -75,7 +75,7 @@ class UserCodeExecutor:
     def start(self, seed: int) -> None:
         """Takes the code as it is now. Worker `i` is seeded as torch would seed it, from `seed + i`."""
         self._code, self._needs_init = self._code._replace(seed=seed), True
-        if self.count and self._workers != "threads":
+        if self.count and self._workers in ("auto", "processes"):
             self._obstacles, self._fatal = [], None
             self._ways_left = self._ways()
             self._move_to(self._next_pool())
@@ -260,7 +260,7 @@ class UserCodeExecutor:
     @contextlib.contextmanager
     def _as_worker(self) -> Iterator[None]:
         """Code written for workers finds one, the only one, and `worker_init_fn` has run."""
-        if not self.count:
+        if not self.count or self._workers == "caller":
             yield
             return
         _, dataset, worker_init_fn, seed = self._code

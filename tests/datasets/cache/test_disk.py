@@ -131,6 +131,8 @@ def test_long_unused_entries_make_room(tmp_path, arrays):
     cap = bytes_in(tmp_path / "cache") + 100
     for path in entries(tmp_path):
         os.utime(path, (time.time() - 30 * 86_400,) * 2)
+    if path.stat().st_atime > time.time() - 86_400:
+        pytest.skip("this system does not keep the access time that a file is given")
     os.utime(tmp_path / "data/0.npy", (1, 1))
     dataset = scaled(tmp_path, max_size=cap)
     dataset.sample(0)

@@ -1,5 +1,9 @@
 """The cache under a loader, and filled ahead."""
 
+import os
+import threading
+import tracemalloc
+
 import numpy as np
 import pytest
 import torch
@@ -118,3 +122,45 @@ def test_filling_runs_the_model_under_the_callers_autocast_and_ends_at_its_error
     with torch.autocast("cpu"), pytest.raises(KeyError, match="no model"):
         dataset.fill_cache(num_workers=2)
     assert all(dataset.sample(index)["is_cast"] for index in range(20))
+
+
+def test_filling_keeps_its_budget(tmp_path):
+    def large(sample):
+        return {"x": np.full(2**18, sample["n"], np.float32)}
+
+    dataset = vf.Dataset([{"n": n} for n in range(24)]).map(large).cache(tmp_path / "cache", version=1)
+    vf.Dataset([{"n": 1}]).cache(tmp_path / "imports").fill_cache()
+    tracemalloc.start()
+    try:
+        dataset.fill_cache(num_workers=16, memory="4MiB")
+        assert tracemalloc.get_traced_memory()[1] < 8 * 2**20
+    finally:
+        tracemalloc.stop()
+    assert misses(dataset) == 0
+
+
+def test_filling_refuses_what_its_budget_cannot_hold(files, tmp_path):
+    with pytest.raises(vf.MemoryBudgetError, match="memory="):
+        embedded(files, []).cache(tmp_path / "cache", version=1).fill_cache(memory=4000)
+
+
+@pytest.mark.parametrize("options", [{}, {"workers": "auto"}])
+def test_filling_runs_the_code_where_it_is_told_and_draws_nothing(tmp_path, options):
+    def where(sample):
+        return {"where": (os.getpid(), threading.get_ident()), "worker": torch.utils.data.get_worker_info() is not None}
+
+    dataset, state = vf.Dataset([{"n": 1}, {"n": 2}]).map(where).cache(tmp_path, version=1), torch.get_rng_state()
+    dataset.fill_cache(2, **options)
+    assert torch.equal(state, torch.get_rng_state())
+    assert (dataset.sample(1)["where"] == where(None)["where"], dataset.sample(1)["worker"]) == (
+        not options,
+        bool(options),
+    )
+
+
+def test_filling_tiles_shares_their_volume(files, tmp_path):
+    calls = []
+    dataset = files.map(lambda sample: calls.append(1) or sample).slices().cache(tmp_path / "cache", version=1)
+    len(dataset)
+    calls.clear()
+    assert (misses(dataset.fill_cache(3)), len(calls)) == (0, 22)

@@ -11,6 +11,7 @@ from voxfeed.datasets.runner import Runner
 from voxfeed.datasets.stage import SeedKey, Stage
 from voxfeed.datasets.stages.mapping import OpenStage
 from voxfeed.errors import ReadError
+from voxfeed.formats.reader import Reader
 from voxfeed.io.files import File
 from voxfeed.util.tree import replaced
 from voxfeed.volume.node import Node, Source
@@ -29,8 +30,12 @@ def freshened(stage: Stage, up_to: type) -> Stage:
     return FreshStage(twin) if opens and not stage.follows_user_code() else twin
 
 
+def readers_of(sample: Any) -> list[Reader]:
+    return [source.reader for volume in volumes_in(sample) for source in volume._node.sources()]
+
+
 def files_of(sample: Any) -> list[File]:
-    return [file for volume in volumes_in(sample) for source in volume._node.sources() for file in source.reader.files]
+    return [file for reader in readers_of(sample) for file in reader.files]
 
 
 class FreshStage(Stage):

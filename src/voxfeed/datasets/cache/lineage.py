@@ -5,9 +5,10 @@ from collections.abc import Collection, Hashable, Mapping
 from typing import Any
 
 from voxfeed.datasets.cache.fingerprint import Fingerprint
-from voxfeed.datasets.cache.fresh import files_of
+from voxfeed.datasets.cache.fresh import readers_of
 from voxfeed.datasets.runner import Runner
 from voxfeed.datasets.stage import FIXED_SEED_KEY, Stage
+from voxfeed.formats.reader import Reader
 from voxfeed.io.files import File
 from voxfeed.util.tags import tag_name
 
@@ -51,10 +52,13 @@ class Traced:
     def digest(self) -> str:
         return self._fingerprint.digest()
 
+    def readers(self) -> list[Reader]:
+        """Opens the sources."""
+        return readers_of([stage.make(item, FIXED_SEED_KEY, Runner()) for stage, item in self._roots])
+
     @functools.cached_property
     def files(self) -> list[File]:
-        """Opens the sources to see which files they read."""
-        return files_of([stage.make(item, FIXED_SEED_KEY, Runner()) for stage, item in self._roots])
+        return [file for reader in self.readers() for file in reader.files]
 
     def add(self, value: Any) -> None:
         self._fingerprint.add(value)

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from voxfeed.datasets.cache.code import CodeState, code_state
+from voxfeed.datasets.cache.corrections import CORRECTIONS, Origin, is_affected
 from voxfeed.datasets.cache.fingerprint import digest_of
 from voxfeed.datasets.cache.fresh import files_of, freshened
 from voxfeed.datasets.cache.lineage import Traced, Tracer, recipe
@@ -25,8 +26,9 @@ from voxfeed.datasets.stages.user_code import UserStage
 from voxfeed.errors import UsageError
 from voxfeed.memory.sizes import parse_size
 from voxfeed.util.tags import Tag
+from voxfeed.volume.samples import volumes_in
 
-# Raise this when a wrong result of a reader or a step is corrected, so that stored ones miss. Caches outlive releases.
+# Raising this makes every stored entry miss. A row in `corrections` makes only those miss that it affects.
 _RESULTS_VERSION = 1
 
 
@@ -55,6 +57,7 @@ class CacheStage(Stage):
     def _start_afresh(self) -> None:
         self.counts: Counter[str] = Counter()
         self._unserved: set[int] = set()  # computed along with their block, so not hits when they are asked for
+        self._unaffected: set[int] = set()  # older entries that no later correction touches, by their names
         self._lock, self._pid = threading.Lock(), os.getpid()
 
     def __getstate__(self) -> dict[str, Any]:
@@ -68,7 +71,7 @@ class CacheStage(Stage):
         return "cache()" if self.version is None else f"cache(version={self.version!r})"
 
     @functools.cached_property
-    def _blocks(self) -> np.ndarray | None:
+    def blocks(self) -> np.ndarray | None:
         """Where the runs of samples start that `map_batch` computes together. They are stored together too."""
         has_blocks, has_parts = (any(isinstance(s, kind) for s in self.walk()) for kind in (BatchStage, ExpandingStage))
         return self.parents[0].group_starts() if has_blocks and not has_parts else None
@@ -81,11 +84,11 @@ class CacheStage(Stage):
         return (self.version,)
 
     def group_starts(self) -> np.ndarray | None:
-        return self.parents[0].group_starts() if self._blocks is None else None
+        return self.parents[0].group_starts() if self.blocks is None else None
 
     def open_group(self, index: int, draw: SeedKey, runner: Runner) -> None:
         view = self._view(runner)
-        if self._blocks is None and not view.shelf.has(view.tracer.trace(self.parents[0], index).digest):
+        if self.blocks is None and not view.shelf.has(view.tracer.trace(self.parents[0], index).digest):
             self._upstream.open_group(index, FIXED_SEED_KEY, runner)
 
     def make(self, index: int, draw: SeedKey, runner: Runner) -> Any:
@@ -93,19 +96,19 @@ class CacheStage(Stage):
             self._start_afresh()
         view = self._view(runner)
         name = view.tracer.trace(self.parents[0], index).digest
-        sample = view.shelf.load(name)
+        sample = self._load(view, index, name)
         is_hit = sample is not MISSING
-        if not is_hit and self._blocks is not None and view.shelf.is_writable():
-            number = int(self._blocks.searchsorted(index, side="right"))
-            block = range(*self._blocks[number - 1 : number + 1].tolist())
+        if not is_hit and self.blocks is not None and view.shelf.is_writable():
+            number = int(self.blocks.searchsorted(index, side="right"))
+            block = range(*self.blocks[number - 1 : number + 1].tolist())
             runner.once_a_pass((id(view), block), functools.partial(self._store_block, view, block, runner))
-            sample = view.shelf.load(name)
+            sample = self._load(view, index, name)
         with self._lock:
             self.counts["hits" if is_hit and index not in self._unserved else "misses"] += 1
             self._unserved.discard(index)
         if sample is MISSING:
             computed = self._save(view, index, name, view.tracer.afresh().trace(self.parents[0], index), runner)
-            if (sample := view.shelf.load(name)) is MISSING:
+            if (sample := self._load(view, index, name)) is MISSING:
                 return as_if_stored(computed)
         return runner.own(sample)
 
@@ -123,11 +126,25 @@ class CacheStage(Stage):
 
         return runner.once_a_pass(id(self), begin)
 
+    def _load(self, view: View, index: int, name: str) -> Any:
+        def is_right(sample: Any, header: dict[str, Any]) -> bool:
+            known = header.get("corrections", 0)
+            if known >= len(CORRECTIONS) or hash(name) in self._unaffected:
+                return True
+            inputs = view.tracer.afresh().trace(self.parents[0], index)
+            paths = [*(volume._name for volume in volumes_in(sample)), *header["depends"]]
+            if is_affected(known, Origin(self.parents[0], inputs.readers, paths)):
+                return False
+            self._unaffected.add(hash(name))
+            return True
+
+        return view.shelf.load(name, is_right)
+
     def _store_block(self, view: View, block: range, runner: Runner) -> None:
         with runner.apart() as upstream:
             inputs = view.tracer.afresh().trace(self.parents[0], *block)
             for index in block:
-                if view.shelf.load(name := view.tracer.trace(self.parents[0], index).digest) is MISSING:
+                if self._load(view, index, name := view.tracer.trace(self.parents[0], index).digest) is MISSING:
                     self._unserved.add(index)
                     self._save(view, index, name, inputs, upstream)
 
@@ -142,7 +159,9 @@ class CacheStage(Stage):
         further = {file.path for file in inputs.files + files_of(sample) if not file.path.endswith(ENTRY)}
         depends = set(map(dependency, further - inputs.covered))
         try:
-            view.shelf.save(name, sample, sorted(depends), self._about, runner)
+            view.shelf.save(
+                name, sample, sorted(depends), {"about": self._about, "corrections": len(CORRECTIONS)}, runner
+            )
         except UsageError as error:
             name_origin(error, f"in {self!r}, on item {index}")
             raise
@@ -152,6 +171,19 @@ class CacheStage(Stage):
     def _about(self) -> str:
         steps = [repr(stage) for stage in reversed(self.walk())]
         return ".".join(steps if len(steps) < 4 else [steps[0], ".", *steps[-2:]])[:300]
+
+
+def last_caches(stage: Stage) -> list[CacheStage]:
+    """The last on each branch."""
+
+    def found(stage: Stage) -> list[CacheStage]:
+        return (
+            [stage] if isinstance(stage, CacheStage) else [each for parent in stage.parents for each in found(parent)]
+        )
+
+    if not (caches := list(dict.fromkeys(found(stage)))):
+        raise UsageError("fill_cache needs a dataset with a cache. Call .cache(...) first.")
+    return caches
 
 
 def _state_of(stage: Stage, runner: Runner) -> CodeState:

@@ -7,6 +7,7 @@ import math
 import os
 import secrets
 import time
+from collections.abc import Callable
 from typing import Any
 
 from voxfeed.datasets.cache import shelves
@@ -122,14 +123,15 @@ class Shelf:
             self._store.refuse(0, "cannot be written. Give .cache a folder that can")
         return self._store.may_take()
 
-    def load(self, name: str) -> Any:
-        """The sample, or MISSING. An entry that is damaged, or whose further files have changed, is removed."""
+    def load(self, name: str, is_right: Callable[[Any, dict[str, Any]], bool]) -> Any:
+        """The sample, or MISSING. An entry is removed if it is damaged, outdated, or not right by its header."""
         path = self._prefix + name + ENTRY
         try:
             with open(path, "rb", buffering=0) as stream:
                 with contextlib.suppress(Damaged):
                     sample, header = read_entry(stream, self._lease)
-                    if all(_state(source) == state for source, state in header["depends"].items()):
+                    is_current = all(_state(source) == state for source, state in header["depends"].items())
+                    if is_current and is_right(sample, header):
                         return sample
                 status = os.fstat(stream.fileno())
             if os.path.samestat(status, os.stat(path)):  # once it is closed, since Windows removes no open file
@@ -138,9 +140,9 @@ class Shelf:
             pass
         return MISSING
 
-    def save(self, name: str, sample: Any, depends: list[str], about: str, runner: Runner) -> bool:
+    def save(self, name: str, sample: Any, depends: list[str], notes: dict[str, Any], runner: Runner) -> bool:
         """`depends` lists files that the name does not cover. The first writer wins, so readers are not disturbed."""
-        draft = Draft(sample, {"depends": {source: _state(source) for source in depends}, "about": about})
+        draft = Draft(sample, {"depends": {source: _state(source) for source in depends}, **notes})
         store, part = self._store, f"{self._prefix}{name}.{secrets.token_hex(8)}{PART}"
         if not store.may_take(draft.nbytes):
             return False

@@ -42,7 +42,8 @@ def has_unnamed_axes(level: Level) -> bool:
 
 
 def spacing_and_meta(image: Image) -> tuple[tuple[float, ...], dict[str, Any]]:
-    steps, units = ome.spacing(image.tiff, image.number) or _imagej_spacing(image) or _slide_spacing(image) or ({}, {})
+    stated = ome.spacing(image.tiff, image.number) or _imagej_spacing(image)
+    steps, units = stated or _slide_spacing(image) or ({}, {})
     unit, factors = common_unit([units.get(axis) for axis in "XYZ"])
     steps = {axis: abs(steps[axis]) * factor for axis, factor in zip("XYZ", factors, strict=True) if axis in steps}
     z, y, x = (step if 0 < (step := steps.get(axis, 1.0)) < math.inf else 1.0 for axis in "ZYX")
@@ -50,6 +51,8 @@ def spacing_and_meta(image: Image) -> tuple[tuple[float, ...], dict[str, Any]]:
     spacing = (z, y * (image.full.imagelength / page.imagelength), x * (image.full.imagewidth / page.imagewidth))
     photometric = getattr(page.photometric, "name", str(page.photometric))
     meta = {"format": "tiff", "photometric": photometric, "levels": image.levels}
+    if stated and unit:  # as the file has them, and as OME-Zarr gives them
+        meta["units"] = {axis.lower(): units[axis] for axis in steps if units.get(axis)}
     return spacing, meta | unit_meta(unit) | orientation_meta(page.tags.valueof("Orientation"))
 
 
