@@ -263,10 +263,7 @@ def test_a_known_format_that_is_not_read_is_named(tmp_path, name, content, words
             vf.open(source)
 
 
-@pytest.mark.parametrize(
-    ("name", "maker"), [("cluster.nd2", "Nikon"), ("tiles_z.czi", "Zeiss"), ("wavelength_sweep.lif", "Leica")]
-)
-def test_microscopes_files_are_named_by_their_content(corpus, tmp_path, name, maker):
+@pytest.mark.parametrize("name", ["cluster.nd2", "tiles_z.czi", "wavelength_sweep.lif"])
+def test_microscopes_files_are_known_by_their_content(corpus, tmp_path, name):
     (tmp_path / "image").symlink_to(corpus / "microscopy" / name)
-    with pytest.raises(ReadError, match=f"{maker}.*bfconvert"):
-        vf.open(tmp_path / "image")
+    assert vf.open(tmp_path / "image", series=0).meta["format"] == name[-3:]

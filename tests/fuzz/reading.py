@@ -19,7 +19,7 @@ from voxfeed.memory.sizes import GIB, MIB
 MOST_GROWTH = 128 * MIB
 _MOST_READ = 16 * MIB
 # In these samples' formats a few bytes can be a valid, vast, blank image. The budget counts what a header declares.
-_CAN_BE_VAST = re.compile("zarr|h5|webp|fax|jpeg2000|plio|hcompress")
+_CAN_BE_VAST = re.compile("zarr|n5|b2nd|czi|h5|webp|fax|jpeg2000|plio|hcompress")
 
 
 def read(path, options):

@@ -5,6 +5,7 @@ import re
 import shutil
 from functools import partial
 
+import blosc2
 import h5py
 import imagecodecs
 import mrcfile
@@ -23,6 +24,7 @@ from pydicom.encaps import encapsulate
 import voxfeed as vf
 from tests.formats import dicom_files
 from tests.formats.dicom_files import item
+from tests.formats.microscope_files import write_czi, write_lif, write_n5, write_nd2
 from tests.formats.samples import noise, oblique_itk_image
 
 # Few distinct values, so that compressed files are mostly header.
@@ -159,6 +161,7 @@ def _parquet(columns, **options):
     return lambda path: pyarrow.parquet.write_table(pyarrow.table(columns), path, **options)
 
 
+_CELLS = VOLUME[:4].reshape(2, 2, 18, 20, 1)
 _COLUMNS = {str(x): VOLUME[0, :, x] for x in range(3)}
 
 WRITERS = {
@@ -235,6 +238,14 @@ WRITERS = {
     "gzip.fits": _fits(noise((2, 18, 20), "f4"), "GZIP_2"),
     "plio.fits": _fits(VOLUME[:2].astype(np.int16), "PLIO_1"),
     "hcompress.fits": _fits(compression="HCOMPRESS_1"),
+    "tiles.czi": lambda path: write_czi(path, [_CELLS[None]], tile=12, overlap=2),
+    "zstd.czi": lambda path: write_czi(path, [_CELLS[None]], compression="zstd1:"),
+    "raw.nd2": lambda path: write_nd2(path, _CELLS.reshape(2, 1, 36, 10, 2), "TZ"),
+    "deflated.nd2": lambda path: write_nd2(path, _CELLS.reshape(2, 36, 10, 2), "Z", deflated=True),
+    "planes.lif": lambda path: write_lif(path, {"scan": (_CELLS[..., 0], "CZYX")}),
+    "colour.lif": lambda path: write_lif(path, {"scan": (RGB, "YXS")}, padding=1),
+    "gzip.n5": lambda path: write_n5(path, VOLUME, (5, 10, 20), resolution=[4, 4, 40], offset=[0, 0, 8]),
+    "zstd.b2nd": lambda path: blosc2.asarray(VOLUME, urlpath=str(path), chunks=(5, 10, 20), blocks=(2, 10, 20)),
     "columns.parquet": _parquet(_COLUMNS),
     "groups.parquet": _parquet(_COLUMNS, row_group_size=9, compression="zstd", store_schema=False),
     "rows.parquet": _parquet({"rows": list(VOLUME[0].astype("f4"))}, use_dictionary=False, compression="none"),

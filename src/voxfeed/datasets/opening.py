@@ -9,6 +9,7 @@ import numpy as np
 
 from voxfeed.datasets.viewing import check_as_viewed
 from voxfeed.errors import MissingFileError, UsageError
+from voxfeed.formats.channel_meta import without_channel_meta
 from voxfeed.formats.sources import source_at
 from voxfeed.util.tags import Tag
 from voxfeed.util.tree import entries, refill
@@ -35,7 +36,8 @@ class Kind(NamedTuple):
         has_channels = len(self.shape) == 3 or (shape != self.shape[1:] and shape[0] == self.shape[0])
         axes = "CYX" if len(shape) == 3 and has_channels else "CZYX"[-len(shape) :]
         volume = open(array, label_map=self.label_map, axes=axes)
-        volume = dataclasses.replace(volume, _name=self.name, _meta=self.meta)
+        meta = self.meta if volume.shape[0] == self.shape[0] else without_channel_meta(self.meta)
+        volume = dataclasses.replace(volume, _name=self.name, _meta=meta)
         if volume.shape[1:] != self.shape[1:]:
             return volume
         return dataclasses.replace(volume, _spacing=self.spacing, _affine=self.affine)
@@ -170,6 +172,8 @@ def open_field(
     try:
         if not label_map:
             return open_remembered(source, **chosen)
+        if "c" not in own:  # it counts the images' channels
+            chosen.pop("c", None)
         if "channels" not in own:
             # It is for the pictures. It would merge colours that are classes, or turn indices into colours.
             channels = chosen.pop("channels", None)

@@ -28,7 +28,8 @@ class ArrayReader(Reader):
             dtype = value_dtype(self.name, getattr(array.dtype, "numpy_dtype", array.dtype))
         in_memory = isinstance(array, np.ndarray)
         scratch = 0 if in_memory else min(_SLICE_BYTES, math.prod(array.shape) * dtype.itemsize)
-        self.header = Header(self._axes.shape, dtype, self._axes.planar, meta={"format": "array"}, scratch=scratch)
+        meta = {"format": "array"} | self._axes.meta()
+        self.header = Header(self._axes.shape, dtype, self._axes.planar, meta=meta, scratch=scratch)
 
     def as_stored(self) -> np.ndarray | None:
         """The array itself as (C, Z, Y, X), if it is contiguous in that order and of the header's dtype."""

@@ -2,11 +2,13 @@
 
 import math
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 import numpy as np
 
 from voxfeed.errors import ReadError
+from voxfeed.formats.channel_meta import Names, channel_meta
 from voxfeed.memory.scratch import borrow, borrowed_bytes, give_back
 from voxfeed.memory.sizes import KIB
 from voxfeed.util.windows import Shape, Window, relative, size_of, tiles
@@ -20,6 +22,7 @@ class Axes:
 
     def __init__(self, name: str, stored_shape: Sequence[int], letters: str | None = None) -> None:
         self.stored_shape = stored = tuple(int(n) for n in stored_shape)
+        self._is_named = letters is not None or len(stored) == 5
         self.letters = letters = _checked_letters(name, stored, letters)
         self._channel_axes = [axis for axis, letter in enumerate(letters) if letter not in "ZYX"]
         self._space_axes = [letters.index(letter) for letter in "ZYX" if letter in letters]
@@ -39,6 +42,10 @@ class Axes:
     def spatial(self, per_stored_axis: Sequence, missing: float) -> tuple:
         """The (z, y, x) entries of something given for each stored axis, such as a spacing."""
         return (missing,) * self.planar + tuple(per_stored_axis[axis] for axis in self._space_axes)
+
+    def meta(self, names: Names | None = None) -> dict[str, Any]:
+        """What C is made of. Of four axes without names, the first may as well be time, so nothing is said."""
+        return channel_meta(zip(self.letters, self.stored_shape, strict=True), names) if self._is_named else {}
 
     def place(self, stored_index: Sequence[int]) -> Shape:
         """The (c, z, y, x) of a stored voxel."""
@@ -98,6 +105,24 @@ class Axes:
             pieces.append((stored, target.transpose(self._to_stored)))
             done += count
         return pieces
+
+    def picked_pieces(
+        self, numbers: list[int], space: Window, chunk: Sequence[int], out: np.ndarray
+    ) -> Iterator[tuple[Window, np.ndarray]]:
+        """As `pieces`, for some channels, with one piece for those that share chunks. Fill each before the next."""
+        places = np.transpose(np.unravel_index(numbers, [self.stored_shape[axis] for axis in self._channel_axes]))
+        cells = places // [chunk[axis] for axis in self._channel_axes]
+        for cell in np.unique(cells, axis=0):
+            wanted = np.flatnonzero((cells == cell).all(axis=1))
+            first, last = places[wanted].min(axis=0), places[wanted].max(axis=0)
+            box = (*map(slice, first.tolist(), (last + 1).tolist()), *space[self.planar :])
+            buffer = borrow(math.prod(size := size_of(box)) * out.itemsize)
+            values = np.ndarray(size, out.dtype, buffer)
+            yield tuple([box[position] for position in self._to_stored]), values.transpose(self._to_stored)
+            for at in wanted:
+                out[at] = values[tuple(places[at] - first)]
+            give_back(buffer)
+            del buffer, values
 
     def stored_windows(self, window: Window) -> list[Window]:
         space = window[2:] if self.planar else window[1:]

@@ -6,13 +6,14 @@ from typing import Any
 from voxfeed.util.warning import warn_once
 
 _MOST_CHANNELS, _LEAST_SIDE = 8, 16
+_LETTERS = {"X": "X", "Y": "Y", "Z": "Z", "T": "T", "TIME": "T"}
 
 
 def letters_of(names: Any, rank: int) -> str | None:
     """None unless there is one name an axis, and they tell X from Y."""
     if not isinstance(names, list | tuple | str) or len(names) != rank:
         return None
-    letters = "".join([name if name in ("X", "Y", "Z") else "C" for name in map(str.upper, map(str, names))])
+    letters = "".join([_LETTERS.get(name, "C") for name in map(str.upper, map(str, names))])
     return letters if letters.count("X") == letters.count("Y") == 1 and letters.count("Z") <= 1 else None
 
 

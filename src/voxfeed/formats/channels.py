@@ -12,6 +12,7 @@ import numpy as np
 
 from voxfeed import kernels
 from voxfeed.errors import ReadError
+from voxfeed.formats.channel_meta import without_channel_meta
 from voxfeed.formats.reader import Reader, naming_errors
 from voxfeed.memory.scratch import borrow, borrowed_bytes, call_allocating, give_back
 from voxfeed.memory.sizes import KIB
@@ -75,7 +76,12 @@ class _Repeated(Reader):
         self._grey = grey
         self.name, self.files = grey.name, grey.files
         shape, unit = grey.header.shape, grey.header.unit
-        self.header = dataclasses.replace(grey.header, shape=(count, *shape[1:]), unit=unit and (count, *unit[1:]))
+        self.header = dataclasses.replace(
+            grey.header,
+            shape=(count, *shape[1:]),
+            meta=without_channel_meta(grey.header.meta),
+            unit=unit and (count, *unit[1:]),
+        )
 
     def fill(self, window: Window, out: np.ndarray) -> None:
         self._grey.fill((slice(0, 1), *window[1:]), out[:1])
@@ -95,6 +101,7 @@ class _Converted(Reader):
             header,
             shape=(count, *header.shape[1:]),
             dtype=np.dtype(np.uint8) if colours.model == "palette" else header.dtype,
+            meta=without_channel_meta(header.meta),
             unit=header.unit and (count, *header.unit[1:]),
             scratch=header.scratch + borrowed_bytes(stored) + (6 * stored if header.dtype == np.float16 else 0),
         )

@@ -91,6 +91,7 @@ class FitsReader(Reader):
             self._scaling = _Scaling(hdu.cards, self._data.dtype)
         spacing, unit = _spacing(hdu.cards, axes)
         meta = {"format": "fits", "hdu": hdu.number, **_parsed(hdu.cards, _KEPT_CARDS), **unit_meta(unit)}
+        meta |= axes.meta()
         scratch = self._data.scratch + SCALING_SCRATCH
         dtype = self._scaling.dtype
         self.header = Header(axes.shape, dtype, axes.planar, spacing, None, meta, self._data.unit, scratch)

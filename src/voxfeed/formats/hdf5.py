@@ -13,7 +13,7 @@ import contextlib
 import json
 import math
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -26,7 +26,7 @@ from voxfeed.formats.hdf5_chunks import Chunks, collector_paused, has_plain_type
 from voxfeed.formats.keys import choose_a_key, no_such_key
 from voxfeed.formats.length_units import unit_meta
 from voxfeed.formats.packed import PackedArray, Part
-from voxfeed.formats.reader import Header, Options, Reader, Source, naming_errors
+from voxfeed.formats.reader import GridReader, Header, Options, Reader, Source, naming_errors
 from voxfeed.formats.units import chunk_bytes, grouped
 from voxfeed.io.files import File
 from voxfeed.memory.sizes import MIB
@@ -44,7 +44,7 @@ _Geometry = tuple[tuple[float, ...], np.ndarray | None, str | None]  # spacing, 
 _UNKNOWN: _Geometry = ((1.0, 1.0, 1.0), None, None)
 
 
-class Hdf5Reader(Reader):
+class Hdf5Reader(GridReader):
     _tag = Tag("Hdf5Reader")
 
     @classmethod
@@ -84,15 +84,24 @@ class Hdf5Reader(Reader):
             scratch = 3 * math.prod(unit) * dtype.itemsize
         spacing, affine, length_unit = _within(extent, axes) if extent else _element_size(dataset, axes)
         meta = {"format": "hdf5", "key": dataset.name, "chunks": dataset.chunks, **unit_meta(length_unit)}
+        meta |= axes.meta()
         self.header = Header(axes.shape, dtype, axes.planar, spacing, affine, meta, unit, scratch)
 
     def fill(self, window: Window, out: np.ndarray) -> None:
         if isinstance(self._data, PackedArray):
             self._data.fill(window, out)
-            return
+        else:
+            self._read(self._axes.pieces(window, out))
+
+    def fill_channels(self, numbers: list[int], space: Window, out: np.ndarray) -> None:
+        chunk = self.header.meta["chunks"] or self._axes.stored_shape
+        self._read(self._axes.picked_pieces(numbers, space, chunk, out))
+
+    def _read(self, pieces: Iterable[tuple[Window, np.ndarray]]) -> None:
+        assert not isinstance(self._data, PackedArray)
         try:
             with naming_errors(self.name):
-                for stored, target in self._axes.pieces(window, out):
+                for stored, target in pieces:
                     self._data.read(stored, target)
         finally:
             for file in self.files:

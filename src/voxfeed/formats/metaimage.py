@@ -60,6 +60,7 @@ class MetaImageReader(Reader):
         unit, factor = parse_length(fields.get("DistanceUnits")) or (None, 1.0)
         spacing, affine = _geometry(name, fields, axes, factor)
         meta: dict[str, Any] = {"format": "metaimage", "encoding": encoding, **unit_meta(unit)}
+        meta |= axes.meta() if options.axes else {}
         dtype, scratch = data.dtype, data.scratch
         slope, intercept = (float(fields.get(f"ElementToIntensityFunction{term}") or 0) for term in ("Slope", "Offset"))
         if (slope or 1, intercept) != (1, 0):

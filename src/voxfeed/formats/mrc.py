@@ -69,7 +69,7 @@ class MrcReader(Reader):
         steps = [steps["XYZ".index(named[a])] if named[a] in "XYZ" else [0.0] * 3 for a in "XYZ" if a in named]
         spacing, affine = geometry(steps, origin)
         meta = {"format": "mrc", "mode": mode, "start": tuple(start[::-1])}
-        meta |= unit_meta("angstrom" if is_measured else None)
+        meta |= unit_meta("angstrom" if is_measured else None) | (axes.meta() if options.axes else {})
         self.header = Header(axes.shape, data.dtype, axes.planar, spacing, affine, meta, data.unit, data.scratch, doubt)
 
     def fill(self, window: Window, out: np.ndarray) -> None:

@@ -46,6 +46,7 @@ def open_nifti(source: Source, options: Options) -> Reader | None:
     described = geometry(header, axes.shape[1])
     described["meta"]["format"] = "nifti" if hasattr(header, "is_single") else "analyze"
     described["meta"] |= {"rescale": rescale} if rescale else {}
+    described["meta"] |= _channel_meta(axes)
     reader = BlockReader(
         file,
         0 if gzipped else offset,
@@ -101,11 +102,17 @@ def _data_of_pair(header_file: File) -> File:
 def _layout(file: File, header: Any) -> tuple[Axes, np.dtype]:
     shape = (*header.get_data_shape(), 1)[: max(2, header["dim"][0])][::-1]
     planar = shape[-3:-2] == (1,) and PLANAR_MARK in header.binaryblock
-    letters = ("CCCCCYX" if planar else "CCCCZYX")[-len(shape) :]
+    letters = ("CCCCCYX" if planar else "CCCTZYX")[-len(shape) :]
     dtype = header.get_data_dtype()
     if dtype.names:
         return Axes(file.path, (*shape, len(dtype.names)), letters + "S"), np.dtype(np.uint8)
     return Axes(file.path, shape, letters), dtype
+
+
+def _channel_meta(axes: Axes) -> dict[str, Any]:
+    """The fourth axis is time by the standard, and as often holds modalities. With no "C" beside it, c= counts it."""
+    meta = axes.meta()
+    return {"sizes": {"T": axes.shape[0]}} if meta.get("sizes", {}).get("C") == 1 else meta
 
 
 def _rescale(header: Any) -> tuple[float, float] | None:

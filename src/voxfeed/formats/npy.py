@@ -53,6 +53,7 @@ class _Array(NamedTuple):
         if not letters:
             warn_of_channels_last(file.path, self.shape)
         axes = Axes(file.path, self.shape, letters)
+        meta = meta | axes.meta()
         return BlockReader(file, offset, axes, self.dtype, deflated=deflated, fortran=self.fortran, meta=meta)
 
 

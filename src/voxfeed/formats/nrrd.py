@@ -57,7 +57,7 @@ class NrrdReader(Reader):
         self.files = tuple(dict.fromkeys((file, *data.files)))
         spacing, affine, unit, doubt = _geometry(fields, axes)
         meta = {"format": "nrrd", "encoding": encoding} | {k: fields[k] for k in ("space", "kinds") if k in fields}
-        meta |= unit_meta(unit)
+        meta |= unit_meta(unit) | (axes.meta() if options.axes or "T" in axes.letters else {})
         self.header = Header(axes.shape, data.dtype, axes.planar, spacing, affine, meta, data.unit, data.scratch, doubt)
 
     def fill(self, window: Window, out: np.ndarray) -> None:
@@ -121,7 +121,8 @@ def _letters(name: str, fields: Fields) -> str:
     if sum(spatial) < 2:
         raise ReadError(f"{name}: has fewer than two axes in space, so it is no image. Name its axes with axes=.")
     names = iter("XYZ")
-    return "".join([next(names, "C") if is_space else "C" for is_space in spatial])[::-1]
+    others = ["T" if kinds[axis : axis + 1] == ["time"] else "C" for axis in range(len(spatial))]
+    return "".join([next(names, other) if spatial[axis] else other for axis, other in enumerate(others)])[::-1]
 
 
 def _part(name: str, fields: Fields, encoding: str, file: File, offset: int, nbytes: int) -> Part:

@@ -10,6 +10,7 @@ from voxfeed.errors import ReadError, UsageError
 from voxfeed.formats.affines import with_sound_geometry
 from voxfeed.formats.array import ArrayReader, is_of, is_tensorstore
 from voxfeed.formats.axis_names import letters_of, warn_of_channels_last, warn_of_colours_first
+from voxfeed.formats.b2nd import B2ndReader
 from voxfeed.formats.channels import with_channels
 from voxfeed.formats.dicom import DicomReader, holds_segments, open_segments
 from voxfeed.formats.fits import FitsReader
@@ -17,11 +18,14 @@ from voxfeed.formats.hdf5 import Hdf5Reader
 from voxfeed.formats.like import Like
 from voxfeed.formats.metaimage import MetaImageReader
 from voxfeed.formats.mgh import open_mgh
+from voxfeed.formats.microscopy import CziReader, open_lif, open_nd2
 from voxfeed.formats.mrc import MrcReader
+from voxfeed.formats.n5 import N5Reader
 from voxfeed.formats.nifti import open_nifti
 from voxfeed.formats.npy import open_npy, open_npz
 from voxfeed.formats.nrrd import NrrdReader
 from voxfeed.formats.parquet import ParquetReader
+from voxfeed.formats.picked import with_picks
 from voxfeed.formats.picture import PictureReader, open_pillow
 from voxfeed.formats.png import PngReader
 from voxfeed.formats.reader import Header, Options, Reader, Source, naming_errors
@@ -38,6 +42,7 @@ _SELECTORS = ("series", "key", "level", "axes", "tags")
 # In the order of trial, each with the selectors that it honours.
 _BUILT_IN: dict[Recognise, tuple[str, ...]] = {
     ZarrReader.open: ("key", "level", "axes"),
+    N5Reader.open: ("key", "level", "axes"),
     open_segments: ("series", "key", "tags"),
     DicomReader.open: ("series", "tags"),
     TiffReader.open: ("series", "level", "axes"),
@@ -46,6 +51,10 @@ _BUILT_IN: dict[Recognise, tuple[str, ...]] = {
     open_npy: ("axes",),
     open_npz: ("key", "axes"),
     open_nifti: (),
+    CziReader.open: ("series",),
+    open_nd2: ("series",),
+    open_lif: ("series",),
+    B2ndReader.open: ("axes",),
     Hdf5Reader.open: ("key", "axes"),
     NrrdReader.open: ("axes",),
     MetaImageReader.open: ("axes",),
@@ -68,6 +77,16 @@ def register_reader(reader_class: ReaderClass) -> ReaderClass:
 def open_reader(source: Any, options: Options) -> Reader:
     """Opens a file, folder, glob, list of slice files or array-like. Reads headers only."""
     _check(options)
+    if options.c is None and options.t is None:
+        return _open_whole(source, options)
+    unpicked = dataclasses.replace(options, c=None, t=None)
+    whole = _open_whole(source, dataclasses.replace(unpicked, channels=None))
+    if (picked := with_picks(whole, options.c, options.t)) is not whole:
+        return with_channels(picked, options.channels)
+    return _open_whole(source, unpicked) if options.channels else whole  # only its reader knows a picture's colours
+
+
+def _open_whole(source: Any, options: Options) -> Reader:
     if not is_path(source) and not isinstance(source, list | tuple):
         if options.like:
             raise _no_use_for_like("an array")

@@ -25,9 +25,6 @@ _BY_CONTENT = {
     rb"\xfd7zXZ": ("an xz file", _UNPACK),
     rb"\x28\xb5\x2f\xfd": ("a Zstandard file", _UNPACK),
     rb".{257}ustar": ("a tar archive", _UNPACK),
-    rb"\xda\xce\xbe\x0a": ("a Nikon ND2 file", _BIO_FORMATS),
-    rb"ZISRAWFILE": ("a Zeiss CZI file", _BIO_FORMATS),
-    rb"\x70\0\0\0.{4}\x2a": ("a Leica LIF file", _BIO_FORMATS),
     rb"OLYMPUSRAWFORMAT": ("an Olympus OIR file", _BIO_FORMATS),
     rb"SIS\0": ("an Olympus ETS file, a part of a VSI slide", _BIO_FORMATS),
     rb"DCIMG": ("a Hamamatsu DCIMG file", _BIO_FORMATS),
@@ -58,7 +55,7 @@ _BY_CONTENT = {
 }
 # Formats with no mark of their own, or one that others share.
 _BY_SUFFIX = {
-    (".nd2",): ("a Nikon ND2 file", _BIO_FORMATS),
+    (".nd2",): ("damaged, or a Nikon ND2 file of the old kind that holds JPEG 2000", _BIO_FORMATS),
     (".oib", ".oif"): ("an Olympus FluoView file", _BIO_FORMATS),
     (".zvi",): ("a Zeiss ZVI file", _BIO_FORMATS),
     (".txm", ".txrm"): ("a Zeiss Xradia file", _BIO_FORMATS),
@@ -70,7 +67,6 @@ _BY_SUFFIX = {
 }
 # Folders, by a file that they hold.
 _BY_MEMBER = {
-    "attributes.json": ("an N5 store", "Open it with tensorstore, and give vf.open the result."),
     "info": ("a Neuroglancer precomputed store", "Open it with tensorstore, and give vf.open the result."),
     "2dseq": ("a Bruker ParaVision scan", "Convert it with brkraw."),
 }

@@ -55,6 +55,8 @@ class Options:
     display: bool = False  # as `display=`, but never for a label map, which is only turned
     upright: bool = False
     like: Any = None  # a Like
+    c: Any = None  # these two are picked from what a reader gives, which never sees them
+    t: Any = None
     _tag = Tag("Options", "series", "key", "level", "axes", "channels", "allow_uneven")
 
 
@@ -123,6 +125,14 @@ class SparseReader(Reader):
     @abc.abstractmethod
     def blank_value(self, window: Window) -> np.generic | None:
         """The value of all its voxels, or None if it has to be read."""
+
+
+class GridReader(Reader):
+    """A reader of chunks in a grid of any rank. Its unit may span chunks that hold only other channels."""
+
+    @abc.abstractmethod
+    def fill_channels(self, numbers: list[int], space: Window, out: np.ndarray) -> None:
+        """Writes some channels of one unit, and decodes only their chunks. It may borrow as much as the unit."""
 
 
 @contextlib.contextmanager

@@ -11,7 +11,7 @@ A chunk may be 2 GiB. v2 filters and zipped stores are not read.
 import contextlib
 import math
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -19,7 +19,7 @@ import numpy as np
 from voxfeed.formats import saved_geometry, zarr_ome
 from voxfeed.formats.axes import Axes
 from voxfeed.formats.axis_names import warn_of_channels_last
-from voxfeed.formats.reader import BackgroundReader, Header, Options, Reader, Source, SparseReader
+from voxfeed.formats.reader import BackgroundReader, GridReader, Header, Options, Reader, Source, SparseReader
 from voxfeed.formats.units import chunk_bytes, grouped
 from voxfeed.formats.zarr_chunks import ChunkFiles, layout_of, with_separator
 from voxfeed.formats.zarr_tree import Image, find_image, node_at
@@ -32,7 +32,7 @@ if TYPE_CHECKING:
 _SHARD_INDEX_ENTRY_BYTES = 16
 
 
-class ZarrReader(BackgroundReader, SparseReader):
+class ZarrReader(BackgroundReader, SparseReader, GridReader):
     has_unlisted_files = True
     _tag = Tag("ZarrReader")
 
@@ -68,6 +68,7 @@ class ZarrReader(BackgroundReader, SparseReader):
 
         spacing, affine, meta, doubt = zarr_ome.geometry(name, image, axes)
         meta = {"format": "ome-zarr" if image.group else "zarr", "chunks": tuple(chunk)} | meta
+        meta |= axes.meta({"C": zarr_ome.channel_names(image)})
         self.header = Header(axes.shape, dtype, axes.planar, spacing, affine, meta, unit, scratch, doubt)
         saved = saved_geometry.restore(name, self.header, node.attributes.get(saved_geometry.ZARR_ATTRIBUTE))
         if saved.spacing[axes.planar :] == spacing[axes.planar :]:  # unless the scale has been edited since
@@ -97,8 +98,14 @@ class ZarrReader(BackgroundReader, SparseReader):
         ]
 
     def fill(self, window: Window, out: np.ndarray) -> None:
+        self._read(self._axes.pieces(window, out))
+
+    def fill_channels(self, numbers: list[int], space: Window, out: np.ndarray) -> None:
+        self._read(self._axes.picked_pieces(numbers, space, self.header.meta["chunks"], out))
+
+    def _read(self, pieces: Iterable[tuple[Window, np.ndarray]]) -> None:
         try:
-            for stored, target in self._axes.pieces(window, out):
+            for stored, target in pieces:
                 self._array.read(stored, target)
         finally:
             if isinstance(self._array, ChunkFiles):  # on a server, that goes along with the requests

@@ -118,11 +118,14 @@ class ChunkFiles:
         prefix = os.path.join(location, layout.prefix).replace("%", "%%")
         self._path = prefix + layout.separator.join(["%d"] * len(layout.shape))
 
+    def _path_of(self, at: Shape) -> str:
+        return self._path % at
+
     def read(self, window: Window, out: np.ndarray) -> None:
         """`out` may be strided."""
         cell = self._layout.cell
         for at, part, target in parts_by_cell(window, cell.shape):
-            path = self._path % at
+            path = self._path_of(at)
             try:
                 with io.FileIO(path) as stream:
                     cell.read(stream, 0, os.fstat(stream.fileno()).st_size, part, out[target])
@@ -133,13 +136,13 @@ class ChunkFiles:
 
     def are_absent(self, window: Window) -> bool:
         spans = [range(s.start // n, -(-s.stop // n)) for s, n in zip(window, self._layout.cell.shape, strict=True)]
-        return all(_is_absent(self._path % at) for at in itertools.product(*spans))
+        return all(_is_absent(self._path_of(at)) for at in itertools.product(*spans))
 
     def stored_chunks(self) -> Iterator[Shape]:
         """The first voxel of each chunk that is stored, in a shard too."""
         cell, shape = self._layout.cell, self._layout.shape
         for at in self._listed():
-            for inner in self._chunks_in(cell, self._path % at) if isinstance(cell, Shard) else [(0,) * len(at)]:
+            for inner in self._chunks_in(cell, self._path_of(at)) if isinstance(cell, Shard) else [(0,) * len(at)]:
                 first = tuple([number * n + offset for number, n, offset in zip(at, cell.shape, inner, strict=True)])
                 if all(map(int.__lt__, first, shape)):  # an array that was made smaller may have left chunks behind
                     yield first

@@ -4,6 +4,7 @@ Up to 0.5 an image has axes, and a scale and a translation for each level and fo
 systems: each level is mapped to the image's own, and further transformations may lead from there to others.
 """
 
+import contextlib
 import math
 from typing import Any, NamedTuple
 
@@ -32,6 +33,13 @@ def axis_letters(image: Image, rank: int) -> str | None:
         or letters_of(image.array.metadata.get("dimension_names"), rank)
         or letters_of(image.array.attributes.get("_ARRAY_DIMENSIONS"), rank)
     )
+
+
+def channel_names(image: Image) -> list[Any]:
+    attributes = image.group.attributes if image.group else {}
+    with contextlib.suppress(AttributeError, KeyError, TypeError):  # they are optional, and only for display
+        return [channel.get("label") for channel in attributes.get("ome", attributes)["omero"]["channels"]]
+    return []
 
 
 def geometry(name: str, image: Image, axes: Axes) -> Geometry:
@@ -68,8 +76,9 @@ def geometry(name: str, image: Image, axes: Axes) -> Geometry:
 
 def _letters(axes: list[Entry], rank: int) -> str | None:
     space = iter("ZYX"[-sum(axis.get("type") == "space" for axis in axes) :])
-    by_type = [next(space, "C") if axis.get("type") == "space" else "C" for axis in axes]
-    return letters_of([axis.get("name") for axis in axes], rank) or letters_of(by_type, rank)
+    by_name = ["T" if axis.get("type") == "time" else axis.get("name") for axis in axes]
+    by_type = [next(space, "C") if axis.get("type") == "space" else axis.get("type") for axis in axes]
+    return letters_of(by_name, rank) or letters_of(by_type, rank)
 
 
 def _steps(holder: Entry) -> list[Entry]:

@@ -58,7 +58,7 @@ def is_store(location: str) -> bool:
 def node_at(location: str) -> Node | None:
     if not (files := files_in(location, *_DESCRIPTIONS)[:1]):
         return None
-    metadata = _load(files[0])
+    metadata = load_json(files[0])
     if metadata.get("zarr_format") == 3:
         return Node(location, metadata, metadata.get("attributes") or {}, tuple(files))
     files += files_in(location, ".zattrs")
@@ -70,7 +70,7 @@ def node_at(location: str) -> Node | None:
             paths.join(location, "zarr.json")
         ):
             files.append(File.at(attributes))
-    return Node(location, metadata, _load(files[1]) if files[1:] else {}, tuple(files))
+    return Node(location, metadata, load_json(files[1]) if files[1:] else {}, tuple(files))
 
 
 def find_image(name: str, root: Node, key: str | int | None, level: int) -> Image:
@@ -139,7 +139,7 @@ def _with_parent(array: Node) -> Image:
     return Image(array)
 
 
-def _load(file: File) -> dict[str, Any]:
+def load_json(file: File) -> dict[str, Any]:
     try:
         found = json.loads(file.read(0, _LONGEST_METADATA))
     except (ValueError, RecursionError):

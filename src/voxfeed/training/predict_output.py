@@ -13,6 +13,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from voxfeed.errors import MemoryBudgetError, WriteError
+from voxfeed.formats.channel_meta import without_channel_meta
 from voxfeed.formats.reader import Header
 from voxfeed.formats.writers import write
 from voxfeed.memory.limits import require_memory
@@ -151,7 +152,10 @@ def described(volume: Volume, header: Header, name: str) -> Volume:
     return dataclasses.replace(
         volume,
         _name=name,
-        _meta={**volume.meta, **{key: value for key, value in header.meta.items() if key == "unit"}},
+        _meta={
+            **without_channel_meta(volume.meta),
+            **{key: value for key, value in header.meta.items() if key == "unit"},
+        },
         _planar=header.planar,
         _spacing=header.spacing,
         _affine=header.affine,

@@ -12,6 +12,7 @@ import numpy as np
 
 from voxfeed.errors import ReadError, UsageError, VoxfeedWarning
 from voxfeed.formats.array import as_numpy
+from voxfeed.formats.channel_meta import joined_channel_meta, picks_of, without_channel_meta
 from voxfeed.formats.dicom import PlacedReader, tags_of
 from voxfeed.formats.like import Like
 from voxfeed.formats.opening import open_reader
@@ -40,6 +41,8 @@ def open(
     level: int = 0,
     axes: str | None = None,
     channels: int | None = None,
+    c: int | str | Sequence[int | str] | slice | None = None,
+    t: int | Sequence[int] | slice | None = None,
     spacing: Sequence[float] | float | None = None,
     affine: Any = None,
     allow_uneven: bool = False,
@@ -53,6 +56,7 @@ def open(
     series, key, level: pick one of several series, datasets or pyramid levels.
     axes: names the stored axes, such as "CYX", "YXC" or "XYZ".
     channels: 3 or 1 converts grey, palette and RGBA pictures.
+    c, t: pick channels, by number or name, and time points. No others are read.
     spacing, affine: replace the geometry in the file. Spacing is in the order of the shape, without C.
     allow_uneven: accepts missing slices and uneven steps between slices.
     tags: DICOM attributes to put into `meta`, by keyword or number.
@@ -70,6 +74,8 @@ def open(
         display=bool(display) and not label_map,
         upright=bool(display),
         like=_like(like),
+        c=picks_of("c", c),
+        t=picks_of("t", t),
     )
     if isinstance(source, Volume):
         if options not in (Options(), Options(channels=source.shape[0])):
@@ -174,6 +180,7 @@ def concat(volumes: Iterable[Volume]) -> Volume:
         reference,
         _node=Concat([part._node for part in parts]),
         _name=" + ".join(dict.fromkeys(part._name for part in parts)),
+        _meta=without_channel_meta(reference._meta) | joined_channel_meta([(p.shape[0], p._meta) for p in parts]),
         _key=None if None in keys else ("concat", keys),
     )
 

@@ -33,6 +33,7 @@ _SUFFIXES = {
     ".hdr",
     ".parquet",
     ".fit",
+    *(".czi", ".nd2", ".lif", ".b2nd"),
 }
 
 

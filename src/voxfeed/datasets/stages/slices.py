@@ -11,6 +11,7 @@ from voxfeed.datasets.stages.expanding import ExpandingStage
 from voxfeed.datasets.stages.foreground import Mask
 from voxfeed.datasets.stages.patches import field_of
 from voxfeed.errors import UsageError
+from voxfeed.formats.channel_meta import without_channel_meta
 from voxfeed.util.tags import Tag
 from voxfeed.volume.boxes import Boxes
 from voxfeed.volume.moves import Move
@@ -29,7 +30,8 @@ def slice_of(volume: Volume, axis: int, position: int, context: int = 0) -> Volu
         for at in range(position - context, position + context + 1)
     ]
     node = Concat([plane._node for plane in planes]) if context else planes[0]._node
-    return dataclasses.replace(planes[context], _node=node, _planar=True)
+    meta = without_channel_meta(volume._meta) if context else volume._meta
+    return dataclasses.replace(planes[context], _node=node, _planar=True, _meta=meta)
 
 
 class SliceStage(ExpandingStage):

@@ -82,6 +82,8 @@ def arrange(choice: Choice) -> Stack:
         declares_step = depth > 1 and any(abs(abs(given) / (step @ normal) - 1) < 0.1 for given in first.thickness)
         named = list(segments.items() if image.full else image.segments)
         segmentation = Segmentation(named, image.background, image.full, declares_step)
+    if len(channels) > 1:
+        meta["sizes"] = {"C": len(channels)} if segments else _sizes([next(filter(None, line)) for line in channels])
     return Stack(
         depth,
         planar and choice.source.file is not None,
@@ -122,6 +124,20 @@ def _file_order(channel: list[Any]) -> dict[str, str]:
         return {}
     ascending = sorted(numbers)
     return {"file_order": "same" if numbers == ascending else "opposite" if numbers == ascending[::-1] else "mixed"}
+
+
+def _sizes(firsts: list[Slice]) -> dict[str, int]:
+    """What C is made of, from a slice of each channel. Images that are of one echo and type are taken for time."""
+    kinds = [(one.frame.echo, one.frame.contrast, one.frame.segment) for one in firsts]
+    distinct = list(dict.fromkeys(kinds))
+    times = len(kinds) // len(distinct)
+    if len(distinct) == 1:
+        return {"T": times}
+    if times > 1 and kinds == distinct * times:
+        return {"T": times, "C": len(distinct)}
+    if times > 1 and kinds == [kind for kind in distinct for _ in range(times)]:
+        return {"C": len(distinct), "T": times}
+    return {"C": len(kinds)}
 
 
 def _plane(one: Slice | None, encodings: dict[Any, int]) -> tuple[float, ...]:

@@ -95,13 +95,16 @@ class DicomReader(Reader):
         unit, scratch = self._costs(shape)
         photometric = "RGB" if first.photometric.startswith("YBR") else first.photometric
         asked = attribute_meta(self._attributes(options.tags), stack.depth, options.tags) if options.tags else {}
+        meta = {"format": "dicom", "photometric_interpretation": photometric, **stack.meta, **asked}
+        if self._samples > 1:
+            meta["sizes"] = meta.get("sizes", {}) | {"S": self._samples}
         self.header = Header(
             shape,
             dtype,
             planar=stack.planar,
             spacing=tuple(stack.spacing),
             affine=None if stack.affine is None else np.array(stack.affine),
-            meta={"format": "dicom", "photometric_interpretation": photometric, **stack.meta, **asked},
+            meta=meta,
             unit=unit,
             scratch=scratch,
             doubt=stack.doubt,

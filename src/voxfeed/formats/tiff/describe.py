@@ -56,6 +56,16 @@ def spacing_and_meta(image: Image) -> tuple[tuple[float, ...], dict[str, Any]]:
     return spacing, meta | unit_meta(unit) | orientation_meta(page.tags.valueof("Orientation"))
 
 
+def channel_names(image: Image) -> list[Any]:
+    """ImageJ labels each plane, and a label names a channel if all of that channel's planes have it."""
+    if not (described := image.tiff.imagej_metadata) or image.tiff.is_ome:
+        return ome.channel_names(image.tiff, image.number)
+    labels, count = described.get("Labels"), described.get("channels", 1)
+    if not (isinstance(labels, list) and isinstance(count, int) and 1 < count <= len(labels)):
+        return []
+    return labels[:count] if labels == labels[:count] * (len(labels) // count) else []
+
+
 def _resolution_steps(page: Any) -> dict[str, float]:
     steps: dict[str, float] = {}
     for axis in "XY":

@@ -64,8 +64,16 @@ def member_files(tiff: Any) -> list[str]:
     return [os.path.join(tiff.filehandle.dirname, name) for name in dict.fromkeys(names) if name]
 
 
-def spacing(tiff: Any, number: int) -> Spacing | None:
+def _pixels(tiff: Any, number: int) -> ElementTree.Element:
     images = [pixels for pixels in _elements(tiff, "Pixels") if pixels.find("{*}TiffData") is not None]
-    given = images[number].attrib if number < len(images) else {}
+    return images[number] if number < len(images) else ElementTree.Element("Pixels")
+
+
+def channel_names(tiff: Any, number: int) -> list[str | None]:
+    return [channel.get("Name") or channel.get("Fluor") for channel in _pixels(tiff, number).findall("{*}Channel")]
+
+
+def spacing(tiff: Any, number: int) -> Spacing | None:
+    given = _pixels(tiff, number).attrib
     steps = {axis: float(size) for axis in "XYZ" if (size := given.get(f"PhysicalSize{axis}"))}
     return (steps, {axis: given.get(f"PhysicalSize{axis}Unit", "um") for axis in steps}) if steps else None

@@ -141,6 +141,8 @@ def _described(name: str, image: Image, options: Options) -> _Described:
         raise ReadError(f"{name}: its {page.bitspersample}-bit samples are of no known number type.")
     axes = Axes(name, level.shape, options.axes or describe.axis_letters(level))
     spacing, meta = describe.spacing_and_meta(image)
+    if not set(axes.letters) & set("IQ"):  # which tifffile gives to axes that have no name
+        meta |= axes.meta({"C": describe.channel_names(image)})
     header = Header(axes.shape, value_dtype(name, page.dtype), axes.planar, spacing, meta=meta)
     if not options.axes:
         header = saved_geometry.restore(name, header, page.tags.valueof(saved_geometry.TIFF_TAG))
