@@ -1,6 +1,7 @@
 """SEG and RTSTRUCT on an image's grid."""
 
 import pickle
+import random
 import shutil
 import warnings
 
@@ -17,10 +18,12 @@ from scipy.spatial.transform import Rotation
 import voxfeed as vf
 from tests.formats.conformance import _check_scratch, read_all
 from tests.formats.dicom_files import noise, write_segmentation, write_series, write_structures
+from tests.fuzz.mutations import mutated
 from voxfeed.errors import ReadError, UsageError
 from voxfeed.volume.opening import reader_of
 
 pytestmark = pytest.mark.filterwarnings("error::voxfeed.errors.VoxfeedWarning")
+SEEDS = 100
 SIZE, HEIGHTS = (9, 24, 32), np.arange(9) * 2.5
 
 
@@ -123,6 +126,38 @@ def test_slices_between_the_labelled_ones_stay_empty(tmp_path, ct, slices):
     write_structures(tmp_path / "rt.dcm", {"a": [in_lps(ct, star(1), z) for z in slices]})
     for name in ("seg.dcm", "rt.dcm"):
         np.testing.assert_array_equal(vf.open(tmp_path / name, like=ct).read(), masks)
+
+
+@pytest.mark.parametrize("heights", [[0, 5, 10, 12, 14, 16, 19, 22, 30], HEIGHTS], ids=["thickness varies", "even"])
+def test_an_uneven_series_has_labels_on_the_slices_that_they_were_drawn_on(tmp_path, heights):
+    paths = write_series(tmp_path / "ct", noise(SIZE), heights)
+    masks = np.array([[filled(star(z)) * (z not in (0, 6)) for z in range(9)]], np.uint8)
+    outlines = [np.column_stack([star(z) * [0.75, 0.5] + np.array([-10, 20]), [heights[z]] * 10]) for z in range(9)]
+    write_structures(tmp_path / "rt.dcm", {"a": outlines[1:6] + outlines[7:]})
+    write_segmentation(tmp_path / "seg.dcm", masks, heights, measures={"SliceThickness": 2.5})
+    paths[3].unlink()
+    image, expected = vf.open(tmp_path / "ct", allow_uneven=True), np.delete(masks, 3, axis=1)
+    assert [z for _, _, z in image.meta["slice_positions"]] == np.delete(heights, 3).tolist()
+    for name in ("rt.dcm", "seg.dcm"):
+        np.testing.assert_array_equal(vf.open(tmp_path / name, like=image).read(), expected)
+        np.testing.assert_array_equal(vf.open(tmp_path / name, like=vf.Crop(z=(2, 7))(image)).read(), expected[:, 2:7])
+
+
+@pytest.mark.parametrize("write", [structures, segmentation])
+def test_a_damaged_file_gives_labels_or_an_error_that_names_it(tmp_path, ct, write):
+    path, _ = write(tmp_path / "a.dcm", ct)
+    data, refused = path.read_bytes(), 0
+    for seed in range(SEEDS):
+        path = tmp_path / f"{seed}.dcm"
+        path.write_bytes(mutated(data, random.Random(seed))[0])
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            try:
+                assert vf.open(path, like=ct, key=["Liver", "GTV"]).read().shape == (2, *SIZE)
+            except vf.VoxfeedError as error:
+                assert path.name in str(error) and not isinstance(error.__cause__, MemoryError)
+                refused += 1
+    assert 0 < refused < SEEDS
 
 
 def test_like_in_another_unit(tmp_path, ct):
@@ -230,10 +265,11 @@ def test_what_cannot_be_placed(tmp_path, ct, write):
     write_series(tmp_path / "other", noise(SIZE), HEIGHTS + 500)
     with pytest.warns(vf.VoxfeedWarning, match="wholly outside"):
         vf.open(path, like=vf.open(tmp_path / "other"))
-    write_series(tmp_path / "uneven", noise(SIZE), HEIGHTS**1.2)
+    write_series(tmp_path / "uneven", noise(SIZE), (HEIGHTS + 1) ** 1.1)
+    with pytest.raises(ReadError, match="Give like= the series"):
+        vf.open(path, like=vf.open(tmp_path / "uneven", allow_uneven=True))
     for like, words in [
         (vf.open(np.zeros(SIZE)), "no affine"),
-        (vf.open(tmp_path / "uneven", allow_uneven=True), "unevenly"),
         (tmp_path / "ct", "takes a Volume"),
     ]:
         with pytest.raises(UsageError, match=words):

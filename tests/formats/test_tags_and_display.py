@@ -150,7 +150,8 @@ def test_a_set_of_both_polarities_gets_one_warning_that_display_settles(tmp_path
     assert not warnings_of(vf.from_files({"image": "{id}.dcm"}, root=tmp_path))[1]
     write(tmp_path / "b.dcm", 4095 - RAY, PhotometricInterpretation="MONOCHROME1", **TWELVE_BITS)
     records = [{"image": path} for path in sorted(tmp_path.iterdir())]
-    for dataset in (vf.from_files({"image": "{id}.dcm"}, root=tmp_path), vf.Dataset(records, volumes=["image"])):
+    opened = vf.Dataset([{"image": vf.open(record["image"])} for record in records])
+    for dataset in (vf.from_files({"image": "{id}.dcm"}, root=tmp_path), vf.Dataset(records, volumes="image"), opened):
         (message,) = warnings_of(dataset)[1]
         assert "b.dcm" in message and "display=True" in message
     samples, messages = warnings_of(vf.from_files({"image": "{id}.dcm"}, root=tmp_path, display=True))

@@ -83,6 +83,8 @@ class Opening:
     def lazy(self, sample: Any, kinds: Kinds | None = None) -> Any:
         """Opens the named fields, and makes arrays under the keys of `kinds` what they were before."""
         if not (kinds or self.keys or self.optional):
+            if type(sample) is dict:
+                check_as_viewed(sample, self._warned)
             return sample
         if isinstance(sample, list | tuple) and sample and all(isinstance(part, Mapping) for part in sample):
             return [self.lazy(part, kinds) for part in sample]  # on its way to .unbatch

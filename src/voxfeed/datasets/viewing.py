@@ -19,6 +19,8 @@ _checked = Memo(4 * MIB)
 def check_as_viewed(fields: Mapping[Any, Any], warned: set[str]) -> None:
     """`warned` also remembers the polarities that the dataset has shown so far."""
     volumes = {key: value for key, value in fields.items() if isinstance(value, Volume)}
+    if not volumes:
+        return
     outer = warned_topics.set(warned)
     try:
         for key, image in volumes.items():

@@ -12,6 +12,8 @@ from voxfeed.formats.reader import Header, Reader
 from voxfeed.util.windows import Shape
 
 Matrix = tuple[tuple[float, ...], ...]
+ON_A_SLICE = 0.2  # of a step: positions are rounded
+_ROUNDING = 0.11  # mm
 
 
 @dataclasses.dataclass(frozen=True)
@@ -20,6 +22,7 @@ class Like:
 
     extent: the lowest and highest corner of its box, in RAS millimetres.
     series: its affine, if it is DICOM.
+    positions: where its slices really start, if they are uneven and that affine misplaces them.
     slices: the file at each Z, if it is DICOM and the grid is still its own.
     """
 
@@ -32,6 +35,7 @@ class Like:
     doubt: str | None = None
     extent: Matrix | None = None
     series: Matrix | None = None
+    positions: Matrix | None = None
     slices: tuple[str, ...] = ()
 
     @classmethod
@@ -40,13 +44,15 @@ class Like:
         if opened is None or (own := opened.header).affine is None or grid.affine is None:
             return like
         is_dicom = own.meta.get("format") == "dicom"
+        positions = tuple([tuple(one) for one in own.meta.get("slice_positions", ()) if one]) if is_dicom else ()
         corners = np.concatenate([_corners(own), _corners(grid)])
         return dataclasses.replace(
             like,
-            # Another affine may be the user's answer to the doubt, but none mends an uneven series.
-            doubt=own.doubt if is_dicom or like.affine == _plain(own.affine) else None,
+            # Another affine may be the user's answer to the doubt.
+            doubt=own.doubt if like.affine == _plain(own.affine) and not positions else None,
             extent=_plain(np.array([corners.min(axis=0), corners.max(axis=0)])),
             series=_plain(own.affine) if is_dicom else None,
+            positions=positions or None,
             slices=slice_files(opened, grid),
         )
 
@@ -54,6 +60,22 @@ class Like:
     def matrix(self) -> np.ndarray:
         """The affine, in millimetres."""
         return _in_millimetres(np.array(self.affine), self.unit)
+
+    def slices_at(self, points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The Z of the slice that each world point lies on, or NaN; and how far the affine displaces that slice.
+
+        The slices are those of the series, or else the grid's own.
+        """
+        affine = np.array(self.series) if self.series else self.matrix
+        row = np.linalg.inv(affine)[2]
+        heights = points @ row[:3] + row[3]
+        if not self.positions:
+            return np.where(abs(heights - heights.round()) <= ON_A_SLICE, heights.round(), np.nan), 0 * points
+        starts = np.array(self.positions)
+        real = starts @ row[:3] + row[3]
+        z = np.searchsorted((real[1:] + real[:-1]) / 2, heights)
+        is_on = abs(heights - real[z]) <= min(ON_A_SLICE * np.diff(real).min(), _ROUNDING * np.linalg.norm(row[:3]))
+        return np.where(is_on, z, np.nan), affine[:3, 3] + np.outer(z, affine[:3, 2]) - starts[z]
 
     def header(self, channels: int, dtype: np.dtype, meta: Mapping[str, Any], **costs: Any) -> Header:
         affine = None if self.affine is None else np.array(self.affine)

@@ -15,7 +15,6 @@ from voxfeed.formats.length_units import unit_meta
 
 LPS_TO_RAS = np.diag([-1.0, -1.0, 1.0, 1.0])
 ABSENT = -1  # in place of a file's number: a segmentation leaves its empty frames out
-UNEVEN = "its slices are unevenly spaced, so it misplaces the inner ones"
 _AXIAL = (1.0, 0.0, 0.0, 0.0, 1.0, 0.0)
 _MOST_PLANES = 2**23
 
@@ -52,7 +51,7 @@ def arrange(choice: Choice) -> Stack:
     step = normal * (abs(first.thickness[0]) if first.thickness else 1.0)
     places = places_of(slices, normal, min(pixel_spacing)) if first.position else []
     segments = _segments(slices)
-    affine = doubt = None
+    affine = doubt = uneven = None
     if len(places) > 1 or (places and first.orientation):
         start, end = positions_of([places[0], places[-1]])
         if len(places) > 1:
@@ -63,7 +62,7 @@ def arrange(choice: Choice) -> Stack:
                 "slices as they are, with the mean step as spacing."
             )
         affine = affine_of(first, step, start)
-        doubt = UNEVEN if uneven else _doubt(first)
+        doubt = "its slices are unevenly spaced, so it misplaces the inner ones" if uneven else _doubt(first)
         channels = _by_segment(choice, places, segments)
         segments = segments if channels else {}
         channels = channels or [_spread(places, line) for line in _channels(choice, [p.slices for p in places])]
@@ -75,6 +74,8 @@ def arrange(choice: Choice) -> Stack:
     # A segmentation that has a position lies in a volume, even if only one slice has anything on it.
     planar = affine is None and depth == 1 if image.is_segmentation else len(planes) == 1
     meta: dict[str, Any] = {"modality": image.modality, **unit_meta("mm" if first.pixel_spacing else None)}
+    if uneven:
+        meta["slice_positions"] = _spread(places, (positions_of(places) * LPS_TO_RAS.diagonal()[:3] + 0.0).tolist())
     if any(segments.values()):
         meta["channel_names"] = list(segments.values())
     segmentation = None

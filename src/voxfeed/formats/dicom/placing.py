@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -13,7 +13,6 @@ from voxfeed.memory.sizes import KIB
 from voxfeed.util.tags import Tag
 from voxfeed.util.windows import Window, relative, tiles, whole
 
-ON_A_SLICE = 0.2  # of a step: positions are rounded
 _TILE_VOXELS = 64 * KIB
 _TIE = 1e-4  # so that rounding noise does not decide between two voxels
 
@@ -35,16 +34,17 @@ class PlacedReader(Reader):
         like: Like,
         to_planes: np.ndarray,
         meta: dict,
-        thickness: float = 1.0,
+        plane_at: Mapping[int, int] | None = None,
         full: int = 1,
     ) -> None:
         """to_planes: from the grid's index (x, y, z) to that of `planes`.
 
-        thickness: the share of the step between planes that each one fills.
+        plane_at: the plane at each Z that `to_planes` gives, where that is not its own number. Others are empty.
         full: the value that becomes 1. Above 1, values are fractions.
         """
         self.name, self.files, self._held_bytes = planes.name, planes.files, planes._held_bytes
-        self._planes, self._parts, self._thickness, self._full = planes, parts, thickness, full
+        self._planes, self._parts, self._full = planes, parts, full
+        self._plane_at = plane_at or {z: z for z in range(planes.header.shape[1])}
         # A term that moves nothing by a visible amount is dropped, which keeps most indices one-dimensional.
         self._matrix = np.where(np.abs(to_planes) * [*like.size[::-1], 1] < _TIE / 4, 0, to_planes)[2::-1]
         self._across = 2 - int(np.abs(self._matrix[0, :3]).argmax())
@@ -82,14 +82,16 @@ class PlacedReader(Reader):
             )
             for row in self._matrix
         ]
-        z, y, x = nearest = [np.floor(place + 0.5 + _TIE).astype(np.intp) for place in places]
-        sizes = self._planes.header.shape[1:]
-        inside = [(at >= 0) & (at < n) for at, n in zip(nearest, sizes, strict=True)]
-        inside[0] &= np.abs(places[0] - z + _TIE) <= self._thickness / 2
-        for plane in np.unique(z[inside[0]]).tolist():
-            values = frames.at(part.channel, plane).take(y * sizes[2] + x, mode="clip")
-            values = values == part.value if part.value is not None else values > 0 if self._full == 1 else values
-            np.maximum(out, values * ((inside[0] & (z == plane) & inside[1]) & inside[2]), out=out)
+        z, y, x = [np.floor(place + 0.5 + _TIE).astype(np.intp) for place in places]
+        height, width = self._planes.header.shape[2:]
+        for at in self._plane_at.keys() & np.unique(z).tolist():
+            frame = frames.at(part.channel, self._plane_at[at])
+            if part.value == 0 or frame.any():
+                values = frame.take(y * width + x, mode="clip")
+                if self._full == 1:
+                    values = values > 0 if part.value is None else values == part.value
+                inside = ((z == at) & (y >= 0) & (y < height)) & ((x >= 0) & (x < width))
+                np.maximum(out, values * inside, out=out)
 
 
 class _Frames:
@@ -106,18 +108,3 @@ class _Frames:
             self._planes.fill((*spans, *whole(self._unit[2:])), self._values)
             self._start = start
         return self._values[channel - start[0], z - start[1]]
-
-
-def slice_step(like: Like, to_world: np.ndarray, points: np.ndarray) -> tuple[float, float] | None:
-    """If world `points` lie on the slices of the series behind `like`: the Z of its first, and its step along Z.
-
-    Both are in the index of `to_world`, whose planes must be parallel to the slices.
-    """
-    if like.series is None:
-        return None
-    series = np.array(like.series)
-    heights = (np.linalg.inv(series) @ np.column_stack([points, np.ones(len(points))]).T)[2]
-    row = (np.linalg.inv(to_world) @ series)[2]
-    if np.abs(heights - heights.round()).max() > ON_A_SLICE or np.abs(row[:2]).max() > 1e-2 * abs(row[2]):
-        return None
-    return float(row[3]), abs(float(row[2]))

@@ -11,10 +11,9 @@ import numpy as np
 
 from voxfeed.errors import ReadError, UsageError
 from voxfeed.formats.dicom import tags
-from voxfeed.formats.dicom.arranging import UNEVEN
 from voxfeed.formats.dicom.elements import read_elements, text
 from voxfeed.formats.dicom.finding import find_files
-from voxfeed.formats.dicom.placing import Part, PlacedReader, slice_step
+from voxfeed.formats.dicom.placing import Part, PlacedReader
 from voxfeed.formats.dicom.reader import DicomReader, naming_problems
 from voxfeed.formats.dicom.structures import StructureSet
 from voxfeed.formats.like import Like
@@ -42,7 +41,8 @@ def open_segments(source: Source, options: Options) -> Reader | None:
         with naming_problems(sets[0]):
             return _structures(sets[0], options)
     if segmentations:
-        return _segments(DicomReader.of(source, options, tuple(segmentations)), options)
+        lenient = dataclasses.replace(options, allow_uneven=True) if options.like else options  # its slices have a say
+        return _segments(DicomReader.of(source, lenient, tuple(segmentations)), options)
     return None
 
 
@@ -74,14 +74,12 @@ def _segments(planes: DicomReader, options: Options) -> Reader:
     segments = [(number, label) for number, label in segmentation.segments] if segmentation else []
     if not (segmentation and segments and header.shape[0] == (len(segments) if segmentation.full else 1)):
         raise ReadError(f"{name}: does not give each segment one frame a slice, so open it without like= and key=.")
-    if header.doubt == UNEVEN:
-        raise ReadError(f"{name}: its frames are unevenly spaced, so no one grid holds them. Open it without like=.")
     if options.key is None and not segmentation.full:
         segments = [segment for segment in segments if segment[0] != segmentation.background]
     chosen, meta = _choose(name, segments, options.key)
     numbers = [number for number, _ in segments]
     parts = [[Part(numbers.index(n)) if segmentation.full else Part(0, n) for n in own] for own in chosen]
-    like, to_planes, thickness = options.like or Like.of(name, header), np.eye(4), 1.0
+    like, to_planes, plane_at = options.like or Like.of(name, header), np.eye(4), None
     if options.like and (header.affine is None or like.affine is None) and header.shape[1:] == (1, *like.size[1:]):
         if like.size[0] > 1:
             raise ReadError(f"{name}: has one frame, and nothing says on which slice of {like.name} it lies.")
@@ -89,25 +87,50 @@ def _segments(planes: DicomReader, options: Options) -> Reader:
         _require_placed(name, like)
         if header.affine is None:
             raise ReadError(f"{name}: its frames have no positions, so they cannot be placed. Open it without like=.")
-        to_planes = np.linalg.inv(header.affine) @ like.matrix
         corners = itertools.product(*[(0, n - 1) for n in header.shape[:0:-1]], [1])
         _warn_if_apart(name, like, (np.array(list(corners)) @ header.affine.T)[:, :3])
-        # The frames between, or around a single one, may have been left out. Three in a row suggest a step.
-        stored = planes.stored_slices()
-        if not (segmentation.declares_step or (not like.series and any({z + 1, z + 2} <= stored for z in stored))):
-            starts = header.affine[:3, 3] + np.outer(range(header.shape[1]), header.affine[:3, 2])
-            own = like if like.series else dataclasses.replace(like, series=tuple(map(tuple, like.matrix)))
-            _, thickness = slice_step(own, header.affine, starts) or (0.0, 1.0)
-    kept = {key: value for key, value in header.meta.items() if key != "file_order"}
-    return PlacedReader(planes, parts, like, to_planes, kept | meta, min(thickness, 1.0), segmentation.full or 1)
+        affine, plane_at = _frames_on_slices(planes, header.affine, segmentation.declares_step, like)
+        to_planes = np.linalg.inv(affine) @ like.matrix
+    kept = {key: value for key, value in header.meta.items() if key not in ("file_order", "slice_positions")}
+    return PlacedReader(planes, parts, like, to_planes, kept | meta, plane_at, segmentation.full or 1)
+
+
+def _frames_on_slices(
+    planes: DicomReader, affine: np.ndarray, declares_step: bool, like: Like
+) -> tuple[np.ndarray, dict[int, int] | None]:
+    """An affine for the frames and, if it has the Z of the image's slices, the frame on each of those.
+
+    Their own step holds if the file declares it, or if three in a row suggest it and the slices are not known to be
+    those that they were drawn on. Otherwise the frames between, or around a single one, may have been left out.
+    """
+    stored, own = planes.stored_slices(), planes.header.meta.get("slice_positions")
+    is_even = not (own or like.positions)
+    if is_even and (declares_step or (not like.series and any({z + 1, z + 2} <= stored for z in stored))):
+        return affine, None
+    numbers = np.array(sorted(stored))
+    starts = np.array([own[z] for z in numbers]) if own else affine[:3, 3] + np.outer(numbers, affine[:3, 2])
+    slices, moves = like.slices_at(starts)
+    grid, found = np.array(like.series) if like.series else like.matrix, ~np.isnan(slices)
+    origins = (starts + moves - np.outer(slices, grid[:3, 2]))[found]
+    is_parallel = np.abs((np.linalg.inv(grid) @ affine)[2, :2]).max() < 1e-3
+    # An uneven series may lack a few slices.
+    are_on_slices = is_parallel and found.mean() >= (0.5 if like.positions else 1)
+    if are_on_slices and np.ptp(origins, axis=0).max() < min(planes.header.spacing[1:]) / 2:
+        on_slices = affine.copy()
+        on_slices[:3, 2], on_slices[:3, 3] = grid[:3, 2], origins[0]
+        return on_slices, dict(zip(slices[found].astype(int).tolist(), numbers[found].tolist(), strict=True))
+    if not is_even:
+        raise ReadError(
+            f"{planes.name}: its frames do not lie on the slices of {like.name}, and one of the two is unevenly "
+            "spaced. Give like= the series that it was drawn on."
+        )
+    return affine, None
 
 
 def _require_placed(name: str, like: Like) -> None:
     if like.affine is None:
         raise UsageError(f"{name}: cannot be placed on {like.name}, which has no affine. Give like= the DICOM series.")
-    if like.doubt == UNEVEN:
-        raise UsageError(f"{name}: cannot be placed on {like.name} by its affine: {UNEVEN}. Restore the missing ones.")
-    if like.doubt and not like.series:
+    if like.doubt:
         warn_once(
             "like= in doubt",
             f"{name}: is placed by the affine of {like.name}, but {like.doubt}. Give like= the DICOM series, or give "

@@ -8,8 +8,8 @@ import numpy as np
 from voxfeed.formats.dicom import tags
 from voxfeed.formats.dicom.arranging import LPS_TO_RAS
 from voxfeed.formats.dicom.elements import TRUNCATED, Unreadable, Values, free_text, read_elements, text
-from voxfeed.formats.dicom.placing import ON_A_SLICE, Part, PlacedReader, slice_step
-from voxfeed.formats.like import Like
+from voxfeed.formats.dicom.placing import Part, PlacedReader
+from voxfeed.formats.like import ON_A_SLICE, Like
 from voxfeed.formats.polygons import Polygons
 from voxfeed.formats.reader import Header, Reader
 from voxfeed.io.files import File
@@ -59,7 +59,7 @@ class StructureSet:
     def on_grid(self, like: Like, chosen: Sequence[Sequence[int]], meta: dict) -> tuple[Reader, np.ndarray]:
         """A channel for each list of ROI numbers, and a few points of the contours."""
         numbers = list(dict.fromkeys(itertools.chain(*chosen)))
-        outlines = [self.outlines(number) for number in numbers]
+        outlines = [_evened(like, self.outlines(number)) for number in numbers]
         every = list(itertools.chain(*outlines))
         to_grid, size = _towards_planes(like, every)
         middles = np.array([outline.mean(axis=0) for outline in every]).reshape(-1, 3)
@@ -85,8 +85,11 @@ class StructureSet:
 
         A contour stands for the slice that it was drawn on, which may be thicker than the grid's or thinner.
         """
-        if known := slice_step(like, np.linalg.inv(to_planes), middles):
-            return known
+        if like.series:
+            row = (to_planes @ like.series)[2]
+            heights = (_moved(to_planes, middles)[:, 2] - row[3]) / (row[2] or 1)
+            if np.abs(row[:2]).max() < 1e-2 * abs(row[2]) and np.abs(heights - heights.round()).max() <= ON_A_SLICE:
+                return float(row[3]), abs(float(row[2]))
         least = _SAME_PLANE * np.linalg.norm(to_planes[2, :3])
         # All ROIs are asked, so that a channel does not depend on which others are chosen.
         by_roi = [[_moved(to_planes, one)[:, 2] for one in self.outlines(number)] for number in self._contours]
@@ -105,6 +108,16 @@ class StructureSet:
 
 def _moved(matrix: np.ndarray, points: np.ndarray) -> np.ndarray:
     return points @ matrix[:3, :3].T + matrix[:3, 3]
+
+
+def _evened(like: Like, outlines: list[np.ndarray]) -> list[np.ndarray]:
+    """Moved to where the affine of an uneven series has their slices. Those of a missing slice are left out."""
+    if not (like.positions and outlines):
+        return outlines
+    slices, moves = like.slices_at(np.array([outline.mean(axis=0) for outline in outlines]))
+    if np.isnan(slices).mean() > 0.5:
+        raise Unreadable(f"its contours lie between the slices of {like.name}. Give like= the series that has them")
+    return [outline + move for outline, z, move in zip(outlines, slices, moves, strict=True) if not np.isnan(z)]
 
 
 def _distinct(heights: Sequence[float] | np.ndarray, least: float) -> np.ndarray:
