@@ -1,10 +1,15 @@
 """What calls change makes no miss, and what anything else changes does."""
 
 import collections
+import functools
 import gc
 import importlib
 import json
+import os
+import re
 import sys
+import time
+import types
 import weakref
 
 import numpy as np
@@ -13,6 +18,7 @@ import torch
 
 import voxfeed as vf
 from tests.datasets.cache.helpers import misses, rewritten
+from voxfeed.datasets.cache import entry
 
 
 @pytest.fixture
@@ -202,3 +208,82 @@ def test_a_label_that_names_the_samples_folder_does_not_tie_it_to_the_others(tmp
     for name in "ab":
         np.save(f"cat/{name}.npy", np.ones((2, 2)))
         assert misses(vf.from_files({"image": "{label}/{id}.npy"}).map(dict).cache("cache", version=1)) == 1
+
+
+class Location(os.PathLike):
+    def __fspath__(self):
+        return "somewhere"
+
+
+HOLDERS = {
+    "a tensor": lambda: torch.zeros(1),
+    "an array": lambda: np.zeros(1).view(type("Array", (np.ndarray,), {})),
+    "a partial function": lambda: functools.partial(int),
+    "a path": Location,
+    "a set": type("Names", (set,), {}),
+    "a module": lambda: types.ModuleType("settings"),
+    "a class": lambda: type("Settings", (), {}),
+}
+
+
+@pytest.mark.parametrize("name", HOLDERS)
+def test_a_setting_counts_whatever_holds_it(cached, name):
+    for gain, expected in ((1, 2), (2, 2), (1, 0)):
+        holder = HOLDERS[name]()
+        holder.gain = gain
+        dataset = cached(lambda sample, holder=holder: holder.gain)
+        assert (misses(dataset), dataset.sample(0)) == (expected, gain)
+
+
+def test_a_setting_counts_at_the_end_of_a_long_chain_or_pattern(cached):
+    def last(sample, link):
+        while hasattr(link, "next"):
+            link = link.next
+        return link.pattern[-1]
+
+    for digit in "12":
+        link = re.compile("a" * 300 + digit)
+        for _ in range(400):
+            link = types.SimpleNamespace(next=link)
+        assert cached(functools.partial(last, link=link)).sample(0) == digit
+
+
+def test_a_global_that_is_looked_up_by_its_text_counts(cached, project):
+    for gain in (2, 3):
+        project(f"def large(): return {gain}\ndef scale(sample, kind='large'): return globals()[kind]()")
+        assert cached(importlib.import_module("my_project").scale).sample(0) == gain
+
+
+class Notes:
+    def __init__(self, root, name):
+        self.root, self.name = root, name
+
+    def __len__(self):
+        return 1
+
+    def __getitem__(self, index):
+        with open(f"{self.root}/calls.txt", "a") as log, open(f"{self.root}/{self.name}") as notes:
+            log.write("x")
+            return notes.read()
+
+
+@pytest.mark.parametrize("name", ["labels.json", "cat.txt", "IM0001", "a.xml"])
+def test_annotations_in_a_datasets_folder_count_and_its_log_does_not(tmp_path, name):
+    (root := tmp_path / "data").mkdir()
+    np.save(root / "cat.npy", 1)
+    dataset = vf.Dataset(Notes(root, name)).cache(tmp_path / "cache", version=1)
+    for text, expected in (("a", 1), ("a", 0), ("b", 1)):
+        (root / name).write_text(text)
+        assert (misses(dataset), dataset.sample(0)) == (expected, text)
+
+
+def test_an_entry_with_no_note_of_a_settings_file_holds_until_that_changes(cached, tmp_path, monkeypatch):
+    (path := tmp_path / "settings.yaml").write_text("a")
+    dataset, draft = cached(lambda sample: path.read_text()), entry.Draft.__init__
+    with monkeypatch.context() as patch:
+        patch.setattr(entry.Draft, "__init__", lambda self, sample, notes: draft(self, sample, {"depends": {}}))
+        assert misses(dataset) == 2
+    assert misses(dataset) == 0
+    path.write_text("b")
+    os.utime(path, (time.time() + 10,) * 2)
+    assert (misses(dataset), misses(dataset), dataset.sample(0)) == (2, 0, "b")

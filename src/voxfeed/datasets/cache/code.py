@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import os
 import re
 import sys
 import types
@@ -14,6 +15,7 @@ import numpy as np
 from voxfeed.datasets.cache import changes
 from voxfeed.datasets.cache.changes import ABSENT, History, Spot, Watch
 from voxfeed.datasets.cache.fingerprint import Fingerprint, cached_properties
+from voxfeed.datasets.cache.held_files import IN_KEY, NOTED, to_note
 from voxfeed.datasets.cache.methods import constructors, function_of, reached_methods
 from voxfeed.datasets.cache.stamps import Stamp, guessed_stamps
 from voxfeed.formats.array import is_tensor
@@ -25,12 +27,6 @@ _ENTRY_POINTS = frozenset({"__call__", "__getitem__", "__getattr__", "__enter__"
 _VOLATILE = re.compile(
     r"(_?(thread|threading|io|queue|random|weakref|pytest|socket|asyncio)|os|logging|loguru|multiprocessing|concurrent"
     r"|itertools|tempfile|tqdm|rich|wandb|IPython|ipykernel|unittest|numpy\.random)(\.|$)"
-)
-# Other files that code names are as likely to be its logs.
-_DATA_FILE = re.compile(
-    r".*\.(np[yz]|nii|gz|dcm|ima|tiff?|png|jpe?g|bmp|webp|h(df)?5|mat|mh[ad]|nrrd|raw|fits?|mrc|parquet|[ct]sv"
-    r"|pth?|ckpt|onnx|safetensors|pkl|zarr[/\\].*)",
-    re.IGNORECASE,
 )
 _DRAWS = re.compile(
     r"rand|rng|rvs|dropout|bernoulli|multinomial|poisson|shuffle|noise|gumbel|OneOf|^(Generator|r?sample)$"
@@ -47,6 +43,7 @@ class CodeState(NamedTuple):
     draws: bool  # whether it seems to take random numbers, whose seeds depend on a sample's index
     weights: list[tuple[Any, int]]  # each tensor, and how often it had been written
     watch: Watch
+    files: list[Stamp]  # that it holds, and that are not in the digest
 
     def weights_changed(self) -> bool:
         return any(tensor._version != version for tensor, version in self.weights)
@@ -66,7 +63,7 @@ def code_state(code: Sequence[Any], *, in_eval_mode: bool = False, is_source: bo
         key = _walked(code, in_eval_mode, is_source, spares_tables=False).digest()
         _keys_with_tables.setdefault(digest, []).append((serials, key))
     watch.aim([spot for _, spot in sorted(walk.spots.values(), key=lambda each: each[0])], key)
-    return CodeState(key, any(map(_DRAWS.search, walk.names | walk.kinds)), walk.weights, watch)
+    return CodeState(key, any(map(_DRAWS.search, walk.names | walk.kinds)), walk.weights, watch, walk.files)
 
 
 def _walked(code: Sequence[Any], in_eval_mode: bool, is_source: bool, spares_tables: bool) -> "_CodeFingerprint":
@@ -88,6 +85,7 @@ class _CodeFingerprint(Fingerprint):
         self.names = names  # all that the code met so far mentions
         self.reached: dict[type, list[types.FunctionType]] = {}  # by the user's class: the methods that went in
         self.kinds: set[str] = set()
+        self.files: list[Stamp] = []
         self.weights: list[tuple[Any, int]] = []
         self.spots: dict[Any, tuple[int, Spot]] = {}  # what calls could change, and how deep it lies
         self.spared: dict[int, History] = {}
@@ -97,6 +95,7 @@ class _CodeFingerprint(Fingerprint):
         self._modules: dict[int, types.ModuleType] = {}  # the user's, however the code comes by them
         self._named: set[int] = set()  # the namespaces of those whose parts a function mentions
         self._held_classes: list[type] = []
+        self._searched: dict[int, dict[str, Any]] = {}  # namespaces in which a function looks names up by their text
 
     def add_the_rest(self) -> None:
         """What one function may hand to another: of a module, whatever any of them names, and a class's constructor."""
@@ -104,6 +103,10 @@ class _CodeFingerprint(Fingerprint):
         while length < (length := len(self._tokens)):
             for module in list(self._modules.values()):
                 self._add_settings(vars(module))
+            for namespace in list(self._searched.values()):
+                for name in [name for name in self._plain_names if name in namespace]:
+                    if (id(namespace), name) not in self._globals:
+                        self._add_global(namespace, name, [])
             while self._held_classes:
                 for constructor in constructors(self._held_classes.pop()):
                     if id(constructor) not in self._seen:
@@ -151,13 +154,16 @@ class _CodeFingerprint(Fingerprint):
         return super()._checksums(array)
 
     def _guess_path(self, text: str) -> None:
-        if _DATA_FILE.fullmatch(text) or (self._is_source and text.strip("./~")):
+        if IN_KEY.fullmatch(text) or (self._is_source and text.strip("./~")):
             self._add_stamps(self._stamps_of(text))
+        elif NOTED.fullmatch(text):
+            self.files += guessed_stamps(text, folders=False)
 
     def _stamps_of(self, text: str) -> list[Stamp]:
         found = guessed_stamps(text, folders=self._is_source and bool(text.strip("./~")))
         self._guesses_left = max(0, self._guesses_left - max(1, len(found)))
-        return [stamp for stamp in found if _DATA_FILE.fullmatch(stamp[0])]
+        self.files += to_note(found, is_folder=bool(found) and os.path.isdir(os.path.expanduser(text)))
+        return [stamp for stamp in found if IN_KEY.fullmatch(stamp[0])]
 
     def _add_contents(self, value: Any) -> None:
         self.kinds.add(type(value).__name__)
@@ -167,6 +173,16 @@ class _CodeFingerprint(Fingerprint):
         if is_tensor(value) and not sys.modules["torch"].nn.parameter.is_lazy(value) and not value.is_inference():
             self.weights.append((value, value._version))
         super()._add_contents(value)
+        if is_tensor(value) or isinstance(value, np.ndarray | os.PathLike | set | frozenset | functools.partial):
+            self._add_attached(value)
+
+    def _add_attached(self, value: Any) -> None:
+        """The attributes that the user gave to a value which counts by its content."""
+        is_own = is_users(type(value))
+        if attributes_of(value) and (is_own or is_tensor(value) or type(value) is functools.partial):
+            state = self._state(Spot(value, attributes_of))
+            if attached := sorted(item for item in state.items() if item[0][0] != "_"):
+                self._add_items(attached)
 
     def _add_items(self, items: Iterable[tuple[Any, Any]]) -> None:
         items = list(items)
@@ -259,6 +275,8 @@ class _CodeFingerprint(Fingerprint):
             for name in names:
                 self._add_global(function.__globals__, name, names)
             self._note_imports(function, names)
+            if "globals" in names or "eval" in names:
+                self._searched[id(function.__globals__)] = function.__globals__
 
     def _note_imports(self, function: types.FunctionType, names: list[str]) -> None:
         """The user's modules that it imports as it runs. One that a call was the first to import is not there yet."""

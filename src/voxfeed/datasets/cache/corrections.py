@@ -50,9 +50,13 @@ def _of(*formats: str, where: Callable[[Any], Any]) -> Callable[[Origin], bool]:
     return lambda origin: any(r.header.meta.get("format") in formats and where(r.header) for r in origin.readers)
 
 
-def _is_plain_series(header: Any) -> bool:
-    is_plain = header.shape[0] == 1 and header.shape[1] > 1 and header.affine is not None and not header.doubt
-    return is_plain and header.meta.get("modality") in ("CT", "MR", "PT")
+def _is_plain_dicom(header: Any) -> bool:
+    """A picture with no pixel size, or a scanner's slices with one image at each position."""
+    modality, (channels, depth) = header.meta.get("modality"), header.shape[:2]
+    if header.planar and modality != "SEG" and "unit" not in header.meta:
+        return True
+    is_placed = header.affine is not None and not header.doubt
+    return is_placed and modality in ("CT", "MR", "PT") and channels == 1 and (header.planar or depth > 1)
 
 
 def _is_plain_nifti(header: Any) -> bool:
@@ -76,7 +80,7 @@ def _has_grey_masks(origin: Origin) -> bool:
 
 
 CORRECTIONS: dict[str, Callable[[Origin], bool]] = {
-    "DICOM segments, time points and pixel sizes": _of("dicom", where=lambda h: not _is_plain_series(h)),
+    "DICOM segments, time points and pixel sizes": _of("dicom", where=lambda h: not _is_plain_dicom(h)),
     "NIfTI geometries that disagree or are damaged": _of("nifti", "analyze", where=lambda h: not _is_plain_nifti(h)),
     "Analyze, NRRD, MetaImage and FITS units": _of(
         "analyze", "nrrd", "metaimage", "fits", where=lambda h: "unit" in h.meta

@@ -34,6 +34,7 @@ _LAYOUT = struct.Struct("<8sQQQQII")
 _ALIGNMENT = 16
 _ALWAYS_CHECKED = 256 * KIB
 _TILE_BYTES = (4 * MIB, 256 * KIB, 16 * KIB)
+_MOST_BACKDATED_NS = 4 * 10**9
 _DAY_NS = 86_400 * 10**9
 
 _found_sound = Memo(4 * MIB)
@@ -114,7 +115,7 @@ class Draft:
 
 
 def read_entry(stream: BinaryIO, lease: Any) -> tuple[Any, dict[str, Any]]:
-    """The sample, with its Volumes unread, and the header."""
+    """The sample, with its Volumes unread, and the header, with a time by which it had been written."""
     status = os.fstat(stream.fileno())
     prefix = _read_prefix(stream, status.st_size)
     front = np.empty(prefix.header_bytes + prefix.array_bytes, np.uint8)
@@ -132,6 +133,7 @@ def read_entry(stream: BinaryIO, lease: Any) -> tuple[Any, dict[str, Any]]:
     if time.time_ns() - status.st_atime_ns > _DAY_NS:
         _note_use(file)
     header = json.loads(front[: prefix.header_bytes].tobytes())
+    header["written_by_ns"] = prefix.written_ns + _MOST_BACKDATED_NS
     data = front[prefix.header_bytes :]
 
     def voxels(number: int, name: str) -> tuple[Node, Hashable]:

@@ -31,7 +31,9 @@ from voxfeed.volume.volume import Volume
 _PLAIN = frozenset({type(None), bool, int, float, complex, bytes, type(...), range})
 _BY_REPR = (datetime.date, datetime.time, datetime.timedelta, decimal.Decimal, np.dtype, re.Pattern, uuid.UUID)
 _LONGEST_PATH = 4096
-_DEEPEST = 150
+_DEEPEST = 80  # what lies deeper waits until the stack has room
+_MOST_DEFERRED = 10_000
+_SHOWN_PATTERN = 200  # characters of a regular expression in its repr
 
 
 class Fingerprint:
@@ -43,6 +45,7 @@ class Fingerprint:
         self._tokens: list[Any] = []
         self._seen: dict[int, tuple[int, Any]] = {}
         self._depth = 0
+        self._deferred, self._deferrals_left = deque[Any](), _MOST_DEFERRED
         self._plain_names: dict[str, None] = {}  # texts with no dot or slash, which may be paths all the same
 
     def digest(self) -> str:
@@ -81,7 +84,12 @@ class Fingerprint:
             self._depth += 1
             self._tokens.append((tag_name(kind),))
             self._add_contents(value)
+            while self._depth == 1 and self._deferred:
+                self.add(self._deferred.popleft())
             self._depth -= 1
+        elif self._deferrals_left:
+            self._deferrals_left -= 1
+            self._deferred.append(value)
 
     def add_plain_names(self) -> None:
         """Adds, last, what lies under such a name. Not where a path inside it has gone in: that makes it a label."""
@@ -113,6 +121,8 @@ class Fingerprint:
             self.add((value.name, value.value))
         elif isinstance(value, _BY_REPR) or (type(value).__module__ == "torch" and not hasattr(value, "get_state")):
             self._tokens.append(re.sub(r" at 0x\w+", "", repr(value)))
+            if isinstance(value, re.Pattern) and len(repr(value.pattern)) > _SHOWN_PATTERN:
+                self._tokens.append(value.pattern)
         else:
             self._add_object(value)
 

@@ -12,6 +12,7 @@ from voxfeed.datasets.cache.code import CodeState, code_state
 from voxfeed.datasets.cache.corrections import CORRECTIONS, Origin, is_affected
 from voxfeed.datasets.cache.fingerprint import digest_of
 from voxfeed.datasets.cache.fresh import files_of, freshened
+from voxfeed.datasets.cache.held_files import noted
 from voxfeed.datasets.cache.lineage import Traced, Tracer, recipe
 from voxfeed.datasets.cache.shelves import ENTRY, default_folder
 from voxfeed.datasets.cache.stamps import dependency
@@ -37,6 +38,7 @@ class View:
 
     def __init__(self, shelf: Shelf, code: list[CodeState]) -> None:
         self.shelf, self.code = shelf, code
+        self.files = noted(stamp for state in code for stamp in state.files)
         self.tracer = Tracer(bool(code), any(state.draws for state in code))
 
 
@@ -128,6 +130,10 @@ class CacheStage(Stage):
 
     def _load(self, view: View, index: int, name: str) -> Any:
         def is_right(sample: Any, header: dict[str, Any]) -> bool:
+            # An entry that has no note of the files is right if none has changed since.
+            unnoted = view.files.digest if view.files.newest_ns <= header["written_by_ns"] else None
+            if header.get("files", unnoted) != view.files.digest:
+                return False
             known = header.get("corrections", 0)
             if known >= len(CORRECTIONS) or hash(name) in self._unaffected:
                 return True
@@ -158,10 +164,9 @@ class CacheStage(Stage):
         # A header may point to further files, which only opening it shows.
         further = {file.path for file in inputs.files + files_of(sample) if not file.path.endswith(ENTRY)}
         depends = set(map(dependency, further - inputs.covered))
+        notes = {"about": self._about, "corrections": len(CORRECTIONS), "files": view.files.digest}
         try:
-            view.shelf.save(
-                name, sample, sorted(depends), {"about": self._about, "corrections": len(CORRECTIONS)}, runner
-            )
+            view.shelf.save(name, sample, sorted(depends), notes, runner)
         except UsageError as error:
             name_origin(error, f"in {self!r}, on item {index}")
             raise
