@@ -3,7 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from voxfeed.datasets.dataset import Dataset, from_files, from_table
+from voxfeed.datasets.dataset import Dataset, from_coco, from_files, from_table
 from voxfeed.errors import MemoryBudgetError, VoxfeedError, VoxfeedWarning
 from voxfeed.formats.opening import register_reader
 from voxfeed.formats.reader import Header, Reader
@@ -32,6 +32,7 @@ from voxfeed.transforms.random_intensity import (
 from voxfeed.transforms.resample import Resample
 from voxfeed.volume.boxes import Boxes
 from voxfeed.volume.drawing import show
+from voxfeed.volume.label_maps import from_rle, rasterize, to_rle
 from voxfeed.volume.opening import concat, open
 from voxfeed.volume.volume import Volume
 
@@ -77,13 +78,17 @@ __all__ = [
     "VoxfeedWarning",
     "accumulate",
     "concat",
+    "from_coco",
     "from_files",
+    "from_rle",
     "from_table",
     "open",
     "padding_mask",
     "predict",
+    "rasterize",
     "register_reader",
     "show",
+    "to_rle",
 ]
 
 # These import torch, which takes seconds, so they are imported when first used.

@@ -14,11 +14,12 @@ from voxfeed.datasets.opening import Opening, with_no_boxes
 from voxfeed.datasets.runner import Runner
 from voxfeed.datasets.stage import Record, SeedKey, Stage
 from voxfeed.datasets.stages.batched import BatchStage
-from voxfeed.datasets.stages.classes import ClassesStage
+from voxfeed.datasets.stages.classes import ClassesStage, encoded
 from voxfeed.datasets.stages.consecutive import ConsecutiveStage
 from voxfeed.datasets.stages.expanding import UnbatchStage
 from voxfeed.datasets.stages.files import FilesStage, TableStage
 from voxfeed.datasets.stages.join import JoinStage
+from voxfeed.datasets.stages.labels import CocoStage, RunsStage
 from voxfeed.datasets.stages.mapping import ListStage, OpenStage, TransformStage
 from voxfeed.datasets.stages.patches import GridStage, PatchStage
 from voxfeed.datasets.stages.selection import concatenated, filtered, selected
@@ -138,6 +139,24 @@ class Dataset:
         """
         return self._of(JoinStage(self._stage, table, on, boxes, rows, text))
 
+    def join_rle(
+        self,
+        table: Any,
+        on: Any,
+        runs: str,
+        *,
+        order: str,
+        like: str = "image",
+        into: str = "mask",
+        label: str | None = None,
+        z: str | None = None,
+    ) -> "Dataset":
+        """Adds a lazy label map on the grid of `like`, from the column `runs` of each sample's rows, however many.
+
+        `order` is as in `vf.from_rle`. `label` names a column of class numbers, and `z` one that orders the slices.
+        """
+        return self._of(RunsStage(self._stage, table, on, runs, order, like, into, label, z))
+
     def filter(self, fn: Callable[[Record], Any]) -> "Dataset":
         """Keeps the samples whose record passes. No voxel is read."""
         return self._of(filtered(self._stage, fn))
@@ -161,7 +180,7 @@ class Dataset:
 
     def encode_classes(self, field: str, classes: Iterable[Any] | None = None) -> "Dataset":
         """Replaces a field by its position in `classes`, which by default are the sorted values."""
-        return self._of(ClassesStage(self._stage, field, classes))
+        return self._of(encoded(self._stage, field, classes))
 
     def consecutive(self, n: int, by: Any = None, order: Any = None) -> "Dataset":
         """Runs of `n` neighbours in the natural order of `order`, never across the groups of `by`."""
@@ -265,6 +284,11 @@ def from_table(
     `rows` names the list inside a JSON file. `text` names columns that stay text, though they look like numbers.
     """
     return Dataset._of(TableStage(table, patterns, root, label_maps, optional, _begin_source(options), rows, text))
+
+
+def from_coco(path: Any, root: Any, **options: Any) -> Dataset:
+    """The images of a COCO file, found under `root`, with `"boxes"` and, if it has outlines, an instance `"mask"`."""
+    return Dataset._of(CocoStage(path, root, _begin_source(options)))
 
 
 @contextlib.contextmanager

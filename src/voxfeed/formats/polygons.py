@@ -1,6 +1,5 @@
 """Polygons, indexed so that painting a window costs what lies in that window."""
 
-import hashlib
 import math
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
@@ -10,8 +9,7 @@ import numpy as np
 from voxfeed import kernels
 from voxfeed.errors import ReadError
 from voxfeed.formats.array import as_numpy
-from voxfeed.formats.reader import Header, Reader
-from voxfeed.io.files import File
+from voxfeed.formats.drawn import digest_of
 from voxfeed.util.windows import Window
 
 _STRETCH = 64  # edges whose rows are known together, so that a window skips most of a long outline
@@ -35,9 +33,10 @@ class Polygons:
         values: Any = 1,
         planes: Any = 0,
         place: Callable[[int], str] = "polygon {}".format,
+        scale: float = 1.0,
     ) -> None:
         paths = [_path(rings, number, place) for number, rings in enumerate(polygons)]
-        self.points = np.concatenate([np.empty((0, 2)), *paths])
+        self.points = np.concatenate([np.empty((0, 2)), *paths]) * scale
         self.starts = np.cumsum([0, *map(len, paths)])
         if not (usable := (np.abs(self.points) < _FARTHEST).all(axis=1)).all():
             number = int(np.searchsorted(self.starts, usable.argmin(), "right")) - 1
@@ -53,23 +52,15 @@ class Polygons:
             [np.minimum.reduceat(edges.min(axis=0), firsts), np.maximum.reduceat(edges.max(axis=0), firsts)]
         )
         self._clusters, self._cluster_bounds = _clusters(self.bounds)
+        self.digest = digest_of("polygons", self.starts, self.values, z, self.points)
 
     def __len__(self) -> int:
         return len(self.values)
 
-    def digest(self) -> str:
-        """Equal for polygons that paint alike. It goes into the keys of caches, so its form is fixed."""
-        digest = hashlib.blake2b(str(len(self)).encode(), digest_size=16)
-        for array in (self.starts, self.values, self.bounds[:, 0], self.points):
-            digest.update(np.ascontiguousarray(array).data)
-        return digest.hexdigest()
-
     def scratch(self, width: int) -> int:
-        """The most bytes that painting an image this wide allocates."""
         return max(_MARK_BYTES, width) + 8 * len(self)
 
     def paint(self, window: Window, out: np.ndarray) -> None:
-        """Paints a (Z, Y, X) window over what `out` holds. Its rows must be contiguous."""
         box = np.array([*[s.start for s in window], *[s.stop for s in window]])
         found = np.empty(min(256, len(self)), np.int64)
         index = (self.bounds, self._clusters, self._cluster_bounds, box)
@@ -80,18 +71,6 @@ class Polygons:
             marks = np.zeros(max(_MARK_BYTES, out.shape[2]), np.uint8)
             shapes = (self.points, self.starts, self.bounds, self.values, _STRETCH, self._stretch_rows)
             kernels.outlines.paint_polygons(found[:count], *shapes, box, marks, out)
-
-
-class PolygonReader(Reader):
-    """One set of polygons for each channel, on zeros. The header's scratch is that of the largest set."""
-
-    def __init__(self, name: str, header: Header, channels: Sequence[Polygons], files: tuple[File, ...] = ()) -> None:
-        self.name, self.header, self.files, self._channels = name, header, files, tuple(channels)
-
-    def fill(self, window: Window, out: np.ndarray) -> None:
-        out.fill(0)
-        for polygons, channel in zip(self._channels[window[0]], out, strict=True):
-            polygons.paint(window[1:], channel)
 
 
 def _path(rings: Sequence[Any], number: int, place: Callable[[int], str]) -> np.ndarray:

@@ -9,9 +9,9 @@ from types import ModuleType
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from voxfeed.kernels import colours, copy, foreground, outlines, pread, resample, rescale, statistics, voxels
+    from voxfeed.kernels import colours, copy, foreground, outlines, pread, resample, rescale, runs, statistics, voxels
 
-__all__ = ["colours", "copy", "foreground", "outlines", "pread", "resample", "rescale", "statistics", "voxels"]
+__all__ = ["colours", "copy", "foreground", "outlines", "pread", "resample", "rescale", "runs", "statistics", "voxels"]
 
 
 def __getattr__(name: str) -> ModuleType:

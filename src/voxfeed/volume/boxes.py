@@ -1,6 +1,7 @@
 """2D boxes with their labels and scores."""
 
-from collections.abc import Mapping, Sequence
+import copy
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -69,6 +70,13 @@ class Boxes:
             raise UsageError(f"Boxes with different columns cannot be joined: {[list(table) for table in tables]}.")
         columns = {name: np.concatenate([table[name] for table in tables]) for name in tables[0]}
         return cls(np.concatenate([part._visible()._corners for part in filled]), **columns)
+
+    def _with_column(self, name: str, convert: Callable[[Any], Any], dtype: Any) -> "Boxes":
+        """With each value of one column converted, also for the boxes that lie around a patch."""
+        changed = copy.copy(self)
+        values = self._columns[name].tolist() if len(self._corners) else []
+        changed._columns = self._columns | {name: np.array(list(map(convert, values)), dtype)}
+        return changed
 
     def _moved(
         self, matrix: np.ndarray, bend: Waves, before: tuple[int, ...], after: tuple[int, ...], view: bool

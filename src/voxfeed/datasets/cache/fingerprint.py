@@ -18,6 +18,7 @@ import numpy as np
 from voxfeed.datasets.cache.stamps import MOST_GUESSED, Stamp, checksums, dependency, guessed_stamps, source_stamps
 from voxfeed.datasets.cache.values import tensor_bytes
 from voxfeed.formats.array import ArrayReader, is_tensor
+from voxfeed.formats.drawn import DrawnReader
 from voxfeed.io.paths import absolute
 from voxfeed.memory.sizes import MIB
 from voxfeed.util.introspect import attributes_of
@@ -200,7 +201,8 @@ class Fingerprint:
         in_memory: dict[Any, int] = {}  # an array's key is made afresh each time that it is opened
         for source in volume._node.sources():
             self.add_source(list(dict.fromkeys(dependency(file.path) for file in source.reader.files)))
-            if not source.reader.files and source.key not in in_memory:
+            is_known = source.reader.files or isinstance(source.reader, DrawnReader)  # whose key is its content
+            if not is_known and source.key not in in_memory:
                 in_memory[source.key] = len(in_memory)
                 self._add_voxels(source)
         self.add(replaced(volume._key, lambda key: in_memory.get(key, key) if type(key) is str else key, _is_tuple))

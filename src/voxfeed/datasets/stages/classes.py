@@ -4,21 +4,27 @@ import itertools
 from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
 from voxfeed.datasets.fields import (
     RecordStage,
     as_dict,
     column,
     describe,
+    fields_of,
     filled_column,
     find_fields,
     names_in,
     spellings,
 )
 from voxfeed.datasets.records.columns import Column, identity, plain
+from voxfeed.datasets.records.tables.boxes import box_values
+from voxfeed.datasets.records.tables.table import lower_name
 from voxfeed.datasets.stage import Record, SeedKey, Stage
 from voxfeed.datasets.wording import listed, warn
 from voxfeed.errors import UsageError
 from voxfeed.util.tags import Tag
+from voxfeed.volume.boxes import Boxes
 from voxfeed.volume.volume import Volume
 
 if TYPE_CHECKING:
@@ -32,11 +38,13 @@ class ClassesStage(RecordStage):
 
     def __init__(self, parent: Stage, field: str, classes: Iterable[Any] | None = None) -> None:
         self.parents = (parent,)
-        if len(names_in(field)) != 1:
-            raise UsageError(f"encode_classes takes one field, not {field!r}. Call it once for each.")
-        (self.field,) = find_fields(parent, names_in(field), "encode_classes")
+        (self.field,) = find_fields(parent, [field], "encode_classes")
         self.names = spellings(parent, self.field)
-        values = filled_column(parent, self.field, "encode_classes")
+        self._find_classes(filled_column(parent, self.field, "encode_classes"), range(len(parent)), classes)
+
+    def _find_classes(self, values: Column, samples: Sequence[int], classes: Iterable[Any] | None) -> None:
+        """`samples` says in which sample each value is."""
+        parent = self.parents[0]
         try:
             present = set(values)
             self.classes = _sorted(present, self.field) if classes is None else _checked(classes)
@@ -50,7 +58,7 @@ class ClassesStage(RecordStage):
         self.numbers = {value: by_identity[identity(value)] for value in present if identity(value) in by_identity}
         self.numbers |= {value: number for number, value in enumerate(self.classes)}
         if unknown := present - self.numbers.keys():
-            first = {value: index for index, value in reversed(list(enumerate(values))) if value in unknown}
+            first = {value: samples[n] for n, value in reversed(list(enumerate(values))) if value in unknown}
             examples = (f"{value!r} in {describe(parent, index)}" for value, index in first.items())
             raise UsageError(
                 f"encode_classes: {self.field!r} has values that are not in classes=: "
@@ -63,14 +71,17 @@ class ClassesStage(RecordStage):
     def _encoded(self, fields: Record, index: int) -> Record:
         for name in self.names:
             if name in fields:
-                try:
-                    fields[name] = self.numbers[plain(fields[name])]
-                except (KeyError, TypeError):
-                    raise UsageError(
-                        f"encode_classes: {name}={fields[name]!r} in sample {index} is none of the classes found "
-                        "in the records. Call encode_classes before the step that changes it."
-                    ) from None
+                fields[name] = self._number_of(fields[name], index)
         return fields
+
+    def _number_of(self, value: Any, index: int) -> int:
+        try:
+            return self.numbers[plain(value)]
+        except (KeyError, TypeError):
+            raise UsageError(
+                f"encode_classes: {self.field}={value!r} in sample {index} is none of the classes found in the "
+                "records. Call encode_classes before the step that changes it."
+            ) from None
 
     def column(self, name: str) -> Column:
         if name in self.names:
@@ -85,6 +96,47 @@ class ClassesStage(RecordStage):
 
     def parameters(self) -> Any:
         return self.names, self.classes
+
+
+class BoxClassesStage(ClassesStage):
+    """The same for a column of boxes, such as "boxes_label". Files of boxes are all read once, but no image."""
+
+    _tag = Tag("BoxClassesStage")
+
+    def __init__(self, parent: Stage, key: str, name: str, classes: Iterable[Any] | None) -> None:
+        self.parents, self.key, self.name = (parent,), key, name
+        self.field = f"{key}_{name}"
+        self.names = [self.field]
+        each = [box_values(source, name) or [] for source in column(parent, key)]
+        values = Column.of(itertools.chain.from_iterable(each))
+        samples = np.repeat(np.arange(len(each)), list(map(len, each))).tolist()
+        if values.empty.any():
+            raise UsageError(
+                f"encode_classes: a box of {describe(parent, samples[values.empty.argmax()])} has no {name!r}. "
+                "Fill it in, or name a column that the boxes have."
+            )
+        # A file whose labels all look like numbers gives them as text in the end, if another's are text.
+        self._find_classes(Column.of(map(str, values)) if values.kind is object else values, samples, classes)
+
+    def _encoded(self, fields: Record, index: int) -> Record:
+        if isinstance(boxes := fields.get(self.key), Boxes):
+            fields[self.key] = boxes._with_column(self.name, lambda label: self._number_of(label, index), np.int64)
+        return fields
+
+    def column(self, name: str) -> Column:
+        return RecordStage.column(self, name) if name == self.key else column(self.parents[0], name)
+
+
+def encoded(parent: Stage, field: str, classes: Iterable[Any] | None) -> ClassesStage:
+    if len(names := names_in(field)) != 1:
+        raise UsageError(f"encode_classes takes one field, not {field!r}. Call it once for each.")
+    record = fields_of(parent, 0) if len(parent) else {}
+    for key in record if names[0] not in record else ():
+        if names[0].startswith(f"{key}_"):
+            name = lower_name(names[0].removeprefix(f"{key}_"))
+            if box_values(next((each for each in column(parent, key) if each is not None), None), name) is not None:
+                return BoxClassesStage(parent, key, name, classes)
+    return ClassesStage(parent, names[0], classes)
 
 
 class ClassWatch:

@@ -88,7 +88,8 @@ class _PatternStage(RecordStage):
 
     def make(self, index: int, draw: SeedKey, runner: "Runner") -> Record:
         sample: Record = dict.fromkeys(self.sources)
-        for key in opening_order(self.sources, self.label_maps, self.options):
+        order = opening_order(self.sources, self.label_maps, self.options)
+        for key in sorted(order, key=self.box_kinds.__contains__):  # boxes are measured against their image
             sample[key] = self._open(key, self._sources(key, index), sample)
         check_as_viewed(sample, self._warned)
         return sample | {name: column[index] for name, column in self.columns.items()}
@@ -100,7 +101,7 @@ class _PatternStage(RecordStage):
         if key in self.optional and is_missing(sources):  # an HTTP server is not asked before this
             return no_boxes(self.box_kinds[key]) if key in self.box_kinds else None
         if key in self.box_kinds:
-            boxes = [read_box_file(_box_path(source), self.box_kinds[key]) for source in sources]
+            boxes = [read_box_file(_box_path(source), self.box_kinds[key], opened) for source in sources]
             return boxes[0] if len(boxes) == 1 else Boxes.concat(boxes)
         volumes = [
             open_field(key, source, key in self.label_maps, self.options, self._warned, opened) for source in sources

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from voxfeed.datasets.runner import Runner
 
 
-class _Matches:
+class Matches:
     """Sample i has the rows `rows[starts[i] : stops[i]]`, in the table's order."""
 
     def __init__(self, parent: Stage, table: Table, fields: list[str], titles: list[str]) -> None:
@@ -107,7 +107,7 @@ class JoinStage(RecordStage):
         if problems:
             hint = ["Where the two names differ, write on={'field': 'column'}."] if table.columns else []
             raise UsageError("\n".join(problems + hint))
-        matches = _Matches(parent, table, fields, titles)
+        matches = Matches(parent, table, fields, titles)
         if boxes is None:
             self._add_columns(table, titles, matches.single_rows())
         else:
@@ -136,7 +136,7 @@ class JoinStage(RecordStage):
         self.columns = as_fields(added)
         warn_of_empty_cells(table, added, rows)
 
-    def _add_boxes(self, table: Table, titles: list[str], matches: _Matches) -> None:
+    def _add_boxes(self, table: Table, titles: list[str], matches: Matches) -> None:
         parent = self.parents[0]
         if len(parent) and self.box_field in parent.record(0):
             raise UsageError(f"The samples have a field {self.box_field!r} already. Give boxes= another name.")

@@ -1,17 +1,24 @@
 """Boxes from tables: one table for the whole set, or one for each image."""
 
+import contextlib
+import re
 import warnings
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any
 
 import numpy as np
 
+from voxfeed.datasets.records.tables.box_formats import BoxFile, read_voc, read_yolo, starts_as_yolo
+from voxfeed.datasets.records.tables.delimited import as_utf8
 from voxfeed.datasets.records.tables.frames import parquet_header
 from voxfeed.datasets.records.tables.reading import read_table
 from voxfeed.datasets.records.tables.table import Table, Wanted, loose_name, lower_name
 from voxfeed.datasets.wording import counted, listed, warn
 from voxfeed.errors import ReadError, VoxfeedWarning
+from voxfeed.io.files import File
 from voxfeed.volume.boxes import Boxes
+from voxfeed.volume.label_maps import LARGEST_SHARE
+from voxfeed.volume.volume import Volume
 
 _CORNERS = [
     ("x1", "y1", "x2", "y2"),
@@ -27,7 +34,7 @@ _CENTRES = [("cx", "cy"), ("xc", "yc"), ("xcenter", "ycenter"), ("centerx", "cen
 _LAYOUTS = [*_CORNERS, *(point + size for point in _ORIGINS + _CENTRES for size in _SIZES)]
 BOX_HEADER = Wanted(frozenset(name for layout in _LAYOUTS for name in layout), 4)
 
-_TEXT_SUFFIXES = (".csv", ".tsv", ".tab", ".txt", ".xlsx")
+_TEXT_SUFFIXES = (".csv", ".tsv", ".tab", ".txt", ".xlsx", ".xml")
 _SURVEYED = 500
 _DTYPES = {bool: np.bool_, int: np.int64, float: np.float64, str: np.str_}
 Kinds = dict[str, type]
@@ -36,6 +43,9 @@ Kinds = dict[str, type]
 def is_box_file(path: str) -> bool:
     if path.lower().endswith((".parquet", ".pq")):
         return _layout(set(map(loose_name, parquet_header(path)))) is not None
+    if path.lower().endswith(".xml"):  # other XML may be an image's header, for a reader of the user's
+        with contextlib.suppress(ReadError):
+            return b"<annotation" in File.at(path).read(0, 4096).replace(b"\0", b"")
     return has_box_suffix(path)
 
 
@@ -47,6 +57,18 @@ def no_boxes(kinds: Kinds) -> Boxes:
     return Boxes(np.empty((0, 4)), **{name: _array([], kind) for name, kind in kinds.items()})
 
 
+def _read_file(path: str) -> BoxFile:
+    if path.lower().endswith((".xml", ".txt")):
+        data = (file := File.at(path)).read(0, file.size)
+        if path.lower().endswith(".xml"):
+            return read_voc(file.path, data)
+        text = as_utf8(file.path, data).decode()
+        headers = (set(map(loose_name, re.split('[,;\t|"]', line))) for line in text.splitlines()[:100])
+        if starts_as_yolo(text) and not any(map(_layout, headers)):
+            return read_yolo(file.path, text)
+    return BoxFile(read_table(path, BOX_HEADER))
+
+
 def _layout(names: Collection[str]) -> tuple[str, ...] | None:
     return next(filter(set(names).issuperset, _LAYOUTS), None)
 
@@ -54,7 +76,7 @@ def _layout(names: Collection[str]) -> tuple[str, ...] | None:
 class BoxTable:
     """A table's boxes, row for row. A row with no coordinates at all says that its image has no box."""
 
-    def __init__(self, table: Table, keys: Collection[str] = ()) -> None:
+    def __init__(self, table: Table, keys: Collection[str] = (), in_shares: bool = False) -> None:
         titles = {loose_name(title): title for title in table.columns}
         layout = _layout(titles)
         if layout is None and table.columns:
@@ -67,7 +89,7 @@ class BoxTable:
         if layout and layout[2:] in _SIZES and all(name in titles for size in _SIZES for name in size):
             layout = layout[:2] + _smaller_size(table, titles)
         coordinates = [titles[name] for name in layout or ()]
-        self.xyxy = _corners(table, coordinates, layout) if layout else np.empty((0, 4), np.float32)
+        self.xyxy = _corners(table, coordinates, layout, in_shares) if layout else np.empty((0, 4), np.float32)
         taken = {*coordinates, *keys, titles.get("xyxy")}
         self.titles = [title for title in table.columns if title not in taken]
         self.columns = {lower_name(title): table.columns[title] for title in self.titles}
@@ -108,7 +130,7 @@ def _numbers(table: Table, titles: list[str]) -> np.ndarray:
     return numbers.T
 
 
-def _corners(table: Table, titles: list[str], layout: tuple[str, ...]) -> np.ndarray:
+def _corners(table: Table, titles: list[str], layout: tuple[str, ...], in_shares: bool) -> np.ndarray:
     values = _numbers(table, titles)
     usable = np.abs(values) < 1e30
     if not usable.all():
@@ -119,16 +141,34 @@ def _corners(table: Table, titles: list[str], layout: tuple[str, ...]) -> np.nda
                 f"{table.name}: a coordinate is empty or infinite on {listed(places, len(rows))}. "
                 "Fill it in, or remove the row."
             )
-    if not (values > 1).any() and (values % 1 > 0).any():
-        warn(
-            f"{table.name}: no coordinate is above 1, but boxes are in pixels. If they are fractions of the image, "
-            "multiply them by its width and height."
-        )
+    if not in_shares:
+        warn_of_shares(table.name, values, table.place)
     if layout[:2] in _CENTRES:
         values[:, :2] -= values[:, 2:] / 2
     if layout[2:] in _SIZES:
         values[:, 2:] += values[:, :2]
-    return values.astype(np.float32, order="C")
+    return values if in_shares else values.astype(np.float32, order="C")
+
+
+def warn_of_shares(name: str, values: np.ndarray, place: Callable[[int], str]) -> None:
+    """Row by row, since a table may be merged from several. 0, 0, 1, 1 is a pixel, and often a placeholder."""
+    small = (np.abs(values) < LARGEST_SHARE).all(axis=1)
+    small[small] = (values[small] % 1 > 0).any(axis=1)
+    if len(rows := np.flatnonzero(small).tolist()):
+        warn(
+            f"{name}: no coordinate is much above 1 on {listed(map(place, rows), len(rows))}, but boxes are in pixels. "
+            "If they are fractions of the image, multiply them by its width and height."
+        )
+
+
+def require_size(place: str, size: tuple[float, float] | None, image: Volume) -> None:
+    """Labels that were drawn at another size would miss their objects."""
+    if size is not None and size != image.shape[-2:]:
+        hint = " If EXIF turns the picture, add display=True." if size[::-1] == image.shape[-2:] else ""
+        raise ReadError(
+            f"{place}: is for an image {size[1]:g} wide and {size[0]:g} high, but its image is {image}. Use the images "
+            f"that were labelled, or correct the size and the coordinates.{hint}"
+        )
 
 
 def _require_numbers(table: Table, title: str) -> None:
@@ -180,7 +220,7 @@ def survey_box_files(path_of: Callable[[int], str], count: int) -> tuple[Kinds, 
             try:
                 with warnings.catch_warnings():
                     warnings.simplefilter("ignore", VoxfeedWarning)  # They are given when the file is used.
-                    table = BoxTable(read_table(path_of(index), BOX_HEADER))
+                    table = box_file_table(path_of(index))
             except ReadError as error:
                 problems.append(str(error))
                 continue
@@ -198,8 +238,37 @@ def survey_box_files(path_of: Callable[[int], str], count: int) -> tuple[Kinds, 
     return kinds, problems
 
 
-def read_box_file(path: str, kinds: Kinds) -> Boxes:
-    table = BoxTable(read_table(path, BOX_HEADER))
+def box_file_table(path: str) -> BoxTable:
+    """For its columns. Its corners may be shares."""
+    file = _read_file(path)
+    return BoxTable(file.table, in_shares=file.in_shares)
+
+
+def box_values(source: Any, name: str) -> list[Any] | None:
+    """One column of what a record has for boxes: Boxes, or the paths of their files. None if it is neither."""
+    if isinstance(source, Boxes):
+        return list(source.columns[name].tolist()) if name in source.columns else [None] * len(source)
+    if isinstance(source, list):
+        parts = [box_values(part, name) for part in source]
+        return None if None in parts else [value for part in parts for value in part or ()]
+    if not (isinstance(source, str) and is_box_file(source)):
+        return None
+    table = box_file_table(source)
+    return box_values(table.boxes(table.filled_rows()), name)
+
+
+def read_box_file(path: str, kinds: Kinds, sample: Mapping[str, Any]) -> Boxes:
+    """The boxes belong to the sample's first image."""
+    file = _read_file(path)
+    table = BoxTable(file.table, in_shares=file.in_shares)
+    volumes = [value for value in sample.values() if isinstance(value, Volume)]
+    if volumes:
+        image = min(volumes, key=lambda volume: volume.label_map)
+        require_size(path, file.size, image)
+        if file.in_shares:
+            table.xyxy = (table.xyxy.clip(0, 1) * (image.shape[:-3:-1] * 2)).astype(np.float32)
+    elif file.in_shares:
+        raise ReadError(f"{path}: YOLO boxes are shares of an image, but the sample has none. Add its pattern.")
     if extra := [name for name in table.columns if name not in kinds]:
         warn(f"{path}: the other box files lack the columns {extra}, so they are left out. Add them to every file.")
     return table.boxes(table.filled_rows(), kinds)
