@@ -2,7 +2,7 @@
 
 import abc
 import contextlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -135,13 +135,18 @@ class GridReader(Reader):
         """Writes some channels of one unit, and decodes only their chunks. It may borrow as much as the unit."""
 
 
-@contextlib.contextmanager
-def naming_errors(name: str) -> Iterator[None]:
-    """Gives the file's name to whatever a library raises while it parses or decodes."""
-    try:
-        yield
-    except VoxfeedError:
-        raise
-    except Exception as error:
-        cause = f"{type(error).__name__}: {error}"
-        raise ReadError(f"{name}: cannot be read ({cause}). If it is damaged or truncated, copy it again.") from error
+class naming_errors(contextlib.AbstractContextManager):
+    """Gives the file's name to whatever a library raises while it parses or decodes.
+
+    A class, since a generator costs twice the calls for each picture and chunk.
+    """
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if isinstance(error, Exception) and not isinstance(error, VoxfeedError):
+            cause = f"{type(error).__name__}: {error}"
+            raise ReadError(
+                f"{self._name}: cannot be read ({cause}). If it is damaged or truncated, copy it again."
+            ) from error

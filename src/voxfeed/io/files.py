@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any, BinaryIO, NamedTuple
 
 from voxfeed.errors import MissingFileError, ReadError
-from voxfeed.io.paths import is_url
+from voxfeed.io.paths import absolute, is_url
 from voxfeed.memory.sizes import MIB
 
 LONGEST_READ_AHEAD = 4 * MIB  # of a remote file's stream
@@ -31,7 +31,7 @@ class File(NamedTuple):
             from voxfeed.io.remote import objects, urls
 
             return objects.file_at(urls.name_of(str(path)))
-        path = os.path.abspath(path)
+        path = absolute(path)
         try:
             status = os.stat(path)
         except OSError as error:

@@ -22,6 +22,8 @@ def is_web(path: str) -> bool:
 
 
 def absolute(path: str | os.PathLike[str]) -> str:
+    if type(path) is str and path[:1] == "/" == os.sep:  # as a dataset's are, for which abspath takes five calls
+        return os.path.normpath(path)
     if is_url(path):
         from voxfeed.io.remote import urls
 

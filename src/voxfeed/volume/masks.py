@@ -1,5 +1,8 @@
 """Label maps that were saved as colour pictures."""
 
+import os
+import threading
+
 import numpy as np
 
 from voxfeed.memory.memo import Memo
@@ -11,6 +14,7 @@ from voxfeed.volume.volume import Volume
 _PICTURES = ("png", "jpeg", "bmp", "webp", "pillow")
 _TILE_PIXELS = 256 * KIB
 _known_grey = Memo(4 * MIB)
+_reading: dict[int, threading.Lock] = {}  # by process, since a fork may inherit one that is held
 
 
 def _has_colours(volume: Volume) -> bool:
@@ -33,8 +37,11 @@ def is_grey_in_colour(volume: Volume) -> bool:
     if not _has_colours(volume):
         return False
     if (is_grey := _known_grey.get(volume._key)) is None:
-        parts = (volume[(slice(None), *tile)] for tile in tiles(whole(volume.shape[1:]), _TILE_PIXELS))
-        _known_grey.put(volume._key, is_grey := all(map(_is_grey, parts)), 0)
+        # No budget counts this read, so there is one at a time. Indexing would leave a whole picture in the cache.
+        with _reading.setdefault(os.getpid(), threading.Lock()):
+            pixels = volume.read() if volume.meta["format"] in _PICTURES else volume
+            parts = (pixels[(slice(None), *tile)] for tile in tiles(whole(volume.shape[1:]), _TILE_PIXELS))
+            _known_grey.put(volume._key, is_grey := all(map(_is_grey, parts)), 0)
     return is_grey
 
 

@@ -30,6 +30,7 @@ from voxfeed.volume.volume import Volume
 from voxfeed.volume.workspace import common_cache
 
 _opened = Memo(24 * MIB)
+_option_texts = Memo(MIB // 4)
 
 
 def open(
@@ -189,8 +190,10 @@ def _identity(reader: Reader, options: Options) -> str:
     """It goes into the keys of caches, so its form is fixed."""
     if not reader.files or (reader.has_unlisted_files and not reader.files[0].is_remote):
         return uuid.uuid4().hex
-    files = [tuple(file) for file in reader.files]
-    described = f"({tag_name(type(reader))!r}, {reader.name!r}, {files!r}, {Options._tag.text(options)})"
+    if (text := _option_texts.get(given := repr(vars(options)))) is None:  # it costs a fifth of opening a picture
+        _option_texts.put(given, text := Options._tag.text(options), 0)
+    files: list[tuple] = list(map(tuple, reader.files))
+    described = f"({tag_name(type(reader))!r}, {reader.name!r}, {files!r}, {text})"
     return hashlib.blake2b(described.encode(errors="surrogateescape"), digest_size=16).hexdigest()
 
 
