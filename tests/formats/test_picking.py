@@ -127,6 +127,24 @@ def test_the_fourth_axis_of_nifti_is_time_and_may_be_channels(tmp_path, suffix):
     check_reader(path, MOVIE[[0, 3, 0, 3], [2, 2, 1, 1]], t=[0, 3], c=[2, 1])
 
 
+def test_mgh_frames(tmp_path):
+    nibabel.save(nibabel.MGHImage(MOVIE[:, 0].T.astype("i4"), np.eye(4)), path := tmp_path / "frames.mgz")
+    check_reader(path, MOVIE[2:3, 0], t=2)
+
+
+def test_dicom_attributes_follow_their_planes(tmp_path):
+    dicom(path := tmp_path / "echoes")
+    assert vf.open(path, t=[3, 0], c=2, tags=["InstanceNumber"]).meta["InstanceNumber"] == [23, 24, 5, 6]
+
+
+def test_a_picked_segment_is_still_a_label_map(corpus):
+    whole = vf.open(path := corpus / "seg/overlap_with_gaps.dcm")
+    names = whole.meta["channel_names"]
+    last = vf.open(path, key=names[:2], c=names[1])
+    assert last.label_map and last.meta["channel_names"] == names[1:2]
+    np.testing.assert_array_equal(last.read() != 0, whole[1:2] != 0)
+
+
 def test_nrrd_names_its_time(tmp_path):
     header = {"kinds": ["domain", "domain", "domain", "time"]}
     nrrd.write(str(path := tmp_path / "movie.nrrd"), MOVIE[:, 0], header, index_order="C")

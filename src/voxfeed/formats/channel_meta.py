@@ -22,11 +22,20 @@ _KEYS = ("sizes", "channel_names")
 _MOST_SHOWN = 12
 
 
+class ByPlane(list):
+    """A value of `meta` with an entry for each plane, Z fastest, which is picked along with the channels."""
+
+
 class Picked(NamedTuple):
     """Places along C, and the meta of an image that is made of just those."""
 
     numbers: list[int]
     meta: dict[str, Any]
+
+
+def fourth_axis_meta(length: int) -> dict[str, Any]:
+    """For one that is time by its standard, and as often holds modalities. With no "C" beside it, c= counts it."""
+    return {"sizes": {"T": length}} if length > 1 else {}
 
 
 def channel_meta(axes: Iterable[tuple[str, int]], names: Names | None = None) -> dict[str, Any]:
@@ -138,7 +147,12 @@ def pick_channels(name: str, count: int, meta: Mapping[str, Any], c: Any = None,
         else:
             sizes = ({} if time is None else {"T": sizes["T"]}) | {"C": len(channels)}
     described = without_channel_meta(meta) | {"sizes": sizes} | ({"channel_names": names} if names else {})
-    return Picked(numbers.ravel().tolist(), described)
+    chosen, samples = numbers.ravel().tolist(), (meta.get("sizes") or {}).get("S", 1)
+    for key, planes in meta.items():
+        if isinstance(planes, ByPlane) and (depth := len(planes) * samples // count):
+            starts = [number // samples * depth for number in chosen[:: sizes.get("S", 1)]]
+            described[key] = ByPlane([entry for start in starts for entry in planes[start : start + depth]])
+    return Picked(chosen, described)
 
 
 def _places(name: str, option: str, picks: tuple[int | str, ...] | slice, count: int, names: list[str]) -> list[int]:

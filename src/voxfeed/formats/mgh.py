@@ -9,6 +9,7 @@ from voxfeed.errors import ReadError
 from voxfeed.formats.affines import NO_ORIENTATION
 from voxfeed.formats.axes import Axes
 from voxfeed.formats.block import BlockReader, Deflated
+from voxfeed.formats.channel_meta import fourth_axis_meta
 from voxfeed.formats.length_units import unit_meta
 from voxfeed.formats.packed import content_head
 from voxfeed.formats.reader import Options, Reader, Source
@@ -48,6 +49,6 @@ def open_mgh(source: Source, options: Options) -> Reader | None:
         deflated=Deflated("gzip", file.size, _DATA_START, _LONGEST_FOOTER) if gzipped else None,
         spacing=tuple(np.abs(header["delta"][::-1]).tolist()),
         affine=affine,
-        meta={"format": "mgh", **unit_meta("mm" if is_placed > 0 else None)},
+        meta={"format": "mgh", **unit_meta("mm" if is_placed > 0 else None), **fourth_axis_meta(sizes[3])},
         doubt=None if is_placed > 0 else NO_ORIENTATION,
     )

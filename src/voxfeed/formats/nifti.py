@@ -10,6 +10,7 @@ import numpy as np
 from voxfeed.errors import MissingFileError, ReadError
 from voxfeed.formats.axes import Axes
 from voxfeed.formats.block import BlockReader, Deflated
+from voxfeed.formats.channel_meta import fourth_axis_meta
 from voxfeed.formats.nifti_geometry import geometry
 from voxfeed.formats.reader import Options, Reader, Source
 from voxfeed.formats.saved_geometry import PLANAR_MARK
@@ -46,7 +47,7 @@ def open_nifti(source: Source, options: Options) -> Reader | None:
     described = geometry(header, axes.shape[1])
     described["meta"]["format"] = "nifti" if hasattr(header, "is_single") else "analyze"
     described["meta"] |= {"rescale": rescale} if rescale else {}
-    described["meta"] |= _channel_meta(axes)
+    described["meta"] |= fourth_axis_meta(axes.shape[0]) if axes.letters == "TZYX" else axes.meta()
     reader = BlockReader(
         file,
         0 if gzipped else offset,
@@ -107,12 +108,6 @@ def _layout(file: File, header: Any) -> tuple[Axes, np.dtype]:
     if dtype.names:
         return Axes(file.path, (*shape, len(dtype.names)), letters + "S"), np.dtype(np.uint8)
     return Axes(file.path, shape, letters), dtype
-
-
-def _channel_meta(axes: Axes) -> dict[str, Any]:
-    """The fourth axis is time by the standard, and as often holds modalities. With no "C" beside it, c= counts it."""
-    meta = axes.meta()
-    return {"sizes": {"T": axes.shape[0]}} if meta.get("sizes", {}).get("C") == 1 else meta
 
 
 def _rescale(header: Any) -> tuple[float, float] | None:

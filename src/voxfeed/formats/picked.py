@@ -34,6 +34,10 @@ def with_picks(reader: Reader, c: Any, t: Any) -> Reader:
     return (_PickedStore if is_store else _Picked)(reader, picked)
 
 
+def unpicked(reader: Reader) -> Reader:
+    return reader._whole if isinstance(reader, _Picked) else reader
+
+
 def _described(header: Header, picked: Picked) -> Header:
     return dataclasses.replace(header, shape=(len(picked.numbers), *header.shape[1:]), meta=picked.meta)
 

@@ -16,6 +16,7 @@ from voxfeed.formats.channel_meta import joined_channel_meta, picks_of, without_
 from voxfeed.formats.dicom import PlacedReader, tags_of
 from voxfeed.formats.like import Like
 from voxfeed.formats.opening import open_reader
+from voxfeed.formats.picked import unpicked
 from voxfeed.formats.reader import Header, Options, Reader
 from voxfeed.io.files import any_remote
 from voxfeed.io.paths import absolute
@@ -84,7 +85,7 @@ def open(
         volume = _as_label_map(source) if label_map else source
     else:
         reader = open_reader(source, options)
-        label_map = label_map or like is not None or isinstance(reader, PlacedReader)
+        label_map = label_map or like is not None or isinstance(unpicked(reader), PlacedReader)
         volume = from_reader(reader, _identity(reader, options), label_map)
         if label_map:
             _warn_of_fractional_labels(volume)

@@ -1,10 +1,12 @@
 """Files of each format, written by that format's own library. Each writer returns the name to open."""
 
+import blosc2
 import numpy as np
 import tifffile
 import zarr
 
 from tests.formats import dicom_files
+from tests.formats.microscope_files import write_lif, write_nd2
 
 VALUES = np.random.default_rng(0).integers(0, 4000, (6, 150, 170), np.uint16)
 
@@ -42,6 +44,25 @@ def tiled_tiff(folder):
 
 def ome_tiff(folder):
     return tiff(folder, compression="lzw", rowsperstrip=8, ome=True, metadata={"axes": "ZYX"})
+
+
+def nd2(folder, **options):
+    write_nd2(folder / "a.nd2", VALUES[..., None], "Z", names=["DAPI"], **options)
+    return "a.nd2"
+
+
+def deflated_nd2(folder):
+    return nd2(folder, deflated=True, padding=4)
+
+
+def lif(folder):
+    write_lif(folder / "a.lif", {"scan": (VALUES, "ZYX")}, padding=2)
+    return "a.lif"
+
+
+def b2nd(folder):
+    blosc2.asarray(VALUES, urlpath=str(folder / "a.b2nd"), chunks=(3, 128, 128))
+    return "a.b2nd"
 
 
 def slices(folder, values=VALUES, name="slices"):
@@ -110,4 +131,20 @@ def mrc(folder):
 
 ZARRS = [zarr_v3, zarr_v2, sharded, ome_zarr]
 BY_ITK = [by_itk(name) for name in ("a.nii", "a.nii.gz", "a.hdr", "a.nhdr", "a.mhd")] + [by_itk("a.nrrd", True)]
-FILES = [tiff, tiled_tiff, ome_tiff, npy, npz, hdf5, chunked_hdf5, hdf5_after_a_block, fits, mrc, *BY_ITK]
+FILES = [
+    nd2,
+    deflated_nd2,
+    lif,
+    b2nd,
+    tiff,
+    tiled_tiff,
+    ome_tiff,
+    npy,
+    npz,
+    hdf5,
+    chunked_hdf5,
+    hdf5_after_a_block,
+    fits,
+    mrc,
+    *BY_ITK,
+]

@@ -66,6 +66,13 @@ def test_a_list_of_urls_is_a_stack_whose_requests_overlap(web, suffix):
     assert together.is_set()
 
 
+def test_only_the_chunks_of_picked_channels_are_fetched(web):
+    array = VALUES.reshape(3, 2, 1, 150, 170)
+    samples.zarr_v3(web.folder, array, chunks=(2, 1, 1, 150, 170))
+    np.testing.assert_array_equal(vf.open(f"{web.url}/a.zarr", c=1).read(), array[:, 1])
+    assert sorted(path.partition("/c/")[2] for path in web.paths if "/c/" in path) == ["0/1/0/0/0", "1/1/0/0/0"]
+
+
 def test_an_unpickled_tiff_fetches_its_directories_once(web):
     copy = pickle.loads(pickle.dumps(vf.open(f"{web.url}/{samples.tiled_tiff(web.folder)}")))
     web.reset()

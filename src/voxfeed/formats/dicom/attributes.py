@@ -7,6 +7,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from voxfeed.errors import UsageError
+from voxfeed.formats.channel_meta import ByPlane
 from voxfeed.formats.dicom import tags
 from voxfeed.formats.dicom.decoding import read_dataset
 from voxfeed.formats.dicom.encoding import Encoding
@@ -94,5 +95,6 @@ def attribute_meta(planes: list[dict[int, Any] | None], depth: int, wanted: Sequ
             meta[name_of(tag)] = values[0]
         else:
             values = [None if plane is None else plane.get(tag) for plane in planes]
-            meta[name_of(tag)] = values[:depth] if values == values[:depth] * (len(planes) // depth) else values
+            is_by_slice = values == values[:depth] * (len(planes) // depth)
+            meta[name_of(tag)] = values[:depth] if is_by_slice else ByPlane(values)
     return meta

@@ -91,7 +91,7 @@ def _segments(planes: DicomReader, options: Options) -> Reader:
         _warn_if_apart(name, like, (np.array(list(corners)) @ header.affine.T)[:, :3])
         affine, plane_at = _frames_on_slices(planes, header.affine, segmentation.declares_step, like)
         to_planes = np.linalg.inv(affine) @ like.matrix
-    kept = {key: value for key, value in header.meta.items() if key not in ("file_order", "slice_positions")}
+    kept = {key: value for key, value in header.meta.items() if key not in ("file_order", "slice_positions", "sizes")}
     return PlacedReader(planes, parts, like, to_planes, kept | meta, plane_at, segmentation.full or 1)
 
 

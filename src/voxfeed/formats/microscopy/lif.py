@@ -14,7 +14,14 @@ from voxfeed.errors import ReadError
 from voxfeed.formats.channel_meta import channel_meta
 from voxfeed.formats.length_units import conversion, parse_length
 from voxfeed.formats.microscopy.interleaved import raw_reader
-from voxfeed.formats.microscopy.scenes import COLOURS, EXTRA, chosen_scene, require_plane_count, spacing_of
+from voxfeed.formats.microscopy.scenes import (
+    COLOURS,
+    EXTRA,
+    BoundedStream,
+    chosen_scene,
+    require_plane_count,
+    spacing_of,
+)
 from voxfeed.formats.reader import Header, Options, Reader, Source
 from voxfeed.io.files import File
 from voxfeed.util.extras import require
@@ -37,7 +44,7 @@ def open_lif(source: Source, options: Options) -> Reader | None:
         return None
     liffile = require("liffile", file.path, EXTRA)
     file.require(13 + 2 * int.from_bytes(source.head[9:13], "little"))
-    with file.open() as stream, liffile.LifFile(stream) as lif:
+    with file.open() as stream, liffile.LifFile(BoundedStream(stream, file.size)) as lif:
         scenes = [(image, tile, name) for image in lif.images for tile, name in enumerate(_scene_names(file, image))]
         number, meta = chosen_scene(file.path, [name for _, _, name in scenes], options.series)
         image, tile, name = scenes[number]

@@ -13,7 +13,14 @@ from voxfeed.errors import ReadError
 from voxfeed.formats.axes import value_dtype
 from voxfeed.formats.channel_meta import channel_meta
 from voxfeed.formats.microscopy.interleaved import raw_reader
-from voxfeed.formats.microscopy.scenes import COLOURS, EXTRA, chosen_scene, require_plane_count, spacing_of
+from voxfeed.formats.microscopy.scenes import (
+    COLOURS,
+    EXTRA,
+    BoundedStream,
+    chosen_scene,
+    require_plane_count,
+    spacing_of,
+)
 from voxfeed.formats.reader import Header, Options, Reader, Source
 from voxfeed.io.files import File
 from voxfeed.io.inflate import inflate_into, inflate_scratch, require_inflatable
@@ -28,25 +35,11 @@ _LETTERS = {"TimeLoop": "T", "NETimeLoop": "T", "XYPosLoop": "P", "ZStackLoop": 
 _ABSENT = -1
 
 
-class _Bounded:
-    """A stream whose reads allocate no more than the file holds, whatever a damaged length asks for."""
-
-    def __init__(self, stream: Any, size: int) -> None:
-        self._stream, self._size = stream, size
-        self.seek, self.tell, self.closed = stream.seek, stream.tell, False
-
-    def read(self, count: int = -1) -> bytes:
-        return self._stream.read(min(count, self._size))
-
-    def close(self) -> None:
-        self.closed = True
-
-
 def open_nd2(source: Source, options: Options) -> Reader | None:
     if not (file := source.file) or not source.head.startswith(_SIGNATURE):
         return None
     library = require("nd2", file.path, EXTRA)
-    with file.open() as stream, library.ND2File(_Bounded(stream, file.size)) as nd2:
+    with file.open() as stream, library.ND2File(BoundedStream(stream, file.size)) as nd2:
         loops, frames, meta = _scene(file.path, nd2, options.series)
         attributes, channels, dtype = nd2.attributes, nd2.metadata.channels or [], value_dtype(file.path, nd2.dtype)
     if attributes.compressionType == "lossy":

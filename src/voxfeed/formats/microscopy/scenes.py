@@ -1,4 +1,4 @@
-"""What the microscopes' formats have in common: scenes, of which `series=` picks one, and steps in micrometres."""
+"""What the microscopes' formats have in common, such as scenes, of which `series=` picks one."""
 
 import math
 import operator
@@ -12,6 +12,20 @@ EXTRA = "microscopy"
 COLOURS = ("R", "G", "B")
 _MOST_SHOWN = 20
 _MOST_PLANES = 2**21
+
+
+class BoundedStream:
+    """A stream whose reads allocate no more than the file holds, whatever a damaged length asks for."""
+
+    def __init__(self, stream: Any, size: int) -> None:
+        self._stream, self._size = stream, size
+        self.seek, self.tell, self.closed = stream.seek, stream.tell, False
+
+    def read(self, count: int = -1) -> bytes:
+        return self._stream.read(min(count, self._size))
+
+    def close(self) -> None:
+        self.closed = True
 
 
 def chosen_scene(name: str, scenes: Sequence[str], series: Any) -> tuple[int, dict[str, Any]]:
