@@ -14,7 +14,7 @@ def pictures(count=24, side=8):
 
 
 def wait_for_the_work_ahead(loader):
-    wait_until(lambda: all(job.is_done for job in list(loader._runtime.engine.jobs)[:8]), seconds=60)
+    wait_until(lambda: all(job.is_done for job in list(loader._runtime.pipeline.jobs)[:8]), seconds=60)
 
 
 @pytest.mark.parametrize("is_torch", [False, True])
@@ -24,7 +24,7 @@ def test_the_next_two_batches_and_no_more_wait_on_the_gpu(monkeypatch, is_torch)
     with vf.DataLoader(dataset, num_workers=6, workers="threads", device="cuda:0") as loader:
         for number, batch in zip(range(12), loader, strict=False):
             wait_for_the_work_ahead(loader)
-            with loader._runtime.engine.scheduler.lock:
+            with loader._runtime.pipeline._handing_over:
                 assert sorted(int(tensor.max()) for tensor in on_gpu.values()) == [number, number + 1, number + 2]
             assert id(batch["image"]) in on_gpu and batch["image"].max() == number
 

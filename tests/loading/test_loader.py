@@ -274,16 +274,14 @@ def test_a_task_submitted_after_closing_is_not_kept():
     def task():
         has_begun.set()
         is_closed.wait()
-        with scheduler.lock:
-            scheduler.submit(0, task)
-
-    with scheduler.lock:
         scheduler.submit(0, task)
+
+    scheduler.submit(0, task)
     has_begun.wait()
     scheduler.close()
     is_closed.set()
     wait_until(lambda: not loader_threads(), seconds=20)
-    assert not scheduler._queued
+    assert not scheduler._queue
 
 
 SCRIPT = """

@@ -188,9 +188,9 @@ class Loading(RuleBasedStateMachine):
     def held_bytes_are_within_the_budget(self):
         report = self.loader.report()
         assert report["peak_bytes"] <= report["budget_bytes"] or not self.is_built_in
-        if engine := self.loader._runtime.engine:
-            with engine.scheduler.lock:
-                budget = engine.scheduler.budget
+        if pipeline := self.loader._runtime.pipeline:
+            budget = pipeline.scheduler.budget
+            with budget.lock:
                 assert min(budget.by_use.values(), default=0) >= 0 and 0 <= budget.evictable <= budget.used
 
     def teardown(self):

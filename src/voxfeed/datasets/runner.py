@@ -11,6 +11,7 @@ from voxfeed.datasets.opening import kinds_of
 from voxfeed.datasets.seeding import globals_restored
 from voxfeed.formats.array import ArrayReader
 from voxfeed.memory.limits import require_memory
+from voxfeed.util.once import Once
 from voxfeed.util.tree import replaced
 from voxfeed.util.windows import Shape, whole
 from voxfeed.volume.boxes import Boxes
@@ -33,13 +34,11 @@ class Runner:
     _is_gathering = False
 
     def __init__(self) -> None:
-        self._shared: dict[Hashable, Any] = {}
+        self._shared = Once(keep="results")
 
     def shared(self, key: Hashable, make: Callable[[], T]) -> T:
         """The result of `make`, which runs once for the group."""
-        if key not in self._shared:
-            self._shared[key] = make()
-        return self._shared[key]
+        return self._shared.get(key, make)
 
     def once_a_pass(self, key: Hashable, make: Callable[[], T]) -> T:
         """As `shared`, for all samples of a pass. The result is not counted, so it must be small."""

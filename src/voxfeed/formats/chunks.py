@@ -11,12 +11,13 @@ from collections.abc import Hashable
 import numpy as np
 
 from voxfeed.formats.reader import Reader, naming_errors
-from voxfeed.memory.budget import Budget
+from voxfeed.memory.budget import Budget, Reservation
 from voxfeed.memory.buffers import fresh_bytes
 from voxfeed.memory.spill import SpillFile
 from voxfeed.util.windows import Shape, Window, size_of
 
 _USE = "decoded volumes and chunks"
+_MOST_REMEMBERED = 1 << 15
 
 
 class Chunk:
@@ -52,7 +53,9 @@ class ChunkCache:
         self.budget = budget
         self.counts: Counter[str] = Counter()
         self.counts_requests = False  # whether the budget is also for the remote units that are under way
+        self.decoded_before: set[int] = set()  # hashes of keys, to count "repeats" by
         self.is_closed = False
+        self._in_use, self._evictable = Reservation(budget, _USE), Reservation(budget, _USE, evictable=True)
         self._keeps_oversize = keeps_oversize
         self._chunks: dict[Hashable, Chunk] = {}
         self._idle: OrderedDict[Chunk, None] = OrderedDict()
@@ -70,7 +73,7 @@ class ChunkCache:
 
     def _copy_unit(self, key: Hashable, reader: Reader, unit: Window, part: Window, out: np.ndarray) -> bool:
         with self.budget.lock:
-            chunk, new = self._find_or_begin(key, reader, unit, force=False)
+            chunk, new = self._find_or_begin(key, reader, unit)
             if chunk is None:
                 return False
             self._change(chunk, readers=1)
@@ -110,13 +113,10 @@ class ChunkCache:
                 self._change(chunk, holders=1)
             return chunk
 
-    def hold(self, key: Hashable, reader: Reader, unit: Window, granted: int, use: str) -> Chunk:
-        """Decodes a unit and holds it, in exchange for `granted` bytes that the caller has taken for `use`."""
+    def hold(self, key: Hashable, reader: Reader, unit: Window, paid: Reservation) -> Chunk:
+        """Decodes a unit and holds it. Its bytes come out of `paid`."""
         with self.budget.lock:
-            try:
-                chunk, new = self._find_or_begin(key, reader, unit, force=True, exchange=(granted, use))
-            finally:
-                self.budget.changed.notify_all()
+            chunk, new = self._find_or_begin(key, reader, unit, paid)
             assert chunk is not None
             self._change(chunk, holders=1)
         if new:
@@ -127,12 +127,13 @@ class ChunkCache:
                 raise
         return chunk
 
-    def adopt(self, array: np.ndarray) -> Chunk:
-        """Holds a C-contiguous (C, Z, Y, X) array that cannot be made again. Call with the budget's lock held."""
+    def adopt(self, array: np.ndarray, paid: Reservation) -> Chunk:
+        """Holds a C-contiguous (C, Z, Y, X) array that cannot be made again. Its bytes come out of `paid`."""
         chunk = Chunk(None, array.shape, array.nbytes)
-        self.budget.take(chunk.nbytes, _USE)
         chunk.array = array
-        self._change(chunk, holders=1)
+        with self.budget.lock:
+            paid.transfer(self._in_use, chunk.nbytes)
+            self._change(chunk, holders=1)
         return chunk
 
     def let_go(self, chunk: Chunk) -> None:
@@ -158,21 +159,21 @@ class ChunkCache:
 
     def forget(self, source_key: Hashable) -> None:
         """Drops a source's idle chunks. Safe to call from a finalizer, where it must not wait for the lock."""
-        if self.budget.is_lock_available():
-            with self.budget.lock:
-                for chunk in [c for c in self._idle if isinstance(c.key, tuple) and c.key[0] == source_key]:
-                    self._drop_idle(chunk)
+
+        def drop() -> None:
+            for chunk in [c for c in self._idle if isinstance(c.key, tuple) and c.key[0] == source_key]:
+                self._drop_idle(chunk)
+
+        self.budget.unless_busy(drop)
 
     def close(self) -> None:
-        """Drops what is idle, and unhooks from the budget so that the rest goes with the last reference.
-
-        Call with the budget's lock held.
-        """
-        self.is_closed = True
-        while self._evict():
-            pass
-        if self._evict in self.budget.evictors:
-            self.budget.evictors.remove(self._evict)
+        """Drops what is idle, and unhooks from the budget so that the rest goes with the last reference."""
+        with self.budget.lock:
+            self.is_closed = True
+            while self._evict():
+                pass
+            if self._evict in self.budget.evictors:
+                self.budget.evictors.remove(self._evict)
 
     def _start_over(self) -> None:
         """Ctrl-C can stop the counting half way. A loader then drops its cache, but the process's own lives on."""
@@ -183,7 +184,8 @@ class ChunkCache:
                 chunk.key, chunk.nbytes = None, 0
             self._chunks.clear()
             self._idle.clear()
-            self.budget.used = self.budget.evictable = self.budget.by_use[_USE] = 0
+            self._in_use.release()
+            self._evictable.release()
             self.budget.changed.notify_all()
 
     def _find(self, key: Hashable) -> Chunk | None:
@@ -195,21 +197,23 @@ class ChunkCache:
         return chunk
 
     def _find_or_begin(
-        self, key: Hashable, reader: Reader, unit: Window, force: bool, exchange: tuple[int, str] | None = None
+        self, key: Hashable, reader: Reader, unit: Window, paid: Reservation | None = None
     ) -> tuple[Chunk | None, bool]:
-        try:
-            chunk = self._find(key)
-        finally:
-            if exchange:
-                self.budget.give_back(*exchange)
-        if chunk is not None:
+        if (chunk := self._find(key)) is not None:
             return chunk, False
         self.counts["decodes"] += 1
+        if self.counts_requests:
+            self.counts["repeats"] += hash(key) in self.decoded_before
+            if len(self.decoded_before) < _MOST_REMEMBERED:
+                self.decoded_before.add(hash(key))
         shape = size_of(unit)
         nbytes = math.prod(shape) * reader.header.dtype.itemsize
-        if not (force or self._keeps_oversize or self.budget.obtainable >= nbytes):
+        if paid is not None:
+            paid.transfer(self._in_use, nbytes)
+        elif self._keeps_oversize or self.budget.obtainable >= nbytes:
+            self._in_use.add(nbytes)
+        else:
             return None, False
-        self.budget.take(nbytes, _USE)
         chunk = self._chunks[key] = Chunk(key, shape, nbytes)
         return chunk, True
 
@@ -222,7 +226,7 @@ class ChunkCache:
                 chunk.array = array
                 if array is None:
                     self._chunks.pop(chunk.key, None)
-                    self.budget.give_back(chunk.nbytes, _USE)
+                    self._in_use.add(-chunk.nbytes)
                 self.budget.changed.notify_all()
 
     def _copy(self, chunk: Chunk, part: Window, out: np.ndarray) -> None:
@@ -240,7 +244,7 @@ class ChunkCache:
         """Counts users in or out, and puts the chunk where its new state belongs."""
         if chunk in self._idle:
             del self._idle[chunk]
-            self.budget.evictable -= chunk.nbytes
+            self._evictable.transfer(self._in_use, chunk.nbytes)
         chunk.holders += holders
         chunk.readers += readers
         if chunk.offset is not None and not chunk.readers:
@@ -253,14 +257,14 @@ class ChunkCache:
             return
         if chunk.array is not None and chunk.key is not None and not self.is_closed:  # then nothing would evict it
             self._idle[chunk] = None
-            self.budget.evictable += chunk.nbytes
+            self._in_use.transfer(self._evictable, chunk.nbytes)
         else:
             self._discard(chunk)
 
     def _free_memory(self, chunk: Chunk) -> None:
         if chunk.array is not None:
             chunk.array = None
-            self.budget.give_back(chunk.nbytes, _USE)
+            self._in_use.add(-chunk.nbytes)
 
     def _discard(self, chunk: Chunk) -> None:
         if self._chunks.get(chunk.key) is chunk:  # first, since a listed chunk without voxels is waited for
@@ -272,8 +276,9 @@ class ChunkCache:
 
     def _drop_idle(self, chunk: Chunk) -> None:
         del self._idle[chunk]
-        self.budget.evictable -= chunk.nbytes
-        self._discard(chunk)
+        self._chunks.pop(chunk.key, None)
+        chunk.array = None
+        self._evictable.add(-chunk.nbytes)
 
     def _evict(self) -> bool:
         if not self._idle:

@@ -13,8 +13,8 @@ from voxfeed.datasets.dataset import Dataset
 from voxfeed.datasets.seeding import globals_restored, seed_globals
 from voxfeed.errors import Cancelled, UsageError, VoxfeedWarning
 from voxfeed.loading.batch_sampler import BatchIndices, Stream, turns
-from voxfeed.loading.engine import Job
-from voxfeed.loading.fetching import END
+from voxfeed.loading.pipelines.base import Job
+from voxfeed.loading.pipelines.torch_datasets import END
 from voxfeed.loading.ranks import rank_and_world_size
 
 if TYPE_CHECKING:
@@ -69,19 +69,19 @@ class LoaderIterator:
             self._is_over = False
 
     def _timed_batch(self) -> Any:
-        tally, asked_at = self._runtime.tally, time.perf_counter()
+        stats, asked_at = self._runtime.stats, time.perf_counter()
         if self._left_at is not None:
-            tally.away += asked_at - self._left_at
+            stats.away += asked_at - self._left_at
         try:
             return self._delivered(self._next_job())
         finally:
-            tally.add_wait(time.perf_counter() - asked_at, is_first=self._left_at is None)
+            stats.add_wait(time.perf_counter() - asked_at, is_first=self._left_at is None)
             self._left_at = time.perf_counter()
 
     def __del__(self) -> None:
-        engine = self._runtime.engine
-        if not self._is_over and engine is not None and engine.stream is self._stream:
-            ahead = engine.stream.undelivered
+        pipeline = self._runtime.pipeline
+        if not self._is_over and pipeline is not None and pipeline.stream is self._stream:
+            ahead = pipeline.stream.undelivered
             if not (ahead and ahead[0].draw != self._draw):  # or else only the end of the loop was left
                 self._runtime.pause()
 
@@ -106,7 +106,7 @@ class LoaderIterator:
         elif (
             not self._is_over
             and runtime.config.is_iterable
-            and getattr(runtime.engine, "stream", None) is not self._stream
+            and getattr(runtime.pipeline, "stream", None) is not self._stream
         ):
             raise UsageError("This pass over an IterableDataset was ended by a newer one, an interrupt, or close().")
         while not self._is_over and (asked := self._stream.at(0)) and asked.draw == self._draw:
@@ -130,19 +130,19 @@ class LoaderIterator:
                 self._is_over = bool(following) and following[0].draw != self._draw
                 return job
         self._asked = None
-        if not self._is_over and getattr(runtime.engine, "stream", None) is self._stream:
+        if not self._is_over and getattr(runtime.pipeline, "stream", None) is self._stream:
             runtime.rest()
         self._is_over = True
         self._position.finish(self._token)
         raise StopIteration
 
     def _delivered(self, job: Job) -> Any:
-        runtime, config, tally = self._runtime, self._runtime.config, self._runtime.tally
+        runtime, config, stats = self._runtime, self._runtime.config, self._runtime.stats
         batch, error, job.batch, job.error = job.batch, job.error, None, None
         for index, reason in job.skipped:
-            tally.skips += 1
-            if index not in tally.skipped and len(tally.skipped) < _MOST_SKIPS_LISTED:
-                tally.skipped[index] = reason
+            stats.skips += 1
+            if index not in stats.skipped and len(stats.skipped) < _MOST_SKIPS_LISTED:
+                stats.skipped[index] = reason
                 warnings.warn(f"Skipped sample {index}, and put in another. {reason}", VoxfeedWarning, stacklevel=3)
         if error is not None and isinstance(config.dataset, Dataset):
             runtime.pause()  # an open volume may keep the error, whose traceback is about to refer to the loader
@@ -153,8 +153,8 @@ class LoaderIterator:
                 raise error
             finally:
                 del error  # or the traceback would keep this pass alive through this frame
-        tally.batches += 1
-        tally.samples += (config.batch_size or 1) if config.is_iterable else len(job.plan.indices)
+        stats.batches += 1
+        stats.samples += (config.batch_size or 1) if config.is_iterable else len(job.plan.indices)
         if config.collates_late:
             with _seeded(job.plan, "collate_fn") if config.collate_fn else contextlib.nullcontext():
                 batch = (config.collate_fn or default_convert)(batch if config.is_batched else batch[0])
@@ -162,7 +162,7 @@ class LoaderIterator:
         if config.device is not None:
             batch = arrived(batch, config.device)
         if self._loader.batch_transform is not None:
-            with tally.timing("batch_transform"), _seeded(job.plan, "batch_transform"):
+            with stats.timing("batch_transform"), _seeded(job.plan, "batch_transform"):
                 batch = self._loader.batch_transform(batch)
         return (batch, job.shapes) if config.return_shapes else batch
 

@@ -1,7 +1,7 @@
 """DataLoader: when and where samples are made.
 
 The arguments become a `LoaderConfig`. For each pass, a `LoaderIterator` asks the `BatchSampler` which samples make each
-batch, has the `Runtime` make them, and moves the `Position` on.
+batch, has the `Runtime`'s `Pipeline` make them, and moves the `Position` on.
 """
 
 import sys
@@ -16,11 +16,9 @@ from voxfeed.loading.batch_sampler import BatchSampler
 from voxfeed.loading.config import LoaderConfig
 from voxfeed.loading.iterator import LoaderIterator
 from voxfeed.loading.ranks import count_local_ranks
-from voxfeed.loading.report import Report, report_of
+from voxfeed.loading.report import Report, Stats, report_of
 from voxfeed.loading.runtime import Runtime
-from voxfeed.loading.skipping import is_skipping, shell_setting
-from voxfeed.loading.state import EpochSampler, Position
-from voxfeed.loading.tally import Tally
+from voxfeed.loading.state import EpochSampler, Position, is_skipping, shell_setting
 from voxfeed.loading.wrappers import as_loaded, choices_in
 from voxfeed.memory.limits import local_ranks
 
@@ -131,7 +129,7 @@ class DataLoader:
             batches = torch.utils.data.BatchSampler(epochs, config.batch_size or 1, config.drop_last)
             self._shown = {"batch_sampler": batches}
         self._shown["dataset"] = dataset
-        self._use(config, Tally())
+        self._use(config, Stats())
         self._batches.agree_on_seed()
 
     def __iter__(self) -> LoaderIterator:
@@ -216,10 +214,10 @@ class DataLoader:
         config = LoaderConfig.of(self._arguments | changes | {"dataset": self._loaded})
         self._arguments.update(changes)
         self.close()
-        self._use(config, self._runtime.tally)
+        self._use(config, self._runtime.stats)
 
-    def _use(self, config: LoaderConfig, tally: Tally) -> None:
-        runtime = Runtime(config, self._batches, tally, self._torchs_seeds)
+    def _use(self, config: LoaderConfig, stats: Stats) -> None:
+        runtime = Runtime(config, self._batches, stats, self._torchs_seeds)
         weakref.finalize(self, runtime.close)
         self._config = self._batches.config = config
         self._runtime = runtime

@@ -1,240 +1,258 @@
-"""Runs tasks on threads, and grants them bytes, in delivery order.
+"""Runs tasks on threads, and reserves bytes for them, in the order in which batches are delivered.
 
-A task's rank is the number of the batch that needs it, and the head is the batch that the caller wants next.
-Nothing deadlocks, because:
+Each task has the number of the batch that needs it. The head is the batch that is wanted next, and the main thread is
+the one that asks for it. Nothing deadlocks, because:
 
-- a task that waits for bytes holds none, and gives up its lane, so an earlier task can always start;
-- the bytes of batches are granted in order, and a head that must be made again can have later batches dropped;
+- a task that waits makes way for another, and one that waits for bytes holds none;
+- batches get their bytes in order, and a head that must be made again can have later batches dropped;
 - everything else that is held can be evicted or spilled.
 
-Ctrl-C can stop the caller's thread at any call. So that thread takes the lock only by `with`, never waits on a
-Condition, which could leave the lock in the wrong hands, and drops the whole scheduler after an interrupt.
+Ctrl-C can stop the main thread at any call. So that thread takes the lock only by `with`, never waits on a Condition,
+which could leave the lock in the wrong hands, and drops the whole scheduler after an interrupt.
 """
 
 import bisect
 import contextlib
-import heapq
 import itertools
+import math
 import queue
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
-from typing import Any, TypeVar
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple, TypeVar
 
 from voxfeed.errors import Cancelled
 from voxfeed.formats.chunks import ChunkCache
-from voxfeed.loading import forking
-from voxfeed.memory.budget import Budget
-from voxfeed.memory.buffers import BufferPool
+from voxfeed.loading.report import SCRATCH
+from voxfeed.memory.budget import Budget, Reservation
+from voxfeed.memory.buffers import BufferPool, capacity
+from voxfeed.util import forking
+from voxfeed.util.once import this_thread
 
 T = TypeVar("T")
-Task = Callable[[], None]
+_Test = Callable[[], bool]
 
-_IDLE_SECONDS = 1.0  # then a thread ends, so a loader at rest has none
+_IDLE_SECONDS = 1.0  # then a thread ends, so a loader at rest has none. Waits also look up, as Ctrl-C may lose a notice
 _CLOSING_SECONDS = 2.0
 
 
-@dataclass
-class Grant:
-    nbytes: int  # lowered when some are passed on to what the task leaves behind
+class _Entry(NamedTuple):
+    """A task that is to start, or with `resume`, one that is to go on."""
+
+    batch_number: int
+    serial: int
+    task: Callable[[], None] | None
+    when: _Test | None = None
+    resume: threading.Condition | None = None
 
 
 class Scheduler:
-    """With no lanes, tasks run in the caller's thread while it waits."""
+    """At most `threads` tasks are at work at once. With none, tasks run in the main thread while it waits."""
 
-    def __init__(self, limit: int, lanes: int) -> None:
+    def __init__(self, limit: int, threads: int) -> None:
         self.budget = Budget(limit)
-        self.lock = self.budget.lock
-        self.buffers = BufferPool(self.budget)
         self.chunks = ChunkCache(self.budget)
-        self.lanes = lanes
+        self.buffers = BufferPool(self.budget)
+        self.threads = threads
         self.head = 0
         self.headroom = 0  # what read-ahead leaves free, so that the head and returning buffers find room
-        self.drop_one: Callable[[], bool] | None = None  # frees a finished batch that is not the head, if there is one
+        self.drop_one: _Test | None = None  # frees a finished batch that is not the head, if there is one
         self.closed = False
-        self._has_spilled = False
-        self._serial = itertools.count()
-        self._queued: list[tuple[int, int, Task]] = []
-        self._errands: list[tuple[int, int, Task]] = []  # tasks that only the caller may run
-        self._started: deque[Task] = deque()
-        self._running = 0
-        self._calls = 0
-        self._away = 0  # of those running
-        self._is_still = False
-        self._crash: BaseException | None = None
-        self._idle = 0
+        self._lock, self._serial = self.budget.lock, itertools.count()
+        self._queue: list[_Entry] = []  # in order, as are the next two
+        self._main_thread_tasks: list[_Entry] = []
         self._wanting_bytes: list[tuple[int, int]] = []
-        self._blocked: list[Callable[[], bool]] = []
-        self._caller_awaits: Callable[[], bool] | None = None
+        self._started: deque[_Entry] = deque()  # for idle threads to pick up
+        self._current = threading.local()  # a thread's `batch_number`
         self._threads: set[threading.Thread] = set()
-        self._has_task = threading.Condition(self.lock)
-        self._bell: queue.SimpleQueue[None] = queue.SimpleQueue()
-        if lanes:
+        self._running = self._idle = self._calls = self._away = 0
+        self._has_spilled = self._is_still = False
+        self._crash: BaseException | None = None
+        self._main_thread_awaits: _Test | None = None
+        self._has_task = threading.Condition(self._lock)
+        self._wake_ups: queue.SimpleQueue[None] = queue.SimpleQueue()
+        if threads:
             forking.watch(self)
 
-    def submit(self, rank: int, task: Task) -> None:
-        """Call with the lock held. The task handles its own errors."""
-        heapq.heappush(self._queued if self.lanes else self._errands, (rank, next(self._serial), task))
-        self._dispatch()
+    # For any thread
 
-    def announce(self) -> None:
-        """Says that bytes came free, or that something waited for has happened. Call with the lock held."""
-        self.budget.changed.notify_all()
-        if self._caller_awaits is not None and self._caller_awaits():
-            self._wake_caller()
+    def submit(self, batch_number: int, task: Callable[[], None], when: _Test | None = None) -> None:
+        """The task handles its own errors. `when` is a quick test of whether earlier tasks have done what it needs."""
+        with self._lock:
+            entry = _Entry(batch_number, next(self._serial), task, when)
+            bisect.insort(self._queue if self.threads else self._main_thread_tasks, entry)
+            self._dispatch()
+
+    def notify(self) -> None:
+        """Says that something waited for may have happened. The end of a task says so too."""
+        with self._lock:
+            self._dispatch()
+            if self._wanting_bytes:
+                self.budget.changed.notify_all()
+            if self._main_thread_awaits is not None and self._main_thread_awaits():
+                self._wake_main_thread()
 
     def check_open(self) -> None:
         if self.closed:
             raise Cancelled
 
-    def await_room(
-        self,
-        rank: int,
-        need: Callable[[], int],
-        reuses: Callable[[], bool] = lambda: False,
-        gate: Callable[[], bool] = lambda: True,
-        in_turn: Callable[[], bool] = lambda: True,
-    ) -> None:
-        """Returns when `need()` bytes can be taken. Call with the lock held, and take them before releasing it.
+    # For tasks
 
-        Read-ahead also leaves the headroom free, unless it `reuses` a spare buffer. `gate` says whether anything else
-        that the task needs, such as a worker, is free. A task that is not `in_turn` goes only when no other can.
-        """
+    def reserve(self, nbytes: int, use: str) -> Reservation:
+        """Waits for room."""
+        reservation = Reservation(self.budget, use)
+        with self._lock:
+            self._await_room(lambda: nbytes)
+            reservation.resize(nbytes)
+        return reservation
 
-        def fits() -> bool:
-            headroom = 0 if rank <= self.head or reuses() else self.headroom
-            return in_turn() and self.budget.obtainable >= need() + headroom
-
-        self.check_open()
-        if not (self._wanting_bytes and self._wanting_bytes[0][0] <= rank) and gate() and fits():
-            return
-        ticket = (rank, next(self._serial))
-        bisect.insort(self._wanting_bytes, ticket)
-        self.budget.changed.notify_all()  # an earlier task may have been counting on this one to get somewhere
-        try:
-            while not ((is_first := self._wanting_bytes[0] is ticket and gate()) and fits()):
-                stalled = is_first and self._is_stalled()
-                if stalled and self.budget.obtainable >= need():
-                    break
-                # Once the head has had to spill, the batch after it would only have to do so later.
-                is_urgent = is_first and in_turn() and rank <= self.head + self._has_spilled
-                if (stalled or is_urgent) and self.chunks.spill_one():
-                    self._has_spilled = True
-                    self.announce()
-                elif stalled:
-                    if not (self.drop_one and self.drop_one()):
-                        break  # only the results of the user's code, which cannot be refused, are in the way
-                else:
-                    with self._out_of_lane():
-                        self.budget.changed.wait(_IDLE_SECONDS)
-                self.check_open()
-        finally:
-            self._wanting_bytes.remove(ticket)
-            self.budget.changed.notify_all()
-            self._dispatch()
+    def reserve_batch(self, batch: Reservation, sizes: Sequence[int], scratch: Reservation, extra: int) -> list[Any]:
+        """Waits for room for a batch's buffers and `extra` bytes of scratch, and takes both at once."""
+        nbytes = sum(map(capacity, sizes))
+        with self._lock:
+            self.headroom = nbytes
+            self._await_room(lambda: nbytes + extra, reuses=lambda: self.buffers.has_spares_for(sizes))
+            buffers = self.buffers.lend(sizes, batch)
+            scratch.resize(extra)
+        return buffers
 
     @contextlib.contextmanager
-    def granted(
-        self, rank: int, need: Callable[[], int], use: str, calls_at_once: Callable[[], int] | None = None
-    ) -> Iterator[Grant]:
-        """Bytes for the length of the block. With `calls_at_once`, the block is one of so many calls of user code."""
-        with self.lock:
-            self.await_room(rank, need, gate=lambda: not calls_at_once or self._calls < calls_at_once())
-            grant = Grant(need())
-            self.budget.take(grant.nbytes, use)
-            self._calls += bool(calls_at_once)
+    def reserve_call(self, need: Callable[[], int], use: str, at_once: Callable[[], int]) -> Iterator[Reservation]:
+        """Room for one of so many calls of the user's code. Both numbers may change as other calls are measured."""
+        reservation = Reservation(self.budget, use)
+        with self._lock:
+            self._await_room(need, gate=lambda: self._calls < at_once())
+            reservation.resize(need())
+            self._calls += 1
         try:
-            yield grant
+            yield reservation
         finally:
-            with self.lock:
-                self.budget.give_back(grant.nbytes, use)
-                self._calls -= bool(calls_at_once)
-                self.announce()
+            with self._lock:
+                self._calls -= 1
+                reservation.release()
+                self.notify()
 
-    def has_room(self, rank: int, nbytes: int) -> bool:
-        """Whether bytes can be taken now, ahead of nobody. Call with the lock held."""
-        return self.budget.obtainable >= nbytes and not (self._wanting_bytes and self._wanting_bytes[0][0] < rank)
+    def share_out(self, work: Callable[[Iterable[T]], None], shares: Sequence[T], scratch: int = 0) -> None:
+        """Works through the shares on this thread, and on each other that is free and finds room for `scratch`.
 
-    def block_until(self, happened: Callable[[], bool]) -> None:
-        """Waits, in a task, for another task's work. Call with the lock held."""
-        self._blocked.append(happened)
-        try:
-            while not happened():
-                self.check_open()
-                with self._out_of_lane():
-                    self.budget.changed.notify_all()
-                    self._wait_quietly(happened)
-        finally:
-            self._blocked.remove(happened)
+        Each thread calls `work` once, with the shares that it gets to first.
+        """
+        todo, number = deque(shares), self._batch_number()
+        working, crashes = list[None](), list[BaseException]()
 
-    def in_caller(self, rank: int, function: Callable[[], T]) -> T:
-        """Has the caller run a function the next time that it waits."""
-        if not self.lanes:
+        def taken() -> Iterator[T]:
+            with contextlib.suppress(IndexError):
+                while not self.closed:
+                    yield todo.popleft()
+
+        def help_out() -> None:
+            with Reservation(self.budget, SCRATCH) as reservation:
+                with self._lock:
+                    if not todo or self.budget.obtainable < scratch or self._bytes_wanted_from() < number:
+                        return
+                    reservation.resize(scratch)
+                    working.append(None)
+                try:
+                    with contextlib.suppress(Cancelled):
+                        work(taken())
+                except BaseException as error:
+                    crashes.append(error)
+                working.pop()
+
+        helpers = min(self.threads, len(shares)) - 1
+        for _ in range(helpers):
+            self.submit(number, help_out)
+        work(taken())
+        if helpers > 0:
+            with self._lock:
+                self._queue = [entry for entry in self._queue if entry.task is not help_out]
+            self.wait_until(lambda: not working)
+        self.check_open()
+        if crashes:
+            raise crashes.pop()
+
+    def wait_until(self, happened: _Test) -> None:
+        """Waits for another task's work."""
+        with self._lock:
+            if happened():
+                return
+            resume = threading.Condition(self._lock)
+            entry = _Entry(self._batch_number(), next(self._serial), None, happened, resume)
+            bisect.insort(self._queue, entry)
+            self._running -= 1
+            self.notify()
+            while entry in self._queue and not self.closed:
+                resume.wait(_IDLE_SECONDS)
+            if entry in self._queue:  # it was not resumed, but closed
+                self._queue.remove(entry)
+                self._running += 1
+            self.check_open()
+
+    def in_main_thread(self, function: Callable[[], T]) -> T:
+        """Has the main thread run a function the next time that it waits."""
+        if not self.threads:
             return function()
         outcome: list[tuple[Any, Exception | None]] = []
 
-        def errand() -> None:
+        def task() -> None:
             try:
                 outcome.append((function(), None))
             except Exception as error:
                 outcome.append((None, error))
 
-        with self.lock:
-            heapq.heappush(self._errands, (rank, next(self._serial), errand))
-            self._wake_caller()
-            self.block_until(lambda: bool(outcome))
+        with self._lock:
+            bisect.insort(self._main_thread_tasks, _Entry(self._batch_number(), next(self._serial), task))
+            self._wake_main_thread()
+            self.wait_until(lambda: bool(outcome))
         result, error = outcome.pop()
         if error is not None:
             raise error
         return result
 
-    def wait(self, ready: Callable[[], bool]) -> None:
-        """Waits in the caller's thread, running errands meanwhile."""
+    @contextlib.contextmanager
+    def away(self) -> Iterator[None]:
+        """Marks a task as being in the user's code, or waiting for it, which a fork does not wait for."""
+        with self._lock:
+            self._away += 1
+        try:
+            yield
+        finally:
+            with self._lock:
+                self._away -= 1
+
+    # For the main thread
+
+    def serve_until(self, ready: _Test) -> None:
+        """Waits, running main-thread tasks meanwhile."""
         while True:
-            with self.lock:
-                self._caller_awaits = None
+            with self._lock:
+                self._main_thread_awaits = None
                 if ready():
                     return
                 self.check_open()
                 if self._crash is not None:
                     raise self._crash
-                errand = heapq.heappop(self._errands)[2] if self._errands else None
-                if errand is None:
-                    self._caller_awaits = ready
-                    if self._wanting_bytes:
-                        self.budget.changed.notify_all()
-            if errand is None:
+                task = self._main_thread_tasks.pop(0).task if self._main_thread_tasks else None
+                if task is None:
+                    self._main_thread_awaits = ready
+                    self.notify()  # a task that waits for bytes may now know that none will come
+            if task is None:
                 with contextlib.suppress(queue.Empty):
-                    self._bell.get(timeout=_IDLE_SECONDS)
+                    self._wake_ups.get(timeout=_IDLE_SECONDS)
             else:
-                errand()
-                del errand
-                with self.lock:
-                    self.announce()
-
-    @contextlib.contextmanager
-    def away(self) -> Iterator[None]:
-        """Marks a task as being in the user's code, or waiting for it, which a fork does not wait for."""
-        with self.lock:
-            self._away += 1
-            if self._is_still:
-                self.budget.changed.notify_all()
-        try:
-            yield
-        finally:
-            with self.lock:
-                self._away -= 1
+                task()
+                del task
+                self.notify()
 
     def stand_still(self, deadline: float) -> bool:
         """Waits until no task is at work, and keeps the lock so that none goes on. If True, `carry_on` must follow."""
-        if threading.current_thread() in self._threads or not self.lock.acquire(timeout=_CLOSING_SECONDS):
+        if threading.current_thread() in self._threads or not self._lock.acquire(timeout=_CLOSING_SECONDS):
             return False
         self._is_still = True
         try:
             while self._threads and self._running > self._away and time.monotonic() < deadline:
-                self.budget.changed.wait(0.01)
+                self.budget.changed.wait(0.005)
         except BaseException:
             self.carry_on()
             raise
@@ -245,64 +263,87 @@ class Scheduler:
         try:
             self._dispatch()
         finally:
-            self.lock.release()
+            self._lock.release()
 
     def close(self) -> None:
         """Drops the tasks that have not begun. The collector may call this inside the lock, so it does not insist."""
         self.closed, self.drop_one = True, None
-        self._wake_caller()
-        if self.budget.is_lock_available(within=0.2):
-            with self.lock:
-                self._drop_everything()
+        self._wake_main_thread()
+        self.budget.unless_busy(self._drop_everything, within=0.2)
 
     def join(self) -> None:
-        deadline = time.monotonic() + _CLOSING_SECONDS
-        threads = list(self._threads)
-        if threading.current_thread() not in threads:
-            for thread in threads:
-                thread.join(max(0, deadline - time.monotonic()))
+        deadline, threads = time.monotonic() + _CLOSING_SECONDS, list(self._threads)
+        for thread in () if threading.current_thread() in threads else threads:
+            thread.join(max(0, deadline - time.monotonic()))
 
-    def _drop_everything(self) -> None:
-        self._crash = self._caller_awaits = None
-        self._queued.clear()
-        self._errands.clear()
-        self.buffers.close()
-        self.chunks.close()
-        self.budget.changed.notify_all()
-        self._has_task.notify_all()
+    # With the lock held
 
-    def _wake_caller(self) -> None:
-        if self._bell.empty():
-            self._bell.put(None)
+    def _await_room(self, need: Callable[[], int], reuses: _Test = lambda: False, gate: _Test = lambda: True) -> None:
+        """Returns when `need()` bytes can be taken, and whatever else the task needs has opened the `gate`.
 
-    def _wait_quietly(self, happened: Callable[[], bool]) -> None:
-        while not (happened() or self.closed):
-            self.budget.changed.wait(_IDLE_SECONDS)
+        Read-ahead also leaves the headroom free, unless it `reuses` a spare buffer.
+        """
+        number, budget = self._batch_number(), self.budget
+
+        def fits() -> bool:
+            return budget.obtainable >= need() + (0 if number <= self.head or reuses() else self.headroom)
+
+        self.check_open()
+        if self._bytes_wanted_from() > number and gate() and fits():
+            return
+        ticket = (number, next(self._serial))
+        bisect.insort(self._wanting_bytes, ticket)
+        budget.changed.notify_all()  # an earlier task may have been counting on this one to get somewhere
+        try:
+            while not ((is_first := self._wanting_bytes[0] is ticket and gate()) and fits()):
+                stalled = is_first and self._is_stalled()
+                if stalled and budget.obtainable >= need():
+                    break
+                # Once the head has had to spill, the batch after it would only have to do so later.
+                is_urgent = is_first and number <= self.head + self._has_spilled
+                if (stalled or is_urgent) and self.chunks.spill_one():
+                    self._has_spilled = True
+                    self.notify()
+                elif not stalled:
+                    self._running -= 1
+                    self._dispatch()
+                    budget.changed.wait(_IDLE_SECONDS)
+                    self._running += 1
+                elif not (self.drop_one and self.drop_one()):
+                    break  # only the results of the user's code, which cannot be refused, are in the way
+                self.check_open()
+        finally:
+            self._wanting_bytes.remove(ticket)
+            self.notify()
+
+    def _batch_number(self) -> int:
+        return getattr(self._current, "batch_number", self.head)
+
+    def _bytes_wanted_from(self) -> float:
+        """The earliest batch that waits for bytes."""
+        return self._wanting_bytes[0][0] if self._wanting_bytes else math.inf
 
     def _is_stalled(self) -> bool:
-        """Whether the caller waits, and only the asking task could still get anywhere."""
-        if not self.lanes:
-            return True
-        waits = self._caller_awaits is not None and not self._caller_awaits()
-        busy = self._running > 1 or self._errands or self._can_start()
-        return waits and not busy and not any(happened() for happened in self._blocked)
+        """Whether the main thread waits, and only the asking task could still get anywhere."""
+        waits = self._main_thread_awaits is not None and not self._main_thread_awaits()
+        return not self.threads or (waits and not (self._running > 1 or self._main_thread_tasks or self._next_entry()))
 
-    @contextlib.contextmanager
-    def _out_of_lane(self) -> Iterator[None]:
-        self._running -= 1
-        try:
-            self._dispatch()
-            yield
-        finally:
-            self._running += 1
-
-    def _can_start(self) -> bool:
-        return bool(self._queued) and not (self._wanting_bytes and self._wanting_bytes[0][0] <= self._queued[0][0])
+    def _next_entry(self) -> _Entry | None:
+        """No task starts behind one that waits for bytes, or threads would pile up there."""
+        bound = self._bytes_wanted_from()
+        for entry in self._queue:
+            if (entry.resume or entry.batch_number < bound) and (entry.when is None or entry.when()):
+                return entry
+        return None
 
     def _dispatch(self) -> None:
-        while self._running < self.lanes and self._can_start() and not (self.closed or self._is_still):
-            self._started.append(heapq.heappop(self._queued)[2])
+        while self._running < self.threads and not (self.closed or self._is_still) and (entry := self._next_entry()):
+            self._queue.remove(entry)
             self._running += 1
+            if entry.resume:
+                entry.resume.notify()
+                continue
+            self._started.append(entry)
             if self._idle >= len(self._started):
                 self._has_task.notify()
             else:
@@ -312,31 +353,42 @@ class Scheduler:
                 self._threads.add(thread)
 
     def _work(self) -> None:
-        with self.lock:
-            while self._started or (not self.closed and self._has_task.wait_for(self._has_news, _IDLE_SECONDS)):
-                if not self._started:
-                    break
-                task = self._started.popleft()
+        this_thread.team = self
+        with self._lock:
+            while self._has_task.wait_for(lambda: self._started or self.closed, _IDLE_SECONDS) and self._started:
+                self._current.batch_number, _, task, *_ = self._started.popleft()
                 self._idle -= 1
-                self.lock.release()
+                self._lock.release()
                 try:
                     with contextlib.suppress(Cancelled):
-                        task()
+                        task()  # type: ignore[misc]
                     forking.go_first()
-                except BaseException as error:  # no batch will report it, and the caller would wait for ever
+                except BaseException as error:  # no batch will report it, and the main thread would wait for ever
                     self._crash = error
-                    self._wake_caller()
+                    self._wake_main_thread()
                 finally:
-                    del task
-                    self.lock.acquire()
+                    del task, _
+                    self._lock.acquire()
                     self._running -= 1
                     self._idle += 1
-                    self._dispatch()
-                    self.announce()
+                    self.notify()
             self._idle -= 1
             if self.closed:  # what this thread has queued since would hold its batch until a full collection
                 self._drop_everything()
             self._threads.discard(threading.current_thread())
 
-    def _has_news(self) -> bool:
-        return bool(self._started) or self.closed
+    def _drop_everything(self) -> None:
+        self._crash = self._main_thread_awaits = None
+        self._queue, self._main_thread_tasks = [entry for entry in self._queue if entry.resume], []
+        for condition in [
+            self.budget.changed,
+            self._has_task,
+            *(entry.resume for entry in self._queue if entry.resume),
+        ]:
+            condition.notify_all()
+        self.buffers.close()
+        self.chunks.close()
+
+    def _wake_main_thread(self) -> None:
+        if self._wake_ups.empty():
+            self._wake_ups.put(None)

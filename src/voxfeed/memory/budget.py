@@ -1,62 +1,100 @@
-"""The count of bytes held, by use, against a limit."""
+"""The count of bytes held against a limit. Whoever holds some has a `Reservation`; nothing else moves the count."""
 
 import threading
-import time
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Callable
 
 
 class Budget:
-    """Its lock also guards everything that holds its bytes, so that counts and holdings change together.
+    """Its lock also guards the caches that hold its bytes, so that counts and contents change together.
 
-    Count only with the lock held. `changed` is notified when bytes may have come free.
+    `changed` is notified when bytes may have come free.
     """
 
     def __init__(self, limit: int) -> None:
         self.limit = limit
-        self.lock = threading.Lock()
+        self.lock = threading.RLock()
         self.changed = threading.Condition(self.lock)
         self.used = 0
-        self.by_use: Counter[str] = Counter()
+        self.evictable = 0  # of those
+        self.by_use: defaultdict[str, int] = defaultdict(int)
         self.peak = 0
         self.peak_by_use: dict[str, int] = {}
         # Each frees one thing that is cheap to lose and returns True, or has nothing to free. Tried in order.
         self.evictors: list[Callable[[], bool]] = []
-        self.evictable = 0
-
-    def is_lock_available(self, within: float = 0.0) -> bool:
-        """For finalizers, which the collector may call inside the lock. If True, this thread does not hold it.
-
-        They then take it by `with`. A bare `acquire` would keep it for good if Ctrl-C came as it returned.
-        """
-        deadline = time.monotonic() + within
-        while self.lock.locked():
-            if time.monotonic() >= deadline:
-                return False
-            time.sleep(0.0005)
-        return True
-
-    @property
-    def free(self) -> int:
-        return self.limit - self.used
 
     @property
     def obtainable(self) -> int:
         """What would be free if everything evictable were evicted."""
         return self.limit - self.used + self.evictable
 
-    def make_room(self, nbytes: int) -> None:
-        while self.free < nbytes and any(evict() for evict in self.evictors):
-            pass
+    def unless_busy(self, function: Callable[[], object], within: float = 0.0) -> None:
+        """Calls a function under the lock, if that is free. For finalizers, which the collector may run anywhere."""
+        if self.lock._is_owned():  # type: ignore[attr-defined]
+            return
+        try:
+            if self.lock.acquire(timeout=within):
+                function()
+        finally:
+            try:  # noqa: SIM105  Ctrl-C can come at any call, so there is none before this one
+                self.lock.release()
+            except RuntimeError:
+                pass
 
-    def take(self, nbytes: int, use: str) -> None:
-        """Counts the bytes whether or not they fit, evicting first. `peak` records any overshoot."""
-        self.make_room(nbytes)
-        self.used += nbytes
-        self.by_use[use] += nbytes
-        if self.used > self.peak:
-            self.peak, self.peak_by_use = self.used, dict(self.by_use)
 
-    def give_back(self, nbytes: int, use: str) -> None:
-        self.used -= nbytes
-        self.by_use[use] -= nbytes
+class Reservation:
+    """Bytes that are counted for one use. As a context manager, it is released at the end of the block.
+
+    Growing evicts what it must and never waits: the budget's `peak` records any overshoot. A scheduler is what waits
+    for room. Bytes that are `evictable` count as obtainable, and their owner adds a way to free them to `evictors`.
+    """
+
+    __slots__ = ("_budget", "_evictable", "_use", "nbytes")
+
+    def __init__(self, budget: Budget, use: str, *, evictable: bool = False) -> None:
+        self._budget, self._use, self._evictable = budget, use, evictable
+        self.nbytes = 0
+
+    def resize(self, nbytes: int) -> None:
+        with self._budget.lock:
+            self.add(nbytes - self.nbytes)
+
+    def add(self, nbytes: int) -> None:
+        """Resizes by so many bytes, which may be negative."""
+        budget = self._budget
+        with budget.lock:
+            if nbytes > 0:
+                while budget.used + nbytes > budget.limit and any(evict() for evict in budget.evictors):
+                    pass
+            self._count(nbytes)
+            if budget.used > budget.peak:
+                budget.peak, budget.peak_by_use = budget.used, dict(budget.by_use)
+            if nbytes < 0 and not self._evictable:
+                budget.changed.notify_all()
+
+    def transfer(self, to: "Reservation", nbytes: int) -> None:
+        """Adds `nbytes` to another, out of this one as far as that goes. Nobody else can take them in between."""
+        with self._budget.lock:
+            moved = nbytes if nbytes < self.nbytes else self.nbytes
+            self._count(-moved)
+            to._count(moved)
+            if nbytes > moved:
+                to.add(nbytes - moved)
+
+    def release(self) -> None:
+        if self.nbytes:
+            self.resize(0)
+
+    def __enter__(self) -> "Reservation":
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.release()
+
+    def _count(self, nbytes: int) -> None:
+        """It makes no call, so Ctrl-C cannot leave it half done."""
+        budget = self._budget
+        self.nbytes += nbytes
+        budget.used += nbytes
+        budget.by_use[self._use] += nbytes
+        budget.evictable += nbytes * self._evictable

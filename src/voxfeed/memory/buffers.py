@@ -9,11 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from voxfeed.memory.budget import Budget
+from voxfeed.memory.budget import Budget, Reservation
 from voxfeed.memory.sizes import KIB, MIB
 
 _WORTH_REUSING = 128 * KIB
-_SPARE = "spare buffers"
 
 
 def capacity(nbytes: int) -> int:
@@ -31,28 +30,29 @@ class BufferPool:
         self._budget = budget
         self._spares: list[mmap.mmap] = []
         self._most_spares = most_spares
+        self._reserved = Reservation(budget, "spare buffers", evictable=True)
         budget.evictors.append(self._evict)
 
     def has_spares_for(self, sizes: Sequence[int]) -> bool:
-        """Call with the budget's lock held."""
         largest = capacity(max(sizes, default=0))
-        return largest < _WORTH_REUSING or any(len(spare) == largest for spare in self._spares)
+        return largest < _WORTH_REUSING or largest in map(len, self._spares)
 
-    def lend(self, sizes: Sequence[int], use: str) -> list[np.ndarray]:
-        """Dirty uint8 arrays, whose `capacity` is counted under `use`. Call with the budget's lock held."""
-        spares = [self._take_spare(capacity(size)) for size in sizes]
-        # Spares that did not fit make way, or batches of many sizes would pile them up.
-        fresh = sum(size for size, spare in zip(sizes, spares, strict=True) if spare is None and size >= _WORTH_REUSING)
-        while fresh > 0 and self._spares:
-            fresh -= len(self._remove(0))
-        self._budget.take(sum(map(capacity, sizes)), use)
+    def lend(self, sizes: Sequence[int], counted: Reservation) -> list[np.ndarray]:
+        """Dirty uint8 arrays. `counted` is resized to their `capacity`."""
+        with self._budget.lock:
+            spares = [self._take_spare(capacity(size)) for size in sizes]
+            # Spares that did not fit make way, or batches of many sizes would pile them up.
+            fresh = sum(n for n, spare in zip(sizes, spares, strict=True) if spare is None and n >= _WORTH_REUSING)
+            while fresh > 0 and self._spares:
+                fresh -= len(self._remove(0))
+            counted.resize(sum(map(capacity, sizes)))
         return [self._lease(spare, size) for spare, size in zip(spares, sizes, strict=True)]
 
     def close(self) -> None:
-        """Call with the budget's lock held."""
-        self._most_spares = 0
-        while self._evict():
-            pass
+        with self._budget.lock:
+            self._most_spares = 0
+            while self._evict():
+                pass
 
     def _take_spare(self, nbytes: int) -> mmap.mmap | None:
         for position in reversed(range(len(self._spares))):
@@ -62,8 +62,7 @@ class BufferPool:
 
     def _remove(self, position: int) -> mmap.mmap:
         spare = self._spares.pop(position)
-        self._budget.evictable -= len(spare)
-        self._budget.give_back(len(spare), _SPARE)
+        self._reserved.add(-len(spare))
         return spare
 
     def _evict(self) -> bool:
@@ -80,17 +79,16 @@ class BufferPool:
         return np.frombuffer(owner, np.uint8, nbytes)
 
     def _take_back(self, memory: mmap.mmap) -> None:
-        budget = self._budget
-        if not self._most_spares or not budget.is_lock_available():
-            return
-        with budget.lock:
-            if self._most_spares and budget.obtainable >= len(memory):
+        def keep() -> None:
+            if self._most_spares and self._budget.obtainable >= len(memory):
                 if len(self._spares) >= self._most_spares:
                     self._evict()
-                budget.take(len(memory), _SPARE)
-                budget.evictable += len(memory)
+                self._reserved.add(len(memory))
                 self._spares.append(memory)
-                budget.changed.notify_all()
+                self._budget.changed.notify_all()  # read-ahead that reuses a buffer needs no headroom
+
+        if self._most_spares:
+            self._budget.unless_busy(keep)
 
 
 @functools.lru_cache(maxsize=256)

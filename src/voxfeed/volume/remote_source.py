@@ -14,7 +14,7 @@ import numpy as np
 from voxfeed.formats.chunks import ChunkCache, unit_bytes
 from voxfeed.formats.reader import BackgroundReader, Reader
 from voxfeed.io.files import LONGEST_READ_AHEAD
-from voxfeed.memory.budget import Budget
+from voxfeed.memory.budget import Budget, Reservation
 from voxfeed.memory.sizes import KIB, MIB
 from voxfeed.util.threads import MOST_AT_ONCE, allowing, overlapped
 from voxfeed.util.windows import Shape, Window, cells, relative, size_of
@@ -112,31 +112,24 @@ class _Room:
     @contextlib.contextmanager
     def for_one(self) -> Iterator[Workspace]:
         budget, work = self._budget, self._work
-        with budget.changed:
-            budget.changed.wait_for(lambda: self._is_scratch_free or self._can_take())
-            if in_scratch := self._is_scratch_free:
-                self._is_scratch_free = False
-            else:
-                budget.take(self._nbytes, _USE)
-        try:
+        with contextlib.ExitStack() as until:
+            with budget.changed:
+                budget.changed.wait_for(lambda: self._is_scratch_free or self.take_for_one(until))
+                if in_scratch := self._is_scratch_free:
+                    self._is_scratch_free = False
+                    until.callback(self._free_scratch)
             yield work if in_scratch else Workspace(work.chunks, work.tile_bytes)
-        finally:
-            self._give_back(in_scratch)
 
     def take_for_one(self, until: contextlib.ExitStack) -> bool:
         """From the budget, if that needs no wait."""
         with self._budget.lock:
             if can_take := self._can_take():
-                self._budget.take(self._nbytes, _USE)
-                until.callback(self._give_back, in_scratch=False)
+                until.enter_context(Reservation(self._budget, _USE)).resize(self._nbytes)
         return can_take
 
-    def _give_back(self, in_scratch: bool) -> None:
+    def _free_scratch(self) -> None:
         with self._budget.changed:
-            if in_scratch:
-                self._is_scratch_free = True
-            else:
-                self._budget.give_back(self._nbytes, _USE)
+            self._is_scratch_free = True
             self._budget.changed.notify_all()
 
     def _can_take(self) -> bool:

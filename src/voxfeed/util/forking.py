@@ -9,20 +9,25 @@ import sys
 import threading
 import time
 import weakref
-from typing import TYPE_CHECKING
-
-if TYPE_CHECKING:
-    from voxfeed.loading.scheduler import Scheduler
+from typing import Protocol
 
 _LONGEST_WAIT_SECONDS = 30.0  # enough to compile a kernel
 
-_schedulers: "set[weakref.ref[Scheduler]]" = set()
-_still: "dict[int, list[Scheduler]]" = {}  # by the thread that is forking
+
+class Threads(Protocol):
+    def stand_still(self, deadline: float) -> bool:
+        """If True, `carry_on` must follow."""
+
+    def carry_on(self) -> None: ...
+
+
+_watched: set[weakref.ref[Threads]] = set()
+_still: dict[int, list[Threads]] = {}  # by the thread that is forking
 _modules_seen = 0
 
 
-def watch(scheduler: "Scheduler") -> None:
-    _schedulers.add(weakref.ref(scheduler, _schedulers.discard))
+def watch(threads: Threads) -> None:
+    _watched.add(weakref.ref(threads, _watched.discard))
     go_first()
 
 
@@ -39,18 +44,18 @@ def _stand_still() -> None:
         return
     still = _still[threading.get_ident()] = []
     deadline = time.monotonic() + _LONGEST_WAIT_SECONDS
-    for reference in _schedulers.copy():
-        if (scheduler := reference()) and scheduler.stand_still(deadline):
-            still.append(scheduler)
+    for reference in _watched.copy():
+        if (threads := reference()) and threads.stand_still(deadline):
+            still.append(threads)
 
 
 def _carry_on() -> None:
-    for scheduler in _still.pop(threading.get_ident(), ()):
-        scheduler.carry_on()
+    for threads in _still.pop(threading.get_ident(), ()):
+        threads.carry_on()
 
 
 def _leave_to_parent() -> None:
-    _schedulers.clear()
+    _watched.clear()
     _still.clear()
 
 
