@@ -27,7 +27,7 @@ def read(path, options):
     assert all(0 < step < math.inf for step in volume.spacing), f"the spacing is {volume.spacing}"
     assert volume.affine is None or np.isfinite(volume.affine).all(), f"the affine is {volume.affine}"
     assert min(volume.shape) > 0, f"the shape is {volume.shape}"
-    header = volume._node.sources()[0].reader.header
+    header = volume._plan.sources()[0].reader.header
     if _CAN_BE_VAST.search(Path(path).name) and header.scratch > _MOST_READ:
         return
     window = tuple(slice(n // 3, min(n, n // 3 + 7)) for n in volume.shape)

@@ -21,12 +21,14 @@ def way(request):
         if request.param == "portable":
             patch.setattr(kernels.pread, "AVAILABLE", False)
         else:
-            read = kernels.pread.read_rows
-            patch.setattr(
-                kernels.pread,
-                "read_rows",
-                lambda *a: read(*a[:6], request.param == "mapped" and a[4] != a[7].shape[2], a[7]),
-            )
+            addresses = raw._FileTable.addresses.func
+
+            def with_timings(table):
+                found = addresses(table)
+                table._arrays[2][:] = (1 << 50, 0, 1) if request.param == "mapped" else (0, 1 << 50, 1)
+                return found
+
+            patch.setattr(raw._FileTable, "addresses", property(with_timings))
         yield request.param
 
 

@@ -18,7 +18,7 @@ from tests.soak.test_scheduler import Ramp, negated
 from tests.workers.waiting import has_ended, wait_until
 from voxfeed.errors import UsageError
 from voxfeed.volume.opening import from_reader
-from voxfeed.volume.workspace import common_cache
+from voxfeed.volume.plan.workspace import common_cache
 
 # Python reports, and then ignores, an interrupt that lands in a finalizer.
 pytestmark = pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")

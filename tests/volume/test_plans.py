@@ -13,8 +13,8 @@ import voxfeed as vf
 from voxfeed.formats.chunks import ChunkCache
 from voxfeed.memory.budget import Budget
 from voxfeed.util.windows import whole
-from voxfeed.volume.render import working_bytes
-from voxfeed.volume.workspace import Workspace
+from voxfeed.volume.plan.execute import fill, working_bytes
+from voxfeed.volume.plan.workspace import Workspace
 
 TILTED = [[1.2, 0.3, 0, 2], [-0.3, 1.2, 0.1, 8], [0, -0.1, 0.9, 1], [0, 0, 0, 1]]
 STEPS = [
@@ -83,13 +83,13 @@ def test_any_window_of_any_plan_is_that_part_of_the_whole(files, plan, data):
 @given(plans, st.sampled_from([20_000, 100_000, 1 << 23]), st.booleans())
 def test_tiles_change_no_value_and_stay_within_the_declared_scratch(files, plan, tile_bytes, compressed):
     expected = pickle.loads(pickle.dumps(planned(files[0], *plan))).read()
-    node = planned(files[compressed], *plan)._node
-    out = np.empty(node.shape, node.dtype)
+    plan = planned(files[compressed], *plan)._plan
+    out = np.empty(plan.shape, plan.dtype)
     work = Workspace(ChunkCache(Budget(0)), tile_bytes)
-    declared = working_bytes(node, node.shape, tile_bytes, work.chunks)
+    declared = working_bytes(plan, plan.shape, tile_bytes, work.chunks)
     tracemalloc.start()
     try:
-        node.fill(whole(node.shape), out, work)
+        fill(plan, whole(plan.shape), out, work)
         peak = tracemalloc.get_traced_memory()[1]
     finally:
         tracemalloc.stop()

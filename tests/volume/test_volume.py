@@ -59,7 +59,7 @@ def scan(tmp_path):
 
 def test_slice_by_slice_from_threads_inflates_once(scan, monkeypatch):
     volume = vf.open(scan[0])
-    reader = type(volume._node.reader)
+    reader = type(volume._plan.reader)
     fills, fill = [], reader.fill
     monkeypatch.setattr(reader, "fill", lambda *arguments: fills.append(fill(*arguments)))
     with ThreadPoolExecutor(4) as pool:

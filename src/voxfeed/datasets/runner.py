@@ -15,11 +15,12 @@ from voxfeed.util.once import Once
 from voxfeed.util.tree import replaced
 from voxfeed.util.windows import Shape, whole
 from voxfeed.volume.boxes import Boxes
-from voxfeed.volume.node import Source, fill_as
-from voxfeed.volume.render import working_bytes
+from voxfeed.volume.plan.execute import fill, working_bytes
+from voxfeed.volume.plan.sources import Source
+from voxfeed.volume.plan.steps import from_source
+from voxfeed.volume.plan.workspace import Workspace, common_cache
 from voxfeed.volume.samples import rendered, volumes_in
 from voxfeed.volume.volume import Volume
-from voxfeed.volume.workspace import Workspace, common_cache
 
 if TYPE_CHECKING:
     from voxfeed.datasets.stage import SeedKey
@@ -80,7 +81,7 @@ class Runner:
     def workspace(self, reads: list[tuple[Volume, Shape]], nbytes: int = 0) -> Iterator[Workspace]:
         """Room for `nbytes`, and to read windows of these sizes one at a time. Ask for nothing else meanwhile."""
         work = Workspace(common_cache.chunks)
-        scratch = max([working_bytes(v._node, size, work.tile_bytes, work.chunks) for v, size in reads], default=0)
+        scratch = max([working_bytes(v._plan, size, work.tile_bytes, work.chunks) for v, size in reads], default=0)
         require_memory(nbytes + scratch, f"Reading {', '.join(volume._name for volume, _ in reads[:3])}")
         yield work
 
@@ -100,21 +101,21 @@ def detached(value: Any) -> Any:
     """A copy of what the user's code returned, which it may still have and overwrite in its next call."""
     if array_behind(value):
         copy = ArrayReader(value._with_z(value.read()))
-        return dataclasses.replace(value, _node=Source(copy, None), _key=None)
+        return dataclasses.replace(value, _plan=from_source(Source(copy, None)), _key=None)
     return value if isinstance(value, Volume | Boxes) else rendered(value)
 
 
 def array_behind(value: Any) -> ArrayReader | None:
     """The reader of a Volume that is just an array."""
-    source = value._node if isinstance(value, Volume) else None
-    return source.reader if isinstance(source, Source) and isinstance(source.reader, ArrayReader) else None
+    reader = value._plan.reader if isinstance(value, Volume) else None
+    return reader if isinstance(reader, ArrayReader) else None
 
 
 def whole_reads(sample: Any) -> list[tuple[Volume, Shape]]:
-    return [(volume, volume._node.shape) for volume in volumes_in(sample)]
+    return [(volume, volume._plan.shape) for volume in volumes_in(sample)]
 
 
 def render_into(work: Workspace, volume: Volume, out: np.ndarray | None = None) -> np.ndarray:
     out = np.empty(volume.shape, volume.dtype) if out is None else out
-    fill_as(volume._node, whole(volume._node.shape), volume._with_z(out), work)
+    fill(volume._plan, whole(volume._plan.shape), volume._with_z(out), work)
     return out

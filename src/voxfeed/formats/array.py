@@ -31,6 +31,13 @@ class ArrayReader(Reader):
         meta = {"format": "array"} | self._axes.meta()
         self.header = Header(self._axes.shape, dtype, self._axes.planar, meta=meta, scratch=scratch)
 
+    @property
+    def _direct(self) -> np.ndarray | None:
+        array = self._array
+        is_plain = type(array) is np.ndarray and array.dtype == self.header.dtype and array.flags.aligned
+        strides = self._axes.strides(array.strides) if is_plain else None
+        return np.lib.stride_tricks.as_strided(array, self.header.shape, strides) if strides else None
+
     def as_stored(self) -> np.ndarray | None:
         """The array itself as (C, Z, Y, X), if it is contiguous in that order and of the header's dtype."""
         array = self._array

@@ -1,5 +1,6 @@
 """From the axes of a stored array to (C, Z, Y, X)."""
 
+import itertools
 import math
 import operator
 from collections.abc import Callable, Iterator, Sequence
@@ -46,6 +47,13 @@ class Axes:
     def meta(self, names: Names | None = None) -> dict[str, Any]:
         """What C is made of. Of four axes without names, the first may as well be time, so nothing is said."""
         return channel_meta(zip(self.letters, self.stored_shape, strict=True), names) if self._is_named else {}
+
+    def strides(self, stored: Sequence[int]) -> Shape | None:
+        """The strides along (C, Z, Y, X), from those of the stored axes. None if no one stride runs through C."""
+        long = [axis for axis in self._channel_axes if self.stored_shape[axis] > 1]
+        if any(stored[outer] != stored[inner] * self.stored_shape[inner] for outer, inner in itertools.pairwise(long)):
+            return None
+        return (stored[long[-1]] if long else 0, *self.spatial(stored, 0))
 
     def place(self, stored_index: Sequence[int]) -> Shape:
         """The (c, z, y, x) of a stored voxel."""

@@ -61,6 +61,7 @@ class BlockReader(Reader):
             scratch = inflate_scratch(file, deflated.skip + nbytes + deflated.spare) + nbytes * fortran
         else:
             self._raw = RawArray(file, offset, axes.stored_shape[:: -1 if fortran else 1], self._stored)
+            self._direct = None if fortran or rescale else self._raw.layout(axes.strides)
             scratch = RAW_SCRATCH
         scratch += axes.scratch(stored, unit)
         if fortran or rescale or axes.reorders:

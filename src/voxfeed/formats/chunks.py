@@ -63,27 +63,26 @@ class ChunkCache:
         self._spill = SpillFile()
         budget.evictors.insert(0, self._evict)
 
-    def copy(self, key: Hashable, reader: Reader, unit: Window, part: Window, out: np.ndarray) -> bool:
-        """Copies part of a unit, decoding it once however many threads ask. False if there is no room to keep it."""
-        try:
-            return self._copy_unit(key, reader, unit, part, out)
-        except KeyboardInterrupt:
-            self._start_over()
-            raise
-
-    def _copy_unit(self, key: Hashable, reader: Reader, unit: Window, part: Window, out: np.ndarray) -> bool:
+    def pin(self, key: Hashable, reader: Reader, unit: Window) -> Chunk | None:
+        """A unit that stays until `unpin`, decoded once however many threads ask. None if there is no room for it."""
         with self.budget.lock:
             chunk, new = self._find_or_begin(key, reader, unit)
             if chunk is None:
-                return False
+                return None
             self._change(chunk, readers=1)
-        try:
-            if new:
+        if new:
+            try:
                 self._finish(chunk, reader, unit)
-            self._copy(chunk, part, out)
-        finally:
-            self._done_reading(chunk)
-        return True
+            except BaseException:
+                self._done_reading(chunk)
+                raise
+        return chunk
+
+    def unpin(self, chunks: list[Chunk]) -> None:
+        """Empties the list."""
+        with self.budget.lock:
+            while chunks:
+                self._change(chunks.pop(), readers=-1)
 
     def read(self, chunk: Chunk, part: Window, out: np.ndarray) -> None:
         """Copies part of a held chunk."""
@@ -175,7 +174,7 @@ class ChunkCache:
             if self._evict in self.budget.evictors:
                 self.budget.evictors.remove(self._evict)
 
-    def _start_over(self) -> None:
+    def start_over(self) -> None:
         """Ctrl-C can stop the counting half way. A loader then drops its cache, but the process's own lives on."""
         if not self._keeps_oversize:
             return

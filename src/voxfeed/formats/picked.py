@@ -92,6 +92,8 @@ class _Picked(Reader):
 class _PickedArray(_Picked, ArrayReader):
     """Still an array in memory, which the loader counts."""
 
+    _direct = None  # type: ignore[assignment]
+
     _array = None  # no one array holds just these channels
 
 

@@ -22,6 +22,7 @@ class PlanesReader(Reader):
         files, offsets = zip(*places, strict=True)
         self.files = tuple(dict.fromkeys(files))
         self._planes = RawPlanes(files, offsets, header.shape[2:], stored)
+        self._direct = self._planes.layout(header.shape[1])
         self._numbers = np.arange(len(places)).reshape(header.shape[:2])
 
     def __reduce__(self) -> tuple:

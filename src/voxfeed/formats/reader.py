@@ -87,6 +87,7 @@ class Reader(abc.ABC):
     files: tuple[File, ...] = ()  # every file that the values depend on
     _held_bytes = 0  # what it keeps in memory beside its header, such as outlines
     has_unlisted_files = False  # there are too many to list, so `files` cannot tell whether the values have changed
+    _direct: Any = None  # a RawLayout or a (C, Z, Y, X) array of the same values, which the engine then reads itself
 
     @classmethod
     def open(cls, source: Source, options: Options) -> "Reader | None":

@@ -1,25 +1,20 @@
-"""Windows of uncompressed data, read by offset.
+"""Windows of uncompressed data, read by offset."""
 
-No memory map outlasts a read: the pages of a lasting one pile up in RSS, and touching it after its file has shrunk
-gives SIGBUS or zeros.
-"""
-
+import functools
 import itertools
 import math
 import os
-import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
 from voxfeed import kernels
 from voxfeed.io.files import File, any_remote
+from voxfeed.kernels import rows
 from voxfeed.memory.sizes import KIB
 from voxfeed.util.windows import Shape, Window, size_of
 
 RAW_SCRATCH = 64 * KIB
-# Copying a gap of this size costs about as much as the system call that would skip it.
-_SMALL_GAP = 2 * KIB
 
 
 class RawPlanes:
@@ -33,14 +28,17 @@ class RawPlanes:
             file.require(int(offset) + shape[0] * self._row_bytes)
         numbers = {file: number for number, file in enumerate(dict.fromkeys(files))}
         self._table = _FileTable(tuple(numbers))
-        self._plane_files = np.array([numbers[file] for file in files], np.int64)
-        self._offsets = np.array(offsets, np.int64)
+        self._blocks = np.array([(numbers[file], at) for file, at in zip(files, offsets, strict=True)], np.int64)
 
-    def read(self, planes: slice | np.ndarray, rows: slice, columns: slice, out: np.ndarray) -> None:
+    def layout(self, depth: int) -> "RawLayout | None":
+        """As an array whose channels have so many planes each."""
+        return self._table.layout(self._blocks, (depth, 1), (0, 0, self._row_bytes, self._dtype.itemsize), self._dtype)
+
+    def read(self, planes: slice | np.ndarray, lines: slice, columns: slice, out: np.ndarray) -> None:
         """Fills a C-contiguous array of the native dtype."""
-        offsets = self._offsets[planes] + (rows.start * self._row_bytes + columns.start * self._dtype.itemsize)
-        out_bytes = out.reshape(len(offsets), rows.stop - rows.start, -1).view(np.uint8)
-        self._table.read_rows(self._plane_files[planes], offsets, self._row_bytes, out_bytes)
+        blocks = self._blocks[planes] + [0, lines.start * self._row_bytes + columns.start * self._dtype.itemsize]
+        out_bytes = out.reshape(len(blocks), lines.stop - lines.start, -1).view(np.uint8)
+        self._table.read_rows(blocks, self._row_bytes, out_bytes)
         _make_native(out, self._dtype)
 
 
@@ -56,6 +54,11 @@ class RawArray:
         self._shape = (1, *shape)
         self._strides = [math.prod(self._shape[axis + 1 :]) * dtype.itemsize for axis in range(len(self._shape))]
 
+    def layout(self, arranged: Callable[[Shape], Shape | None] = tuple) -> "RawLayout | None":
+        """`arranged` gives the strides along (C, Z, Y, X) from those of the stored axes, if there are such."""
+        strides = arranged(tuple(self._strides[1:]))
+        return self._table.layout(np.array([[0, self._offset]]), (0, 0), strides, self._dtype) if strides else None
+
     def read(self, window: Window, out: np.ndarray) -> None:
         """Fills a C-contiguous array of the native dtype."""
         window = (slice(0, 1), *window)
@@ -70,7 +73,7 @@ class RawArray:
             if count > 1:
                 offsets = np.add.outer(offsets, np.arange(0, count * stride, stride)).ravel()
         out_bytes = out.reshape(len(offsets), size[row_axis], -1).view(np.uint8)
-        self._table.read_rows(np.zeros(len(offsets), np.int64), offsets, self._strides[row_axis], out_bytes)
+        self._table.read_rows(np.multiply.outer(offsets, [0, 1]), self._strides[row_axis], out_bytes)
         _make_native(out, self._dtype)
 
 
@@ -80,66 +83,67 @@ def _make_native(out: np.ndarray, stored: np.dtype) -> None:
         np.copyto(flat, flat.view(stored))  # unlike byteswap, this releases the GIL
 
 
-class _QuickerWay:
-    """Picks between the kernel's two ways of reading rows by timing them.
+class RawLayout:
+    """Where a (C, Z, Y, X) array lies in local files, in native byte order, so that the engine can read it itself."""
 
-    Either can be twice as quick as the other. It depends on the processor, the file system and the page cache.
-    """
+    def __init__(self, table: "_FileTable", blocks: np.ndarray, block_steps: Shape, strides: Shape) -> None:
+        """`kernels/rows.py` says what these mean."""
+        self.table, self._blocks, self._block_steps, self._strides = table, blocks, block_steps, strides
 
-    _FEWEST_ROWS = 256
-    _RETRY_EVERY = 32
+    def __reduce__(self) -> tuple:
+        return RawLayout, (self.table, self._blocks, self._block_steps, self._strides)
 
-    def __init__(self) -> None:
-        self._seconds_a_row = {False: 0.0, True: 0.0}
-        self._reads = 0
-
-    def is_mapped(self, stride: int, shape: Shape) -> bool:
-        if stride == shape[2] or shape[0] * shape[1] < self._FEWEST_ROWS or shape[2] > kernels.pread.WIDEST_MAPPED_ROW:
-            return False
-        self._reads += 1
-        return (self._seconds_a_row[True] < self._seconds_a_row[False]) != (self._reads % self._RETRY_EVERY == 0)
-
-    def record(self, mapped: bool, stride: int, shape: Shape, seconds: float) -> None:
-        if stride != shape[2] and (rows := shape[0] * shape[1]) >= self._FEWEST_ROWS:
-            # One slow read may be only a wait for the disk or the GIL, so the estimate rises slowly.
-            self._seconds_a_row[mapped] = min(seconds / rows, 1.1 * self._seconds_a_row[mapped] or math.inf)
+    @functools.cached_property
+    def words(self) -> np.ndarray:
+        return np.array([*self.table.addresses, rows.address(self._blocks), *self._block_steps, *self._strides])
 
 
 class _FileTable:
     """Files, in the form that the kernel takes."""
 
     def __init__(self, files: tuple[File, ...]) -> None:
-        self._files, self._is_remote = files, any_remote(files)
-        self._way = _QuickerWay()
-        paths = [os.fsencode(file.path) + b"\0" for file in files]
-        starts = itertools.accumulate(map(len, paths), initial=0)
-        self._paths = np.frombuffer(b"".join(paths), np.uint8)
-        self._rows = np.array([(at, f.size, f.modified_ns) for at, f in zip(starts, files, strict=False)], np.int64)
+        self.files, self.is_remote = files, any_remote(files)
 
     def __reduce__(self) -> tuple[type, tuple[tuple[File, ...]]]:
-        return _FileTable, (self._files,)
+        return _FileTable, (self.files,)
 
-    def read_rows(self, plane_files: np.ndarray, offsets: np.ndarray, stride: int, out: np.ndarray) -> None:
-        if self._is_remote:
+    @functools.cached_property
+    def addresses(self) -> tuple[int, int]:
+        """Of its table of files, and of its timings."""
+        paths = [os.fsencode(file.path) + b"\0" for file in self.files]
+        text = np.frombuffer(b"".join(paths), np.uint8)
+        starts = itertools.accumulate(map(len, paths), initial=rows.address(text))
+        table = np.array([(at, f.size, f.modified_ns) for at, f in zip(starts, self.files, strict=False)], np.int64)
+        # Threads may both get here, and then both use the first's.
+        _, table, timings = vars(self).setdefault("_arrays", (text, table, np.zeros(3, np.int64)))
+        return rows.address(table), rows.address(timings)
+
+    def layout(self, blocks: np.ndarray, block_steps: Shape, strides: Shape, dtype: np.dtype) -> RawLayout | None:
+        """None where the engine cannot read it, or not by rows."""
+        is_by_rows = strides[3] <= 8 * dtype.itemsize
+        usable = is_by_rows and dtype in rows.TYPES and not self.is_remote
+        return RawLayout(self, blocks, block_steps, strides) if usable else None
+
+    def read_rows(self, blocks: np.ndarray, stride: int, out: np.ndarray) -> None:
+        """Fills the contiguous bytes `out[plane, row]`. Each plane has a block: a file's number and an offset."""
+        plane_files, offsets = blocks.T
+        if self.is_remote:
             from voxfeed.io.remote.rows import read_rows
 
-            files = [self._files[number] for number in plane_files]
+            files = [self.files[number] for number in plane_files]
             if all(file.is_remote for file in files):
                 read_rows(files, offsets.tolist(), stride, out)
                 return
         elif kernels.pread.AVAILABLE:
-            band_bytes = RAW_SCRATCH if stride - out.shape[2] <= _SMALL_GAP else 0
-            for mapped in (True, False) if self._way.is_mapped(stride, out.shape) else (False,):
-                started = time.perf_counter()
-                if kernels.pread.read_rows(
-                    self._paths, self._rows, plane_files, offsets, stride, band_bytes, mapped, out
-                ):
-                    self._way.record(mapped, stride, out.shape, time.perf_counter() - started)
-                    return
-                self._way.record(mapped, stride, out.shape, math.inf)
+            layout, row = RawLayout(self, blocks, (0, 1), (0, 0, stride, 1)), np.zeros(rows.ROW_WORDS, np.int64)
+            row[rows.STOP : rows.OUT_TYPE] = 1, *out.shape, rows.address(out), 0, out[0].size, out.shape[2], 1
+            row[rows.NUMBERS], row[rows.THEN] = rows.address(layout.words), kernels.copy.copy.address("uint8")
+            kernels.guard.prepare()
+            if not kernels.pread.read_raw(rows.address(row)):
+                return
         # This path also finds out what went wrong when the kernel fails.
         for number, planes in itertools.groupby(range(len(offsets)), key=lambda plane: plane_files[plane]):
-            self._read_portably(self._files[number], [(int(offsets[p]), out[p]) for p in planes], stride)
+            self._read_portably(self.files[number], [(int(offsets[p]), out[p]) for p in planes], stride)
 
     @staticmethod
     def _read_portably(file: File, planes: list[tuple[int, np.ndarray]], stride: int) -> None:
@@ -147,15 +151,15 @@ class _FileTable:
         band = np.empty((rows_a_band, stride), np.uint8)
         with file.open(buffering=0) as stream:
             for offset, out in planes:
-                rows, width = out.shape
+                count, width = out.shape
                 if width == stride:
                     file.read_exactly(stream, offset, out)
                 elif rows_a_band < 2:
-                    for row in range(rows):
+                    for row in range(count):
                         file.read_exactly(stream, offset + row * stride, out[row])
                 else:
-                    for first in range(0, rows, rows_a_band):
-                        count = min(rows_a_band, rows - first)
-                        needed = band.reshape(-1)[: (count - 1) * stride + width]
+                    for first in range(0, count, rows_a_band):
+                        some = min(rows_a_band, count - first)
+                        needed = band.reshape(-1)[: (some - 1) * stride + width]
                         file.read_exactly(stream, offset + first * stride, needed)
-                        out[first : first + count] = band[:count, :width]
+                        out[first : first + some] = band[:some, :width]

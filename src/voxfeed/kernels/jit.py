@@ -1,9 +1,11 @@
-"""How kernels are compiled: once for each combination of dtypes, whatever the layout, and cached on disk.
-
-Numba's cache misses edits to a callee in another file. After editing this one, delete `kernels/__pycache__`.
-"""
+"""How kernels are compiled: on first use, once for each combination of dtypes, and cached on disk."""
 
 import contextlib
+import ctypes
+import functools
+import gc
+import pathlib
+import zlib
 from collections.abc import Callable
 from typing import Any
 
@@ -11,19 +13,97 @@ import numba
 import numpy as np
 from llvmlite import ir
 from numba import types
+from numba.core.codegen import JITCodeLibrary
+from numba.core.compiler import Compiler
 from numba.core.compiler_lock import global_compiler_lock
 from numba.core.runtime import rtsys
 from numba.extending import intrinsic
 
-_KNOWN_INSIDES = {(0, 68)}  # the releases of Numba whose private parts `Kernel._load` has been tested with
+_KNOWN_INSIDES = {(0, 68)}  # the releases of Numba whose private parts this file has been tested with
+# Numba's cache misses edits to what a kernel takes from another file, so these go into the name of each entry.
+_SHARED = ("jit.py", "pointers.py", "rows.py", "fuse.py", "lower.py")
+_EDITION = zlib.crc32(b"".join([pathlib.Path(__file__).with_name(name).read_bytes() for name in _SHARED]))
+
+
+class _Unlinked(JITCodeLibrary):
+    """Numba would optimise a helper and make machine code of it, and then again inside each function that calls it."""
+
+    def _optimize_final_module(self) -> None:
+        pass
+
+    def _finalize_final_module(self) -> None:
+        self._finalized = True
+
+
+class _HelperCompiler(Compiler):
+    def __init__(self, typing: Any, target: Any, library: Any, *rest: Any) -> None:
+        rest[2].no_compile = True
+        super().__init__(typing, target, _Unlinked(target.codegen(), "helper"), *rest)
+
+
+def _helper(function: Callable[..., Any], **options: Any) -> Any:
+    """Compiled once for each combination of types, and not again for each constant that it is called with."""
+    if numba.version_info[:2] not in _KNOWN_INSIDES:
+        return numba.njit(**options)(function)
+    dispatcher: Any = numba.njit(pipeline_class=_HelperCompiler, **options)(function)
+    template = dispatcher.get_call_template
+    dispatcher.get_call_template = lambda given, named: template([types.unliteral(kind) for kind in given], named)
+
+    def add_overload(result: Any) -> None:
+        name = object()  # in place of the entry point, by which callers look it up
+        dispatcher.targetctx.insert_user_function(name, result.fndesc, [result.library])
+        dispatcher.overloads[tuple(result.signature.args)] = result._replace(entry_point=name)
+
+    dispatcher.add_overload = add_overload
+    return dispatcher
+
 
 # Entry points that nothing calls would only lengthen the first run.
 _OPTIONS: dict[str, Any] = {"nogil": True, "error_model": "numpy", "no_cfunc_wrapper": True}
-_HELPER_OPTIONS: dict[str, Any] = _OPTIONS | {"forceinline": True, "no_cpython_wrapper": True}
-helper: Any = numba.njit(**_HELPER_OPTIONS)
+_INNER: dict[str, Any] = _OPTIONS | {"no_cpython_wrapper": True, "no_rewrites": True}
+_WITHOUT_ARRAYS: dict[str, Any] = _INNER | {"_nrt": False}
+helper: Any = functools.partial(_helper, forceinline=True, **_INNER)
+subroutine: Any = functools.partial(_helper, **_WITHOUT_ARRAYS)
+
+_ARGUMENTS = (ctypes.c_int64, ctypes.c_void_p, ctypes.c_void_p)
+_CALLERS = {False: ctypes.CFUNCTYPE(*_ARGUMENTS), True: ctypes.PYFUNCTYPE(*_ARGUMENTS)}
 
 
-class Kernel:
+class _Compiled:
+    def __init__(self, function: Callable[..., Any], **options: Any) -> None:
+        function.__qualname__ += f"_{_EDITION:x}"
+        try:
+            self._dispatcher = numba.njit(cache=True, **options)(function)
+        except RuntimeError:  # no folder is writable, so compile in each process
+            self._dispatcher = numba.njit(**options)(function)
+        self._results: list[Any] = []  # what keeps loaded code alive
+
+    def _compile(self, signature: tuple[types.Type, ...]) -> Any:
+        if (result := self._load(signature)) is None:
+            with global_compiler_lock:
+                was_collecting = gc.isenabled()
+                gc.disable()  # compiling makes many objects, and each full collection would walk all of torch's
+                try:
+                    self._dispatcher.compile(signature)
+                finally:
+                    if was_collecting:
+                        gc.enable()
+            result = self._dispatcher.overloads[signature]
+        self._results.append(result)
+        return result
+
+    def _load(self, signature: tuple[types.Type, ...]) -> Any:
+        """From the disk cache, without the half second that Numba would first spend on setting up its compiler."""
+        if numba.version_info[:2] not in _KNOWN_INSIDES:
+            return None
+        context = self._dispatcher.targetctx
+        with global_compiler_lock, contextlib.suppress(Exception):
+            rtsys.initialize(context)
+            return self._dispatcher._cache._load_overload(signature, context)
+        return None
+
+
+class Kernel(_Compiled):
     """A compiled function of arrays and scalars.
 
     Numba would compile again for each layout and for read-only arrays. Typing every array as strided avoids
@@ -31,31 +111,40 @@ class Kernel:
     """
 
     def __init__(self, function: Callable[..., Any], fastmath: set[str] | bool = False) -> None:
-        try:
-            self._dispatcher = numba.njit(cache=True, fastmath=fastmath, **_OPTIONS)(function)
-        except RuntimeError:  # no folder is writable, so compile in each process
-            self._dispatcher = numba.njit(fastmath=fastmath, **_OPTIONS)(function)
+        super().__init__(function, fastmath=fastmath, **_OPTIONS)
         self._compiled: dict[tuple[Any, ...], Callable[..., Any]] = {}
-        self._loaded: list[Any] = []  # what keeps loaded code alive
 
     def __call__(self, *arguments: Any) -> Any:
         key = tuple([(a.dtype, a.ndim) if isinstance(a, np.ndarray) else type(a) for a in arguments])
         compiled = self._compiled.get(key)
         if compiled is None:
             signature = tuple(_numba_type(argument) for argument in arguments)
-            compiled = self._compiled[key] = self._load(signature) or self._dispatcher.compile(signature)
+            compiled = self._compiled[key] = self._compile(signature).entry_point
         return compiled(*arguments)
 
-    def _load(self, signature: tuple[types.Type, ...]) -> Callable[..., Any] | None:
-        """From the disk cache, without the half second that Numba would first spend on setting up its compiler."""
-        if numba.version_info[:2] not in _KNOWN_INSIDES:
-            return None
-        context = self._dispatcher.targetctx
-        with global_compiler_lock, contextlib.suppress(Exception):
-            rtsys.initialize(context)
-            self._loaded.append(result := self._dispatcher._cache._load_overload(signature, context))
-            return result.entry_point
-        return None
+
+class Operation(_Compiled):
+    """A compiled `function(words, other) -> int` with C's calling convention, so that compiled code can dispatch to it.
+
+    An operation on voxels gets a null pointer as `other`, whose type is that of its input.
+    """
+
+    def __init__(self, function: Callable[..., int]) -> None:
+        super().__init__(function, **_WITHOUT_ARRAYS | {"no_cfunc_wrapper": False})
+        self._addresses: dict[str, int] = {}
+        self._callers: dict[bool, Any] = {}
+
+    def address(self, dtype: str = "int64") -> int:
+        if dtype not in self._addresses:
+            result = self._compile((types.CPointer(types.int64), types.CPointer(getattr(types, dtype))))
+            self._addresses[dtype] = result.library.get_pointer_to_function(result.fndesc.llvm_cfunc_wrapper_name)
+        return self._addresses[dtype]
+
+    def __call__(self, words: Any, other: Any = None, *, brief: bool = False) -> int:
+        """Takes addresses or bytes. A brief call keeps the GIL, since getting it back would take longer."""
+        if brief not in self._callers:
+            self._callers[brief] = _CALLERS[brief](self.address())
+        return self._callers[brief](words, other)
 
 
 def summing_kernel(function: Callable[..., Any]) -> Kernel:

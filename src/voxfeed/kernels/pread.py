@@ -1,48 +1,50 @@
-"""Reads rows of raw files with system calls made from compiled code. Linux only.
+"""Reads windows of raw files, with system calls made from compiled code. Linux only.
 
-There are two ways. `pread` costs a system call for each row or band. A short-lived map costs page faults instead,
-which are few where the page cache holds the file in large folios. The map is never touched from here: the system
-copies out of it, so a file that has shrunk gives an error code and not SIGBUS.
+There are three ways. A lasting map is quickest, but its pages count as memory. Without one, `pread` costs a system call
+for each row or band, and a short-lived map costs page faults, which are few where the page cache holds the file in
+large folios. Either can be twice as quick as the other, so each array times both.
 """
 
 import ctypes
 import mmap
 import os
+import platform
 import sys
+import time
 from typing import Any
 
-import numpy as np
 from numba import types
 
-from voxfeed.kernels.jit import Kernel, dense, helper
+from voxfeed.kernels.guard import FAULTS, READ_ONLY, guard_state, map_memory, take_post
+from voxfeed.kernels.jit import Operation, subroutine
+from voxfeed.kernels.pointers import address_of, call, copy_items, local_words, shift, words
+from voxfeed.kernels.rows import *
 
-_open: Any = types.ExternalFunction("open", types.intc(types.uintp, types.intc))
+_open: Any = types.ExternalFunction("open", types.intc(types.intp, types.intc))
 _close: Any = types.ExternalFunction("close", types.intc(types.intc))
-_pread: Any = types.ExternalFunction("pread", types.intp(types.intc, types.uintp, types.intp, types.int64))
-_statx: Any = types.ExternalFunction("statx", types.intc(types.intc, types.uintp, types.intc, types.uintc, types.uintp))
-_mmap: Any = types.ExternalFunction("mmap", types.intp(*[types.intp] * 2, *[types.intc] * 3, types.int64))
+_pread: Any = types.ExternalFunction("pread", types.intp(types.intc, types.intp, types.intp, types.int64))
+_statx: Any = types.ExternalFunction("statx", types.intc(types.intc, types.intp, types.intc, types.uintc, types.intp))
 _munmap: Any = types.ExternalFunction("munmap", types.intc(types.intp, types.intp))
 _madvise: Any = types.ExternalFunction("madvise", types.intc(types.intp, types.intp, types.intc))
-_gather: Any = types.ExternalFunction("process_vm_writev", types.intp(types.intc, *[types.uintp] * 5))
-_getpid: Any = types.ExternalFunction("getpid", types.intc())
+_clock: Any = types.ExternalFunction("clock_gettime", types.intc(types.intc, types.intp))
 
-_READ_ONLY, _SHARED = getattr(mmap, "PROT_READ", 0), getattr(mmap, "MAP_SHARED", 0)
+_SHARED, _MONOTONIC = getattr(mmap, "MAP_SHARED", 0), getattr(time, "CLOCK_MONOTONIC", 0)
 _HUGE_PAGE = 2 << 20  # a map that starts at a multiple of this can take a whole one in a single fault
 _MAP_BYTES = 4 * _HUGE_PAGE
 # What a map brings in from the disk is then cached in huge pages, which makes every later map of it cheap.
-_PREFER_HUGE_PAGES = getattr(mmap, "MADV_HUGEPAGE", 0)
-WIDEST_MAPPED_ROW = _HUGE_PAGE
-_MOST_PIECES = 1024
+PREFER_HUGE_PAGES = getattr(mmap, "MADV_HUGEPAGE", 0)
+_BAND_BYTES, _BAND_WORDS = 1 << 16, 1 << 13
+_SMALL_GAP = 2048  # copying a gap of this size costs about as much as the system call that would skip it
+_FEWEST_ROWS_TO_TIME, _RETRY_EVERY = 256, 32
 _OPEN_FLAGS = os.O_RDONLY | getattr(os, "O_CLOEXEC", 0)
 _NO_ACCESS_TIME = getattr(os, "O_NOATIME", 0)  # saves a tenth of each small read; only the owner may ask for it
 # Unlike stat, statx has one layout on every architecture. Fields are counted here in 64-bit words.
-_AT_EMPTY_PATH = 0x1000
 _WANT_MTIME_AND_SIZE = 0x40 | 0x200
 _STATX_WORDS, _SIZE, _MTIME_SECONDS, _MTIME_NANOSECONDS = 32, 5, 14, 15
 
 
 def _has_statx() -> bool:
-    if sys.platform != "linux" or sys.maxsize < 2**32 or sys.byteorder != "little":
+    if sys.platform != "linux" or sys.maxsize < 2**32 or platform.machine() not in ("x86_64", "aarch64"):
         return False
     statx = getattr(ctypes.CDLL(None), "statx", None)
     status = ctypes.create_string_buffer(8 * _STATX_WORDS)
@@ -52,123 +54,125 @@ def _has_statx() -> bool:
 AVAILABLE = _has_statx()
 
 
-@helper
+@subroutine
 def _read_fully(descriptor: int, address: int, count: int, offset: int) -> bool:
-    done = 0
-    while done < count:
-        got = _pread(descriptor, np.uintp(address + done), count - done, offset + done)
+    while count > 0:
+        got = _pread(descriptor, address, count, offset)
         if got <= 0:
             return False
-        done += got
+        address, count, offset = address + got, count - got, offset + got
     return True
 
 
-@helper
-def _read_plane(descriptor: int, offset: int, stride: int, out: np.ndarray, band: np.ndarray) -> bool:
-    rows, width = out.shape
-    address = np.intp(out.ctypes.data)
-    if stride == width:
-        return _read_fully(descriptor, address, rows * width, offset)
-    rows_a_band = band.size // stride
-    if rows_a_band < 2:
-        row = 0
-        while row < rows and _read_fully(descriptor, address + row * width, width, offset + row * stride):
-            row += 1
-        return row == rows
-    for first in range(0, rows, rows_a_band):
-        count = min(rows_a_band, rows - first)
-        if not _read_fully(
-            descriptor, np.intp(band.ctypes.data), (count - 1) * stride + width, offset + first * stride
-        ):
-            return False
-        for row in range(count):
-            source, target = dense(band[row * stride :]), dense(out[first + row])
-            for x in range(width):
-                target[x] = source[x]
-    return True
+@subroutine
+def _read_plane(part: Any, offset: int, descriptor: int, post: Any, mapped: Any) -> bool:
+    """`mapped` is the address, offset and length of the map at hand. A length of 0 asks for `pread`."""
+    strides, size = words(part[NUMBERS] + 8 * STRIDES), 1 << (part[SOURCE_TYPE] & 3)
+    down, across, out, band = strides[2], strides[3], part[OUT], local_words(_BAND_WORDS)
+    height, width = part[STOP + 2], part[STOP + 3]
+    is_as_stored = part[SOURCE_TYPE] == part[OUT_TYPE] and not part[GAIN] and across == size == part[OUT_STRIDES + 3]
+    if is_as_stored and descriptor >= 0 and (height == 1 or down == width * size == part[OUT_STRIDES + 2]):
+        return _read_fully(descriptor, out, height * width * size, offset)
+    room = 1 << 62 if descriptor < 0 else _MAP_BYTES - _HUGE_PAGE if mapped[2] else _BAND_BYTES
+    good, columns = True, min(width, room // across)
+    for x in range(0, width, columns):
+        part[STOP + 3] = min(columns, width - x)
+        span = (part[STOP + 3] - 1) * across + size
+        pitch = part[SOURCE_STRIDES + 2] = down if mapped[2] or down - span <= _SMALL_GAP else span
+        rows = min(height, (room - span) // pitch + 1)
+        for y in range(0, height, rows):
+            count = part[STOP + 2] = min(rows, height - y)
+            start, nbytes = offset + y * down + x * across, (count - 1) * pitch + span
+            if not mapped[2]:
+                part[SOURCE] = address_of(band)
+                for line in range(1 if pitch == down else count):
+                    length = nbytes if pitch == down else span
+                    good = good and _read_fully(descriptor, part[SOURCE] + line * span, length, start + line * down)
+            else:
+                if descriptor >= 0 and not (mapped[0] and mapped[1] <= start <= mapped[1] + _MAP_BYTES - nbytes):
+                    post[2] = 0
+                    if mapped[0]:
+                        _munmap(mapped[0], _MAP_BYTES)
+                    mapped[1] = start // _HUGE_PAGE * _HUGE_PAGE
+                    mapped[0] = max(map_memory(0, _MAP_BYTES, READ_ONLY, _SHARED, descriptor, mapped[1]), 0)
+                    if not mapped[0]:
+                        return False
+                    _madvise(mapped[0], _MAP_BYTES, PREFER_HUGE_PAGES)
+                part[SOURCE] = mapped[0] + start - mapped[1]
+                post[2] = 0
+                post[1], post[2] = mapped[0], mapped[0] + mapped[2]
+            part[OUT] = out + y * part[OUT_STRIDES + 2] + x * part[OUT_STRIDES + 3]
+            call(part[THEN], part)
+    return good
 
 
-@helper
-def _copy_pieces(pieces: np.ndarray, count: int, address: int, nbytes: int) -> bool:
-    """`pieces[:count]` are (address, length) in a map. The last row of `pieces` is used to describe the target."""
-    pieces[-1, 0], pieces[-1, 1] = address, nbytes
-    one, none = np.uintp(1), np.uintp(0)
-    return _gather(_getpid(), pieces.ctypes.data, np.uintp(count), pieces[-1].ctypes.data, one, none) == nbytes
+@subroutine
+def _read_window(row: Any, post: Any, wants_maps: bool) -> bool:
+    raw, maps, part = words(row[NUMBERS]), words(row[SPACE]), local_words(ROW_WORDS)
+    status, mapped, faults = local_words(_STATX_WORDS), local_words(3), guard_state()[FAULTS]
+    # After a fault a lasting map may hold zeros, so it is used only while there has been none since it was made.
+    has_maps = row[SPACE] != 0 and address_of(post) != 0 and maps[0] == faults
+    depth, number, descriptor, good = row[STOP + 1] - row[START + 1], -1, -1, True
+    planes = (row[STOP] - row[START]) * depth
+    copy_items(part, row, ROW_WORDS)
+    part[START + 2] = part[START + 3] = part[BOX_START + 2] = part[BOX_START + 3] = 0
+    part[SOURCE_STRIDES], part[SOURCE_STRIDES + 1], part[SOURCE_STRIDES + 3] = 0, 0, raw[STRIDES + 3]
+    for plane in range(planes + 1):
+        c, z = row[START] + plane // depth, row[START + 1] + plane % depth
+        block = words(raw[BLOCKS] + 16 * (c * raw[BLOCK_STEPS] + z * raw[BLOCK_STEPS + 1]))
+        is_over = plane == planes or not good
+        if number >= 0 and (is_over or block[0] != number):
+            if descriptor >= 0:
+                if mapped[0]:
+                    post[2] = 0
+                    _munmap(mapped[0], _MAP_BYTES)
+                _close(descriptor)
+            # Checked after the read, so that a write during it is noticed, and by path, in case it is replaced.
+            file = words(raw[FILES] + 24 * number)
+            good = good and not _statx(0, file[0], 0, _WANT_MTIME_AND_SIZE, address_of(status))
+            modified = status[_MTIME_SECONDS] * 1_000_000_000 + (status[_MTIME_NANOSECONDS] & 0xFFFFFFFF)
+            good, number = good and status[_SIZE] == file[1] and modified == file[2], -1
+        if is_over or not good:
+            break
+        if number < 0:
+            number, descriptor = block[0], -1
+            file = words(raw[FILES] + 24 * number)
+            mapped[0], mapped[1], mapped[2] = maps[1 + number] if has_maps else 0, 0, file[1]
+            if not mapped[0]:
+                mapped[2], descriptor = _MAP_BYTES if wants_maps else 0, _open(file[0], _OPEN_FLAGS | _NO_ACCESS_TIME)
+                descriptor = descriptor if descriptor >= 0 else _open(file[0], _OPEN_FLAGS)
+                if descriptor < 0:
+                    return False
+        offset = block[1] + c * raw[STRIDES] + z * raw[STRIDES + 1]
+        offset += row[START + 2] * raw[STRIDES + 2] + row[START + 3] * raw[STRIDES + 3]
+        part[START], part[STOP], part[START + 1], part[STOP + 1] = c, c + 1, z, z + 1
+        part[STOP + 2], part[STOP + 3] = row[STOP + 2] - row[START + 2], row[STOP + 3] - row[START + 3]
+        part[OUT] = row[OUT] + (c - row[START]) * row[OUT_STRIDES] + (z - row[START + 1]) * row[OUT_STRIDES + 1]
+        good = _read_plane(part, offset, descriptor, post, mapped)
+    return good and guard_state()[FAULTS] == faults
 
 
-@helper
-def _read_mapped(descriptor: int, offsets: np.ndarray, stride: int, out: np.ndarray, pieces: np.ndarray) -> bool:
-    planes, rows, width = out.shape
-    target = np.intp(out.ctypes.data)
-    done = 0
-    while done < planes * rows:
-        plane, row = divmod(done, rows)
-        start = (offsets[plane] + row * stride) // _HUGE_PAGE * _HUGE_PAGE
-        address = _mmap(0, _MAP_BYTES, _READ_ONLY, _SHARED, descriptor, start)
-        if address == -1:
-            return False
-        _madvise(address, _MAP_BYTES, _PREFER_HUGE_PAGES)
-        good, count = True, _MOST_PIECES
-        while good and count == _MOST_PIECES:
-            count = 0
-            while count < _MOST_PIECES and plane < planes:
-                within = offsets[plane] + row * stride - start
-                if not 0 <= within <= _MAP_BYTES - width:
-                    break
-                pieces[count, 0], pieces[count, 1] = address + within, width
-                count += 1
-                plane, row = (plane, row + 1) if row + 1 < rows else (plane + 1, 0)
-            good = _copy_pieces(pieces, count, target + done * width, count * width)
-            done += count
-        _munmap(address, _MAP_BYTES)
-        if not good:
-            return False
-    return True
+@Operation
+def read_raw(row: Any, _: Any) -> int:
+    """Copies a window of the raw array at NUMBERS, by the operation THEN. Not 0 if a file is missing, changed or short.
 
-
-@Kernel
-def read_rows(
-    paths: np.ndarray,
-    files: np.ndarray,
-    plane_files: np.ndarray,
-    offsets: np.ndarray,
-    stride: int,
-    band_bytes: int,
-    mapped: bool,
-    out: np.ndarray,
-) -> bool:
-    """Fills the contiguous bytes `out[plane, row]` from `offsets[plane] + row * stride` of each plane's file.
-
-    `paths` holds NUL-ended paths, and a row of `files` is a path's start, the file's size and its time in ns.
-    Unless `mapped`, rows are read `band_bytes` at a time, gaps included, or one by one where that is 0.
-    Returns False if a file is missing, changed or short.
+    SPACE is 0, or the count of faults when lasting maps were made, and then the address of each file's map or 0.
     """
-    status = np.zeros(_STATX_WORDS, np.int64)
-    band = np.empty(0 if mapped else band_bytes, np.uint8)
-    pieces = np.empty((_MOST_PIECES + 1 if mapped else 0, 2), np.intp)
-    empty_path = paths[-1:]
-    plane = 0
-    while plane < len(offsets):
-        file = plane_files[plane]
-        path = paths[files[file, 0] :].ctypes.data
-        descriptor = _open(path, _OPEN_FLAGS | _NO_ACCESS_TIME)
-        if descriptor < 0:
-            descriptor = _open(path, _OPEN_FLAGS)
-        if descriptor < 0:
-            return False
-        first = plane
-        while plane < len(offsets) and plane_files[plane] == file:
-            plane += 1
-        good = True
-        if mapped:
-            good = _read_mapped(descriptor, offsets[first:plane], stride, out[first:plane], pieces)
-        else:
-            for each in range(first, plane):
-                good = good and _read_plane(descriptor, offsets[each], stride, out[each], band)
-        # Checked after the read, so that a write during it is noticed too.
-        failed = _statx(descriptor, empty_path.ctypes.data, _AT_EMPTY_PATH, _WANT_MTIME_AND_SIZE, status.ctypes.data)
-        _close(descriptor)
-        modified = status[_MTIME_SECONDS] * 1_000_000_000 + (status[_MTIME_NANOSECONDS] & 0xFFFFFFFF)
-        if failed or not good or status[_SIZE] != files[file, 1] or modified != files[file, 2]:
-            return False
-    return True
+    raw, times, timings = words(row[NUMBERS]), local_words(4), words(words(row[NUMBERS])[TIMINGS])
+    rows = (row[STOP] - row[START]) * (row[STOP + 1] - row[START + 1]) * (row[STOP + 2] - row[START + 2])
+    is_timed = rows >= _FEWEST_ROWS_TO_TIME and raw[STRIDES + 2] > (row[STOP + 3] - row[START + 3]) * raw[STRIDES + 3]
+    timings[2] += is_timed
+    way = is_timed and (timings[1] < timings[0]) != (timings[2] % _RETRY_EVERY == 0)
+    post = take_post() if way or row[SPACE] else words(0)
+    _clock(_MONOTONIC, address_of(times))
+    good = _read_window(row, post, way and address_of(post) != 0)
+    if is_timed:
+        _clock(_MONOTONIC, address_of(shift(times, 2)))
+        each = ((times[2] - times[0]) * 1_000_000_000 + times[3] - times[1]) * 16 // rows + 1 if good else 1 << 40
+        # One slow read may be only a wait for the disk, so the estimate rises slowly.
+        former = timings[int(way)]
+        timings[int(way)] = min(each, former + former // 10 + 1) if former and good else each
+    if address_of(post):
+        post[2] = 0
+        post[0] = 0
+    return 0 if good else 1

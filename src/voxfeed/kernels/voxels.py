@@ -1,10 +1,15 @@
 """Noise, blur and relabelling."""
 
+import math
 from statistics import NormalDist
+from typing import Any
 
 import numpy as np
 
-from voxfeed.kernels.jit import Kernel, dense, helper
+from voxfeed.kernels.jit import Kernel, Operation, helper, subroutine
+from voxfeed.kernels.pointers import address_of, floats, local_words, reals, shift
+from voxfeed.kernels.resample import store
+from voxfeed.kernels.rows import *
 
 _BITS = 12
 _QUANTILES = np.array([NormalDist().inv_cdf((i + 0.5) / (1 << _BITS)) for i in range(1 << _BITS)])
@@ -20,71 +25,88 @@ def _hashed(key: np.uint64, count: int) -> np.uint64:
     return bits ^ (bits >> np.uint64(31))
 
 
-@Kernel
-def add_noise(values: np.ndarray, origin: np.ndarray, seed: int, std: float) -> None:
-    """Adds Gaussian noise that depends only on the seed and on the (c, z, y, x) index, which starts at `origin`."""
+@Operation
+def add_noise(row: Any, _: Any) -> int:
+    """Adds Gaussian noise that depends only on seed and index. Its numbers: the deviation, the seed's halves."""
+    numbers, across = reals(row[NUMBERS] + 8 * PARAMETERS), row[OUT_STRIDES + 3]
+    seed = np.uint64(numbers[1]) << np.uint64(32) | np.uint64(numbers[2])
     # A sum of four normal quantiles fills in the steps and the tails that one table lacks.
-    half, mask = np.float32(std / 2), np.uint64((1 << _BITS) - 1)
-    for c in range(values.shape[0]):
-        for z in range(values.shape[1]):
-            for y in range(values.shape[2]):
-                key = _hashed(_hashed(_hashed(np.uint64(seed), origin[0] + c), origin[1] + z), origin[2] + y)
-                row = values[c, z, y]
-                for x in range(len(row)):
-                    bits, total = _hashed(key, origin[3] + x), np.float32(0)
+    half, mask = np.float32(numbers[0] / 2), np.uint64((1 << _BITS) - 1)
+    for c in range(row[STOP] - row[START]):
+        for z in range(row[STOP + 1] - row[START + 1]):
+            for y in range(row[STOP + 2] - row[START + 2]):
+                key = _hashed(_hashed(_hashed(seed, row[START] + c), row[START + 1] + z), row[START + 2] + y)
+                out, first = (
+                    row[OUT] + c * row[OUT_STRIDES] + z * row[OUT_STRIDES + 1] + y * row[OUT_STRIDES + 2],
+                    row[START + 3],
+                )
+                for x in range(row[STOP + 3] - first):
+                    bits, total = _hashed(key, first + x), np.float32(0)
                     for part in range(4):
                         total += _QUANTILES[(bits >> np.uint64(16 * part)) & mask]
-                    row[x] += total * half
+                    floats(out + x * across)[0] += total * half
+    return 0
 
 
-@helper
-def _smooth(rows: np.ndarray, chosen: np.ndarray, weights: np.ndarray, total: np.ndarray) -> None:
-    """Sums the chosen rows of a dense array, whose middle one has `weights[0]` and its neighbours `weights[1]`."""
-    radius = len(weights) - 1
-    middle, weight = rows[chosen[radius]], weights[0]
-    for x in range(len(total)):
+@subroutine
+def _reflected(row: Any, axis: int, index: int) -> int:
+    """The place in the box of an index, which is mirrored at the bounds."""
+    low, high = int(reals(row)[BOUNDS + 2 * axis]), int(reals(row)[BOUNDS + 2 * axis + 1])
+    if index < low or index > high:
+        period = 2 * (high + 1 - low)
+        index = (index - low) % period
+        index = min(index, period - 1 - index) + low
+    return index - row[BOX_START + 1 + axis]
+
+
+@subroutine
+def _smooth(row: Any, axis: int, index: int, source: int, stride: int, weights: Any, total: Any, count: int) -> None:
+    """Sums the runs around `index` along an axis. Weights go from the middle outwards."""
+    middle, weight = floats(source + _reflected(row, axis, index) * stride), weights[0]
+    for x in range(count):
         total[x] = middle[x] * weight
-    for step in range(1, radius + 1):
-        before, after, weight = rows[chosen[radius - step]], rows[chosen[radius + step]], weights[step]
-        for x in range(len(total)):
+    for step in range(1, int(reals(row)[MARGIN + axis]) + 1):
+        before = floats(source + _reflected(row, axis, index - step) * stride)
+        after, weight = floats(source + _reflected(row, axis, index + step) * stride), weights[step]
+        for x in range(count):
             total[x] += (before[x] + after[x]) * weight
 
 
-@Kernel
-def blur(
-    source: np.ndarray,
-    zs: np.ndarray,
-    z_weights: np.ndarray,
-    ys: np.ndarray,
-    y_weights: np.ndarray,
-    xs: np.ndarray,
-    x_weights: np.ndarray,
-    out: np.ndarray,
-) -> None:
-    """Filters a contiguous float32 source symmetrically along each axis. Weights run from the middle outwards.
-
-    `zs`, `ys` and `xs` are the unsigned source indices of `out`, extended at both ends by the filter's radius.
-    """
-    depth, height, width = source.shape
-    planes = dense(source).reshape(depth, height * width)
-    plane, row = np.empty((height, width), np.float32), np.empty(width, np.float32)
-    line, result = np.empty(len(xs), np.float32), np.empty(out.shape[2], np.float32)
-    radius = len(x_weights) - 1
-    for z in range(out.shape[0]):
-        _smooth(planes, zs[z:], z_weights, plane.reshape(height * width))
-        for y in range(out.shape[1]):
-            _smooth(plane, ys[y:], y_weights, row)
-            for x in range(len(xs)):
-                line[x] = row[xs[x]]
-            for x in range(len(result)):
-                result[x] = line[np.uintp(x + radius)] * x_weights[0]
-            for step in range(1, radius + 1):
-                before, after, weight = line[radius - step :], line[radius + step :], x_weights[step]
-                for x in range(len(result)):
-                    result[x] += (before[x] + after[x]) * weight
-            target = out[z, y]
-            for x in range(len(result)):
-                target[x] = result[x]
+@Operation
+def blur(row: Any, _: Any) -> int:
+    """A Gaussian filter of float32, as SciPy's. Its numbers are three radii and three sigmas."""
+    real, sigmas = reals(row), reals(row[NUMBERS] + 8 * (PARAMETERS + 3))
+    weights, starts = floats(row[SPACE]), local_words(4)
+    starts[0] = 0
+    for axis in range(3):
+        radius, total = int(real[MARGIN + axis]), -1.0
+        for step in range(2 * radius + 2):  # once to sum them, and once to write them
+            weight = math.exp(-0.5 * (step % (radius + 1) / sigmas[axis]) ** 2) if radius else 1.0
+            total += 2 * weight if step <= radius else 0.0
+            weights[starts[axis] + step % (radius + 1)] = weight / total
+        starts[axis + 1] = starts[axis] + radius + 1
+    width, length, radius = row[STOP + 3] - row[START + 3], row[SOURCE_STRIDES + 2] // 4, int(real[MARGIN + 2])
+    plane, area, x_weights = shift(weights, starts[3]), row[SOURCE_STRIDES + 1] // 4, shift(weights, starts[2])
+    line = shift(plane, area + radius)  # its first voxel is the window's
+    result, before = shift(line, width + radius), row[START + 3] - row[BOX_START + 3]
+    summed = shift(line, -before)
+    for c in range(row[STOP] - row[START]):
+        for z in range(row[START + 1], row[STOP + 1]):
+            _smooth(row, 0, z, row[SOURCE] + c * row[SOURCE_STRIDES], 4 * area, weights, plane, area)
+            out = row[OUT] + c * row[OUT_STRIDES] + (z - row[START + 1]) * row[OUT_STRIDES + 1]
+            for y in range(row[START + 2], row[STOP + 2]):
+                _smooth(row, 1, y, address_of(plane), 4 * length, shift(weights, starts[1]), summed, length)
+                for gap in range(width + 2 * radius - length):
+                    x = gap - radius if gap < radius - before else gap - radius + length
+                    line[x] = summed[_reflected(row, 2, row[START + 3] + x)]
+                for x in range(width):
+                    result[x] = line[x] * x_weights[0]
+                for step in range(1, radius + 1):
+                    share = x_weights[step]
+                    for x in range(width):
+                        result[x] += (line[x - step] + line[x + step]) * share
+                store(result, width, out + (y - row[START + 2]) * row[OUT_STRIDES + 2], row[OUT_STRIDES + 3])
+    return 0
 
 
 @Kernel

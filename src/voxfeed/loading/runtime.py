@@ -156,7 +156,7 @@ def _thread_count(dataset: Dataset, workers: int) -> int:
 
 
 def _is_remote(value: Any) -> bool:
-    return any(leaf._node.is_remote if isinstance(leaf, Volume) else is_url(leaf) for leaf in leaves(value))
+    return any(leaf._plan.is_remote if isinstance(leaf, Volume) else is_url(leaf) for leaf in leaves(value))
 
 
 def _holds_shared_memory(code: Any) -> bool:

@@ -64,7 +64,7 @@ class ToFile:
         header = self._header
         write(self._out, header, self._scratch.__getitem__)
         volume = open_volume(self._out)
-        if volume._node.shape != header.shape:  # .npy does not name its axes
+        if volume._plan.shape != header.shape:  # .npy does not name its axes
             volume = open_volume(self._out, axes="CYX" if header.planar else "CZYX")
         return described(volume, header, volume._name)
 

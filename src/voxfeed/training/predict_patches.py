@@ -49,7 +49,7 @@ class Sweep:
         grid = slice_of(volume, first, 0) if is_sliced else volume
         size = size_for(size, grid, "predict")
         axes = (first, *(other for other in range(3) if other != first))
-        space = tuple(volume._node.shape[1 + a] for a in axes)
+        space = tuple(volume._plan.shape[1 + a] for a in axes)
         overlaps = per_axis(overlap, grid, "predict", "overlap")
         corners = tuple(grid_corners(max(n - m, 0), m, o) for n, m, o in zip(space, size, overlaps, strict=True))
         return cls(axes, space, size, corners, is_sliced, int(context))

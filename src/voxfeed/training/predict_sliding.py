@@ -24,7 +24,7 @@ from voxfeed.training.predict_model import Run
 from voxfeed.training.predict_output import header_of
 from voxfeed.training.predict_patches import Sweep
 from voxfeed.util.windows import Shape, Window, whole
-from voxfeed.volume.render import working_bytes
+from voxfeed.volume.plan.execute import working_bytes
 from voxfeed.volume.samples import volumes_in
 from voxfeed.volume.volume import Volume
 
@@ -170,7 +170,7 @@ def _reading_share(dataset: Dataset, batch_size: int, budget: int) -> int:
     """Half of the budget, or more if reading needs it: what waits to be blended can always go to disk."""
     volumes, chunks = volumes_in(dataset.lazy(0)), ChunkCache(Budget(budget))
     batch = sum(capacity(volume.nbytes * batch_size) for volume in volumes)
-    scratch = sum(working_bytes(volume._node, volume._node.shape, MIB, chunks) for volume in volumes)
+    scratch = sum(working_bytes(volume._plan, volume._plan.shape, MIB, chunks) for volume in volumes)
     return min(budget, max(budget // 2, 2 * batch + scratch))
 
 

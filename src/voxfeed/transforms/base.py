@@ -12,9 +12,9 @@ from typing import Any, ClassVar, NoReturn
 import numpy as np
 
 from voxfeed.errors import UsageError, VoxfeedWarning
+from voxfeed.transforms.streams import Streams
 from voxfeed.volume.boxes import Boxes
-from voxfeed.volume.intensity import IDENTITY, Mapped
-from voxfeed.volume.node import FLOAT32
+from voxfeed.volume.plan import steps
 from voxfeed.volume.samples import refuse_nested
 from voxfeed.volume.volume import Volume
 
@@ -40,18 +40,19 @@ class Transform(abc.ABC):
 
     def __call__(self, x: Any, rng: np.random.Generator | int | None = None) -> Any:
         """Returns a new Volume or sample. No voxel is read."""
-        if self.is_random:
+        streams: Any = rng
+        if self.is_random and not isinstance(streams, Streams):
             try:
-                rng = np.random.default_rng(_seed_from_numpy() if rng is None else rng)
+                streams = Streams(np.random.default_rng(_seed_from_numpy() if rng is None else rng))
             except (TypeError, ValueError):
                 self._refuse(f"rng must be a NumPy generator or a seed from 0 up, not {rng!r}")
         if isinstance(x, Volume):
-            return self._changes({"volume": x}, {"volume": x}, rng).get("volume", x)
+            return self._changes({"volume": x}, {"volume": x}, streams).get("volume", x)
         if not isinstance(x, Mapping | tuple | list):
             self._refuse(f"it takes a Volume or a sample, not {type(x).__name__}. Wrap an array with vf.open(array)")
         sample = dict(x) if isinstance(x, Mapping) else dict(enumerate(x))
         if (chosen := self._chosen(sample)) or not self.keys:
-            sample.update(self._changes(chosen, sample, rng))
+            sample.update(self._changes(chosen, sample, streams))
         if isinstance(x, Mapping):
             return sample
         return type(x)(*sample.values()) if hasattr(x, "_fields") else type(x)(sample.values())
@@ -63,7 +64,11 @@ class Transform(abc.ABC):
 
     @abc.abstractmethod
     def _changes(self, chosen: Fields, sample: Fields, rng: Any) -> Fields:
-        """New values for some of the chosen Volumes and Boxes."""
+        """New values for some of the chosen Volumes and Boxes. A random step gets Streams."""
+
+    def _takes_blocks(self, sample: Fields) -> bool:
+        """Whether it can act on a block of patches at once, which it must leave with one shape and on one grid."""
+        return True
 
     def _check(self) -> None:  # noqa: B027
         """Refuses bad parameters."""
@@ -116,9 +121,6 @@ class RandomTransform(Transform):
         if not is_number(self.p) or not 0 <= self.p <= 1:
             self._refuse("p must lie between 0 and 1")
 
-    def _acts(self, rng: np.random.Generator) -> bool:
-        return self.p == 1 or rng.random() < self.p
-
     def _range(self, name: str, centre: float = 0) -> tuple[float, float]:
         """The parameter as (low, high): a pair as it is, and a number as that far to both sides of `centre`."""
         value = getattr(self, name)
@@ -151,9 +153,9 @@ def images_of(fields: Fields) -> dict[Any, Volume]:
 def as_float32(fields: Fields) -> Fields:
     """The images that a step spares, so that a batch's dtype does not depend on the sample or the draw."""
     return {
-        key: image._changed(Mapped(image._node, IDENTITY), "float32")
+        key: image._changed(steps.as_float32(image._plan), "float32")
         for key, image in images_of(fields).items()
-        if image._node.dtype != FLOAT32
+        if image._plan.dtype != steps.FLOAT32
     }
 
 
@@ -193,7 +195,7 @@ def checked_size(size: Any, step: object) -> Any:
 
 def size_for(size: Any, grid: Volume, step: object) -> tuple[int, ...]:
     """A checked size as (z, y, x) ints for this grid."""
-    return tuple([n or kept for n, kept in zip(per_axis(size, grid, step), grid._node.shape[1:], strict=True)])
+    return tuple([n or kept for n, kept in zip(per_axis(size, grid, step), grid._plan.shape[1:], strict=True)])
 
 
 def _hashable(value: Any) -> Any:

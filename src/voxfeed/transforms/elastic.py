@@ -6,14 +6,14 @@ from typing import Any, ClassVar
 
 import numpy as np
 
+from voxfeed.kernels.rows import WAVE_COUNT
 from voxfeed.transforms.base import RandomTransform, is_number, moving_axes
-from voxfeed.transforms.geometry import Geometry
+from voxfeed.transforms.geometry import Geometry, spacings
 from voxfeed.util.tags import Tag
+from voxfeed.volume.displacement import DisplacementField
 from voxfeed.volume.moves import Move
 from voxfeed.volume.volume import Volume
-from voxfeed.volume.waves import Waves
 
-_WAVES = 8
 _DEFAULT_WAVELENGTH = 48  # voxels
 _DEFAULT_MAGNITUDE = 1 / 24  # wavelengths
 
@@ -57,15 +57,17 @@ class RandomElastic(Geometry, RandomTransform):
 
     def _move(self, grid: Volume, rng: Any) -> Move | None:
         moving = moving_axes(vars(self)["_numbers"], grid)
-        if not self._acts(rng) or not any(moving):
+        if not (rng := rng.chance(self.p)) or not any(moving):
             return None
-        spacing = np.array(grid._spacing)
-        wavelength = self.wavelength or _DEFAULT_WAVELENGTH * spacing[moving].min()
-        magnitude = (
-            _DEFAULT_MAGNITUDE * wavelength if self.magnitude is None else rng.uniform(*self._amounts("magnitude"))
-        )
-        directions = rng.normal(size=(_WAVES, 3)) * moving
-        lengths = wavelength * rng.uniform(1, 2, (_WAVES, 1)) * np.linalg.norm(directions, axis=1, keepdims=True)
-        amplitudes = np.exp(2j * math.pi * rng.random((_WAVES, 3))) * moving * magnitude * math.sqrt(2 / _WAVES)
-        waves = Waves(2 * math.pi * directions / lengths * spacing, amplitudes / spacing)
-        return Move(np.eye(4), grid._node.shape[1:], bend=waves)
+        spacing = spacings(grid, rng.count)[:, None]
+        wavelength = self.wavelength or _DEFAULT_WAVELENGTH * spacing[..., moving].min(axis=2, keepdims=True)
+        magnitude = _DEFAULT_MAGNITUDE * wavelength
+        if self.magnitude is not None:
+            magnitude = rng.uniform(*self._amounts("magnitude"), 1, 1)
+        directions = np.ones((rng.count, WAVE_COUNT, 3))
+        directions[rng.acts > 0] = rng.each(lambda own: own.normal(size=(WAVE_COUNT, 3)))
+        directions *= moving
+        lengths = wavelength * rng.uniform(1, 2, WAVE_COUNT, 1) * np.linalg.norm(directions, axis=2, keepdims=True)
+        amplitudes = np.exp(2j * math.pi * rng.random(WAVE_COUNT, 3)) * moving * magnitude * math.sqrt(2 / WAVE_COUNT)
+        bend = DisplacementField(2 * math.pi * directions / lengths * spacing, amplitudes / spacing)
+        return Move(np.tile(np.eye(4), (rng.count, 1, 1)), grid._plan.shape[1:], bend=bend, acts=rng.acts)

@@ -1,8 +1,8 @@
 """Transforms that move images, label maps and boxes together."""
 
 import abc
-import math
-from dataclasses import dataclass, field
+import functools
+from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar
 
 import numpy as np
@@ -19,9 +19,9 @@ from voxfeed.transforms.base import (
     size_for,
 )
 from voxfeed.util.tags import Tag
+from voxfeed.util.windows import Shape
 from voxfeed.volume.grids import common_grid
-from voxfeed.volume.moves import Move
-from voxfeed.volume.remap import Shift
+from voxfeed.volume.moves import Move, shift
 from voxfeed.volume.volume import Volume
 
 
@@ -41,6 +41,9 @@ class Geometry(Transform):
     @abc.abstractmethod
     def _move(self, grid: Volume, rng: Any) -> Move | None:
         """The move for volumes on this grid, or None to leave them."""
+
+    def _takes_blocks(self, sample: Fields) -> bool:
+        return self.keys is None or all(key in self.keys for key, value in sample.items() if isinstance(value, Volume))
 
     @property
     def _tilts(self) -> bool:
@@ -90,7 +93,7 @@ class Geometry(Transform):
 
 
 def _space(grid: Volume) -> tuple[int, ...]:
-    return grid._node.shape[1:]
+    return grid._plan.shape[1:]
 
 
 @dataclass(frozen=True, repr=False)
@@ -119,7 +122,7 @@ class Crop(Geometry):
             kept.append(range(length)[slice(*span or (None,))])
             if not kept[-1] or any(abs(end or 0) > length for end in span or ()):
                 self._refuse(f"{letter}={span} is empty or reaches outside {grid._name}, of shape {grid.shape}")
-        return Move(Shift(tuple(span.start for span in kept)), tuple(map(len, kept)), "wall")
+        return shift([span.start for span in kept], tuple(map(len, kept)), "wall")
 
 
 @dataclass(frozen=True, repr=False)
@@ -151,11 +154,12 @@ class Pad(Geometry):
         entries = zip((self.z, self.y, self.x), per_axis(self.width, grid, self, "width"), strict=True)
         sides = [self._sides(common if own is None else own) for own, common in entries]
         size = tuple(n + sum(pair) for n, pair in zip(_space(grid), sides, strict=True))
-        return Move(Shift(tuple(-pair[0] for pair in sides)), size, "wall")
+        return shift([-pair[0] for pair in sides], size, "wall")
 
 
-def _centred(grid: Volume, size: tuple[int, ...]) -> Move:
-    return Move(Shift(tuple(int((n - m) / 2) for n, m in zip(_space(grid), size, strict=True))), size, "wall")
+@functools.lru_cache(maxsize=64)
+def _centred(space: Shape, size: Shape) -> Move:
+    return shift([int((n - m) / 2) for n, m in zip(space, size, strict=True)], size, "wall")
 
 
 @dataclass(frozen=True, repr=False)
@@ -169,7 +173,7 @@ class CropOrPad(Geometry):
         checked_size(self.size, self)
 
     def _move(self, grid: Volume, rng: Any) -> Move:
-        return _centred(grid, size_for(self.size, grid, self))
+        return _centred(_space(grid), size_for(self.size, grid, self))
 
 
 @dataclass(frozen=True, repr=False)
@@ -180,14 +184,13 @@ class CenterSquare(Geometry):
 
     def _move(self, grid: Volume, rng: Any) -> Move:
         depth, height, width = _space(grid)
-        return _centred(grid, (depth, min(height, width), min(height, width)))
+        return _centred(_space(grid), (depth, min(height, width), min(height, width)))
 
 
 def scaling(steps: Any) -> np.ndarray:
     """The mapping whose voxels are `steps` input voxels wide, with the first edges aligned."""
-    matrix = np.diag([*steps, 1.0])
-    matrix[:3, 3] = (matrix.diagonal()[:3] - 1) / 2
-    return matrix
+    z, y, x = steps
+    return np.array([[[z, 0, 0, (z - 1) / 2], [0, y, 0, (y - 1) / 2], [0, 0, x, (x - 1) / 2], [0, 0, 0, 1]]])
 
 
 @dataclass(frozen=True, repr=False)
@@ -221,12 +224,12 @@ class RandomFlip(Geometry, RandomTransform):
         object.__setattr__(self, "_numbers", self._axis_numbers(self.axes))
 
     def _move(self, grid: Volume, rng: Any) -> Move | None:
-        flipped = [axis for axis in vars(self)["_numbers"] if self._acts(rng)]
-        if not flipped:
-            return None
-        size = _space(grid)
-        starts = tuple([size[axis] - 1 if axis in flipped else 0 for axis in range(3)])
-        return Move(Shift(starts, tuple([-1 if axis in flipped else 1 for axis in range(3)])), size)
+        signs = np.ones((rng.count, 3))
+        for axis in vars(self)["_numbers"]:
+            signs[:, axis] -= 2 * rng.chance(self.p).acts
+        flipped, size = signs < 0, _space(grid)
+        acts: Any = flipped.any(axis=1)
+        return replace(shift(flipped * np.subtract(size, 1), size, signs=signs), acts=acts) if acts.any() else None
 
 
 @dataclass(frozen=True, repr=False)
@@ -246,17 +249,24 @@ class RandomRotate90(Geometry, RandomTransform):
     def _move(self, grid: Volume, rng: Any) -> Move | None:
         if self._tilts and grid._planar:
             self._refuse(f"{grid._name} is a 2D image, without Z")
-        turns = int(rng.integers(4)) if self._acts(rng) else 0
-        if not turns:
-            return None
+        turns = rng.chance(self.p).integers(4)
+        moves = {number: self._turn(number, _space(grid)) for number in set(turns.tolist())}
+        matrices = np.concatenate([moves[number].matrices for number in turns.tolist()])
+        return Move(matrices, moves[turns[0]].size, exact=True, acts=turns > 0) if turns.any() else None
+
+    def _turn(self, turns: int, space: Shape) -> Move:
         a, b = self._axis_numbers(self.axes)
         axes, signs = [0, 1, 2], [1, 1, 1]
         if turns % 2:
             axes[a], axes[b] = b, a
-        signs[a], signs[b] = (-1 if turns < 3 else 1), (-1 if turns > 1 else 1)
-        size = tuple(_space(grid)[axis] for axis in axes)
-        starts = tuple(n - 1 if sign < 0 else 0 for n, sign in zip(size, signs, strict=True))
-        return Move(Shift(starts, tuple(signs), tuple(axes)), size)
+        signs[a], signs[b] = (-1 if 0 < turns < 3 else 1), (-1 if turns > 1 else 1)
+        size = tuple(space[axis] for axis in axes)
+        return shift([n - 1 if sign < 0 else 0 for n, sign in zip(size, signs, strict=True)], size, "kept", signs, axes)
+
+    def _takes_blocks(self, sample: Fields) -> bool:
+        a, b = self._axis_numbers(self.axes)
+        spaces = [_space(value) for value in sample.values() if isinstance(value, Volume)]
+        return super()._takes_blocks(sample) and all(space[a] == space[b] for space in spaces)
 
 
 @dataclass(frozen=True, repr=False)
@@ -288,23 +298,29 @@ class RandomAffine(Geometry, RandomTransform):
         return 0 in axes and len(axes) > 1 and any(degrees)
 
     def _move(self, grid: Volume, rng: Any) -> Move | None:
-        if not self._acts(rng):
+        if not (rng := rng.chance(self.p)):
             return None
         degrees, scale, translate, axes = vars(self)["_parsed"]
-        moving = moving_axes(axes, grid)
-        shares = rng.random(7).tolist()
-        zoom, *drawn = [
-            a + (b - a) * u for (a, b), u in zip((scale, *[degrees] * 3, *[translate] * 3), shares, strict=True)
-        ]
-        # In plain Python, which is quicker than NumPy for nine numbers, and this holds the GIL.
-        backward = [[(1 / zoom if moving[row] else 1) * (row == column) for column in range(3)] for row in range(3)]
-        for (a, b), angle in zip(((1, 2), (0, 2), (0, 1)), map(math.radians, drawn[:3]), strict=True):
+        moving = np.array(moving_axes(axes, grid))
+        lows, highs = np.array([scale, *[degrees] * 3, *[translate] * 3], float).T
+        drawn = np.where(rng.acts[:, None], rng.uniform(lows, highs, 7), (1, 0, 0, 0, 0, 0, 0))
+        backward = np.eye(3) * np.where(moving, 1 / drawn[:, :1], 1)[:, None]
+        angles = np.radians(drawn[:, 1:4, None])
+        cosines, sines = np.cos(angles), np.sin(angles)
+        for plane, (a, b) in enumerate(((1, 2), (0, 2), (0, 1))):
             if moving[a] and moving[b]:
-                cos, sin = math.cos(angle), math.sin(angle)
-                for row in backward:
-                    row[a], row[b] = row[a] * cos - row[b] * sin, row[a] * sin + row[b] * cos
-        spacing, centre = grid._spacing, [(n - 1) / 2 for n in _space(grid)]
-        z, y, x = [centre[axis] + drawn[3 + axis] * moving[axis] / spacing[axis] for axis in range(3)]
-        rows = [[backward[row][column] * spacing[column] / spacing[row] for column in range(3)] for row in range(3)]
-        rows = [[a, b, c, middle - (a * z + b * y + c * x)] for (a, b, c), middle in zip(rows, centre, strict=True)]
-        return Move(np.array([*rows, [0, 0, 0, 1]]), _space(grid))
+                first, second, cos, sin = backward[..., a], backward[..., b], cosines[:, plane], sines[:, plane]
+                backward[..., a], backward[..., b] = first * cos - second * sin, first * sin + second * cos
+        spacing, centre = spacings(grid, rng.count), np.subtract(_space(grid), 1) / 2
+        matrices = np.zeros((rng.count, 4, 4))
+        matrices[:, :3, :3] = linear = backward * spacing[:, None] / spacing[..., None]
+        moved = linear * (centre + drawn[:, 4:] * moving / spacing)[:, None]
+        matrices[:, :3, 3], matrices[:, 3, 3] = centre - (moved[..., 0] + moved[..., 1] + moved[..., 2]), 1
+        return Move(matrices, _space(grid), acts=rng.acts)
+
+
+def spacings(grid: Volume, count: int) -> np.ndarray:
+    """The (z, y, x) spacing of each patch of a block."""
+    spacing = np.empty((count, 3))
+    spacing[:, 0], spacing[:, 1], spacing[:, 2] = grid._spacing
+    return spacing

@@ -3,6 +3,7 @@
 import abc
 import functools
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
@@ -10,10 +11,10 @@ import numpy as np
 
 from voxfeed.transforms.base import Fields, Transform, images_of, is_number
 from voxfeed.util.tags import Tag
-from voxfeed.volume.intensity import ChannelDifference, Gain, Mapped, gain_terms
-from voxfeed.volume.measurement import Measurement, Scope
-from voxfeed.volume.node import Node
-from voxfeed.volume.statistics import MeanAndDeviation, Percentiles, SigmaBounds, Statistic
+from voxfeed.volume.plan.functions import ChannelDifference
+from voxfeed.volume.plan.measurement import Measurement, Scope
+from voxfeed.volume.plan.statistics import MeanAndDeviation, Percentiles, SigmaBounds, Statistic
+from voxfeed.volume.plan.steps import FLOAT32, Plan, filtered, gain_terms, gained, gained_by
 from voxfeed.volume.volume import Volume
 
 
@@ -22,11 +23,11 @@ class Intensity(Transform):
     _images_only: ClassVar[bool] = True
 
     @abc.abstractmethod
-    def _node(self, image: Volume) -> Node:
+    def _plan(self, image: Volume) -> Plan:
         """The image's plan with this step added."""
 
     def _changes(self, chosen: Fields, sample: Fields, rng: Any) -> Fields:
-        return {key: image._changed(self._node(image), self._step) for key, image in images_of(chosen).items()}
+        return {key: image._changed(self._plan(image), self._step) for key, image in images_of(chosen).items()}
 
     def _check_numbers(self, *names: str) -> None:
         for name in names:
@@ -34,9 +35,11 @@ class Intensity(Transform):
             if not len(values) or not all(map(is_number, values)):
                 self._refuse(f"{name} must be a finite number, or one for each channel")
 
-    def _by_channel(self, name: str, image: Volume) -> np.ndarray:
-        """A parameter as a column of one number, or of one for each channel."""
-        column = np.reshape(getattr(self, name), (-1, 1))
+    def _by_channel(self, name: str, image: Volume) -> tuple[float, ...]:
+        """A parameter as one number, or one for each channel."""
+        column = getattr(self, name)
+        if not isinstance(column, tuple) or isinstance(column[0], tuple):
+            column = tuple(np.ravel(column).tolist()) if isinstance(column, tuple) else (column,)
         if len(column) not in (1, image.shape[0]):
             self._refuse(
                 f"{name} has {len(column)} values, but {image._name} has {image.shape[0]} channels. "
@@ -56,17 +59,16 @@ class Scale(Intensity):
     def _check(self) -> None:
         self._check_numbers("factor", "offset")
 
-    @functools.cached_property
-    def _gains(self) -> dict[int, Gain]:
-        """By number of channels, since building one costs more than the rest of planning a patch."""
-        return {}
+    def _plan(self, image: Volume) -> Plan:
+        terms = _linear_terms(self._by_channel("factor", image), self._by_channel("offset", image), False)
+        return gained(image._plan, terms, clips=False)
 
-    def _node(self, image: Volume) -> Node:
-        channels = image.shape[0]
-        if channels not in self._gains:
-            terms = gain_terms(self._by_channel("factor", image), self._by_channel("offset", image))
-            self._gains[channels] = Gain(terms, clips=False)
-        return Mapped(image._node, self._gains[channels])
+
+@functools.lru_cache(maxsize=64)
+def _linear_terms(first: tuple[float, ...], second: tuple[float, ...], standardises: bool) -> np.ndarray:
+    """From factors and offsets, or means and deviations. Building them costs more than the rest of planning."""
+    a, b = np.array(first)[:, None], np.array(second)[:, None]
+    return gain_terms(1 / b, -a / b) if standardises else gain_terms(a, b)
 
 
 @dataclass(frozen=True, repr=False)
@@ -85,8 +87,8 @@ class Clip(Intensity):
         if not all(isinstance(end, int | float) for end in (low, high)) or not low <= high:
             self._refuse("low and high must be numbers, with low not above high")
 
-    def _node(self, image: Volume) -> Node:
-        return Mapped(image._node, Gain(gain_terms(1, 0, *self._ends()), clips=True))
+    def _plan(self, image: Volume) -> Plan:
+        return gained(image._plan, gain_terms(1, 0, *self._ends()), clips=True)
 
 
 @dataclass(frozen=True, repr=False)
@@ -100,8 +102,9 @@ class Measuring(Intensity):
     per_slice: bool = field(default=False, kw_only=True)
     nonzero: bool = field(default=False, kw_only=True)
 
-    def _measurement(self, image: Volume, statistic: Statistic) -> Measurement:
-        return Measurement(image._node, statistic, Scope(self.per_channel, self.per_slice, self.nonzero), image._key)
+    def _gained(self, image: Volume, statistic: Statistic, derive: Callable[..., np.ndarray], *, clips: bool) -> Plan:
+        scope = Scope(self.per_channel, self.per_slice, self.nonzero)
+        return gained_by(image._plan, Measurement(statistic, scope, image._key, derive), clips=clips)
 
 
 @dataclass(frozen=True, repr=False)
@@ -118,12 +121,11 @@ class Rescale(Measuring):
         ):
             self._refuse("percentiles must be a rising pair within 0 to 100, such as (0.5, 99.5)")
 
-    def _node(self, image: Volume) -> Node:
-        measurement = self._measurement(image, Percentiles(*self.percentiles))
-        return Mapped(image._node, Gain(_to_unit_range, measurement, clips=True))
+    def _plan(self, image: Volume) -> Plan:
+        return self._gained(image, Percentiles(*self.percentiles), _to_unit_range, clips=True)
 
 
-def _to_unit_range(low: np.ndarray, high: np.ndarray) -> np.ndarray:
+def _to_unit_range(_: float, low: np.ndarray, high: np.ndarray) -> np.ndarray:
     scale = np.divide(1, high - low, out=np.zeros_like(low), where=high > low)
     return gain_terms(scale, -np.nan_to_num(low) * scale + 0.0, 0, 1)
 
@@ -144,16 +146,16 @@ class Normalize(Measuring):
         if self.std is not None and np.min(self.std) <= 0:
             self._refuse("std must be above 0")
 
-    def _node(self, image: Volume) -> Node:
+    def _plan(self, image: Volume) -> Plan:
         mean, std = (None if getattr(self, name) is None else self._by_channel(name, image) for name in ("mean", "std"))
         if mean is not None and std is not None:
-            return Mapped(image._node, Gain(gain_terms(1 / std, -mean / std), clips=False))
-        terms = functools.partial(_to_standard_scores, mean, std)
-        return Mapped(image._node, Gain(terms, self._measurement(image, MeanAndDeviation()), clips=False))
+            return gained(image._plan, _linear_terms(mean, std, True), clips=False)
+        given: list[Any] = [None if values is None else np.array(values)[:, None] for values in (mean, std)]
+        return self._gained(image, MeanAndDeviation(), functools.partial(_to_standard_scores, *given), clips=False)
 
 
 def _to_standard_scores(
-    given_mean: np.ndarray | None, given_std: np.ndarray | None, mean: np.ndarray, std: np.ndarray
+    given_mean: np.ndarray | None, given_std: np.ndarray | None, _: float, mean: np.ndarray, std: np.ndarray
 ) -> np.ndarray:
     if given_std is None:
         given_std = np.where(std > 1e-12 * np.abs(mean), std, 1)  # less than this is the rounding of a constant
@@ -188,13 +190,14 @@ class SigmaClip(Measuring):
         lower, upper = (self.sigma if side in ("sigma", None) else side for side in (self.lower, self.upper))
         return lower, upper
 
-    def _terms(self, low: np.ndarray, high: np.ndarray) -> np.ndarray:
+    def _terms(self, _: float, low: np.ndarray, high: np.ndarray) -> np.ndarray:
         # A NaN bound, from an image without values, clamps nothing.
-        return gain_terms(1, 0, -np.inf if self.lower is None else low, np.inf if self.upper is None else high)
+        return gain_terms(
+            np.ones_like(low), 0, -np.inf if self.lower is None else low, np.inf if self.upper is None else high
+        )
 
-    def _node(self, image: Volume) -> Node:
-        measurement = self._measurement(image, SigmaBounds(*self._sigmas(), self.max_iters))
-        return Mapped(image._node, Gain(self._terms, measurement, clips=True))
+    def _plan(self, image: Volume) -> Plan:
+        return self._gained(image, SigmaBounds(*self._sigmas(), self.max_iters), self._terms, clips=True)
 
 
 @dataclass(frozen=True, repr=False)
@@ -203,7 +206,7 @@ class Difference(Intensity):
 
     _tag = Tag("Difference", "keys")
 
-    def _node(self, image: Volume) -> Node:
+    def _plan(self, image: Volume) -> Plan:
         if image.shape[0] < 2:
             self._refuse(f"{image._name} has one channel. Join frames first, with .consecutive(2) or vf.concat")
-        return ChannelDifference(image._node)
+        return filtered(image._plan, ChannelDifference(), FLOAT32, image.shape[0] - 1)

@@ -7,7 +7,8 @@ import numpy as np
 
 from voxfeed.transforms.base import Fields, Transform, is_number
 from voxfeed.util.tags import Tag
-from voxfeed.volume.labels import Relabelled, holds
+from voxfeed.volume.plan.functions import Relabel, holds
+from voxfeed.volume.plan.steps import Plan, edited
 from voxfeed.volume.volume import Volume
 
 _WIDER = {"f": ("f4", "f8"), "i": ("i2", "i4", "i8"), "u": ("i2", "i4", "i8")}
@@ -35,10 +36,11 @@ class MapLabels(Transform):
         if not (maps or may_lack) or (self.keys is not None and len(maps) < len(chosen)):
             others = [key for key in chosen if key not in maps]
             self._refuse(f"{others} are not label maps. Open them with label_map=True, or name them in label_maps=")
-        return {
-            key: labels._changed(Relabelled(labels._node, dict(self.mapping), self._dtype(labels)), self._step)
-            for key, labels in maps.items()
-        }
+        return {key: labels._changed(self._plan(labels), self._step) for key, labels in maps.items()}
+
+    def _plan(self, labels: Volume) -> Plan:
+        dtype = self._dtype(labels)
+        return edited(labels._plan, Relabel(dict(self.mapping), dtype), dtype=dtype)
 
     def _dtype(self, labels: Volume) -> np.dtype:
         own = np.promote_types(labels.dtype, np.float32) if labels.dtype.kind == "f" else labels.dtype

@@ -6,8 +6,7 @@ from typing import Any
 from voxfeed.transforms.base import Fields
 from voxfeed.transforms.geometry import Geometry
 from voxfeed.util.tags import Tag
-from voxfeed.volume.moves import Move
-from voxfeed.volume.remap import Shift
+from voxfeed.volume.moves import Move, shift
 from voxfeed.volume.volume import Volume
 
 
@@ -26,6 +25,9 @@ class Reorient(Geometry):
         if len(letters) != 3 or not all(set(letters) & set(pair) for pair in ("RL", "AP", "SI")):
             self._refuse('codes must be one each of R or L, A or P, and S or I, as in "RAS" or "LPS"')
         object.__setattr__(self, "codes", letters)
+
+    def _takes_blocks(self, sample: Fields) -> bool:
+        return False
 
     def _changes(self, chosen: Fields, sample: Fields, rng: Any) -> Fields:
         placed = {k: v for k, v in chosen.items() if isinstance(v, Volume) and v._affine is not None and not v._planar}
@@ -50,6 +52,6 @@ class Reorient(Geometry):
             orientations.ornt_transform(orientations.io_orientation(grid._affine), wanted)
         ):
             axes[2 - int(new)], signs[2 - int(new)] = 2 - old, int(sign)  # nibabel counts x, y, z
-        size = tuple(grid._node.shape[1 + axis] for axis in axes)
+        size = tuple(grid._plan.shape[1 + axis] for axis in axes)
         starts = tuple(n - 1 if sign < 0 else 0 for n, sign in zip(size, signs, strict=True))
-        return Move(Shift(starts, tuple(signs), tuple(axes)), size)
+        return shift(starts, size, "kept", signs, axes)

@@ -1,19 +1,20 @@
 """Random changes to the values of images. All give float32, also when `p` spares a sample."""
 
 import abc
+import functools
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
 import numpy as np
 
 from voxfeed.transforms.base import Fields, RandomTransform, as_float32, images_of, is_number, moving_axes
+from voxfeed.transforms.streams import Streams
 from voxfeed.util.tags import Tag
-from voxfeed.volume.blur import Blurred
-from voxfeed.volume.effects import BiasField, Gamma, Noise
-from voxfeed.volume.intensity import Gain, Mapped, gain_terms
-from voxfeed.volume.measurement import Measurement, Scope
-from voxfeed.volume.node import Node
-from voxfeed.volume.statistics import MeanAndExtremes, Percentiles
+from voxfeed.volume.plan import steps
+from voxfeed.volume.plan.functions import BiasField, Gamma
+from voxfeed.volume.plan.measurement import Measurement, Scope
+from voxfeed.volume.plan.statistics import MeanAndExtremes, Percentiles
+from voxfeed.volume.plan.steps import Plan, gain_terms
 from voxfeed.volume.volume import Volume
 
 _LARGEST_SIGMA, _LARGEST_ORDER = 256, 8
@@ -28,20 +29,20 @@ class RandomIntensity(RandomTransform):
         """The range of the step's strength. Refuses bad parameters."""
 
     @abc.abstractmethod
-    def _node(self, image: Volume, drawn: Any, rng: np.random.Generator) -> Node:
+    def _plan(self, image: Volume, drawn: np.ndarray, rng: Streams) -> Plan:
         """The image's plan with this step added. `rng` is for what must differ between fields."""
 
     def _check(self) -> None:
         self._limits()
 
-    def _draw(self, rng: np.random.Generator) -> Any:
+    def _draw(self, rng: Streams) -> Any:
         return rng.uniform(*self._limits())
 
     def _changes(self, chosen: Fields, sample: Fields, rng: Any) -> Fields:
-        if not self._acts(rng):
+        if not (rng := rng.chance(self.p)):
             return as_float32(chosen)
         drawn = self._draw(rng)
-        return {key: image._changed(self._node(image, drawn, rng), None) for key, image in images_of(chosen).items()}
+        return {key: image._changed(self._plan(image, drawn, rng), None) for key, image in images_of(chosen).items()}
 
 
 @dataclass(frozen=True, repr=False)
@@ -54,17 +55,16 @@ class RandomBrightness(RandomIntensity):
     def _limits(self) -> tuple[float, float]:
         return self._factors("factor")
 
-    def _node(self, image: Volume, drawn: Any, rng: np.random.Generator) -> Node:
-        return Mapped(image._node, Gain(gain_terms(drawn), clips=False))
+    def _plan(self, image: Volume, drawn: np.ndarray, rng: Streams) -> Plan:
+        return steps.gained(image._plan, gain_terms(drawn[:, None, None]), rng.acts, clips=False)
 
 
-@dataclass(frozen=True)
-class _AboutMean:
-    factor: float
-    keep_range: bool
+def _about_mean(keep_range: bool, factor: float, mean: np.ndarray, low: np.ndarray, high: np.ndarray) -> np.ndarray:
+    return gain_terms(factor, np.nan_to_num(mean) * (1 - factor), *(low, high) * keep_range)
 
-    def __call__(self, mean: np.ndarray, low: np.ndarray, high: np.ndarray) -> np.ndarray:
-        return gain_terms(self.factor, np.nan_to_num(mean) * (1 - self.factor), *(low, high) * self.keep_range)
+
+def _ends(_: float, low: np.ndarray, high: np.ndarray) -> np.ndarray:
+    return np.stack([low, high], axis=-1)
 
 
 @dataclass(frozen=True, repr=False)
@@ -78,9 +78,10 @@ class RandomContrast(RandomIntensity):
     def _limits(self) -> tuple[float, float]:
         return self._factors("factor")
 
-    def _node(self, image: Volume, drawn: Any, rng: np.random.Generator) -> Node:
-        measurement, clips = Measurement(image._node, MeanAndExtremes(), Scope(), image._key), bool(self.keep_range)
-        return Mapped(image._node, Gain(_AboutMean(drawn, clips), measurement, clips=clips))
+    def _plan(self, image: Volume, drawn: np.ndarray, rng: Streams) -> Plan:
+        clips = bool(self.keep_range)
+        measurement = Measurement(MeanAndExtremes(), Scope(), image._key, functools.partial(_about_mean, clips))
+        return steps.gained_by(image._plan, measurement, rng.acts, drawn, clips=clips)
 
 
 @dataclass(frozen=True, repr=False)
@@ -93,8 +94,10 @@ class RandomGamma(RandomIntensity):
     def _limits(self) -> tuple[float, float]:
         return self._factors("gamma")
 
-    def _node(self, image: Volume, drawn: Any, rng: np.random.Generator) -> Node:
-        return Mapped(image._node, Gamma(drawn, Measurement(image._node, Percentiles(0, 100), Scope(), image._key)))
+    def _plan(self, image: Volume, drawn: np.ndarray, rng: Streams) -> Plan:
+        numbers = steps.numbers_to_measure(image._plan, 2 * image.shape[0], drawn, rng.acts)
+        extremes = Measurement(Percentiles(0, 100), Scope(), image._key, _ends)
+        return steps.edited(image._plan, Gamma(), numbers, measurement=extremes)
 
 
 @dataclass(frozen=True, repr=False)
@@ -107,8 +110,8 @@ class RandomNoise(RandomIntensity):
     def _limits(self) -> tuple[float, float]:
         return self._amounts("std")
 
-    def _node(self, image: Volume, drawn: Any, rng: np.random.Generator) -> Node:
-        return Mapped(image._node, Noise(drawn, int(rng.integers(1 << 63))))
+    def _plan(self, image: Volume, drawn: np.ndarray, rng: Streams) -> Plan:
+        return steps.noisy(image._plan, drawn, rng.integers(1 << 63), rng.acts)
 
 
 @dataclass(frozen=True, repr=False)
@@ -127,8 +130,8 @@ class RandomBlur(RandomIntensity):
         if self._limits()[1] > _LARGEST_SIGMA:
             self._refuse(f"sigma is in voxels, and at most {_LARGEST_SIGMA}")
 
-    def _node(self, image: Volume, drawn: Any, rng: np.random.Generator) -> Node:
-        return Blurred(image._node, [drawn * along for along in moving_axes(self._axis_numbers(self.axes), image)])
+    def _plan(self, image: Volume, drawn: np.ndarray, rng: Streams) -> Plan:
+        return steps.blurred(image._plan, drawn[:, None] * moving_axes(self._axis_numbers(self.axes), image), rng.acts)
 
 
 @dataclass(frozen=True, repr=False)
@@ -147,9 +150,11 @@ class RandomBiasField(RandomIntensity):
             self._refuse(f"order must be an int from 0 to {_LARGEST_ORDER}")
         return self._range("coefficients")
 
-    def _draw(self, rng: np.random.Generator) -> np.ndarray:
+    def _draw(self, rng: Streams) -> np.ndarray:
         powers = np.indices((self.order + 1,) * 3).sum(axis=0)
-        return rng.uniform(*self._limits(), powers.shape) * (powers <= self.order)
+        return rng.uniform(*self._limits(), powers.size) * (powers.ravel() <= self.order)
 
-    def _node(self, image: Volume, drawn: Any, rng: np.random.Generator) -> Node:
-        return Mapped(image._node, BiasField(drawn, image._node.shape[1:]))
+    def _plan(self, image: Volume, drawn: np.ndarray, rng: Streams) -> Plan:
+        return steps.edited(
+            image._plan, BiasField(self.order, image._plan.shape[1:]), steps.numbers_of(drawn, rng.acts)
+        )

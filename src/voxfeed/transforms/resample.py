@@ -11,7 +11,6 @@ from voxfeed.errors import VoxfeedWarning
 from voxfeed.transforms.base import Fields, as_float32, is_number, per_axis
 from voxfeed.transforms.geometry import Geometry, scaling
 from voxfeed.util.tags import Tag
-from voxfeed.volume.bounds import centres, moved
 from voxfeed.volume.grids import TOLERANCE, Grid, common_grid
 from voxfeed.volume.moves import XYZ, Move
 from voxfeed.volume.volume import Volume
@@ -54,13 +53,16 @@ class Resample(Geometry):
         elif self.antialias:
             self._refuse("antialias goes with a spacing, not with like=")
 
+    def _takes_blocks(self, sample: Fields) -> bool:
+        return False
+
     def _spacing_for(self, grid: Volume) -> tuple[float, ...]:
         asked = per_axis(self.spacing, grid, self, "spacing")
         return tuple([float(step or kept) for step, kept in zip(asked, grid._spacing, strict=True)])
 
     def _move(self, grid: Volume, rng: Any) -> Move:
         steps = [new / old for new, old in zip(self._spacing_for(grid), grid._spacing, strict=True)]
-        size = tuple([max(1, round(n / step)) for n, step in zip(grid._node.shape[1:], steps, strict=True)])
+        size = tuple([max(1, round(n / step)) for n, step in zip(grid._plan.shape[1:], steps, strict=True)])
         return Move(scaling(steps), size, resize=True, antialias=self.antialias and max(steps) > 1)
 
     def _moved(self, chosen: Fields, grid: Volume, move: Move) -> Fields:
@@ -122,11 +124,12 @@ class Resample(Geometry):
             matrix[0] = (1, 0, 0, 0)
         if own.size == size and np.array_equal(matrix, np.eye(4)):
             return None
-        reach = moved(matrix, centres(tuple(slice(0, n) for n in size)))
-        if any(high < -0.5 or low > n - 0.5 for (low, high), n in zip(reach, own.size, strict=True)):
+        half = np.subtract(size, 1) / 2
+        middle, reach = matrix[:3] @ [*half, 1], np.abs(matrix[:3, :3]) @ half
+        if ((middle + reach < -0.5) | (middle - reach > np.subtract(own.size, 0.5))).any():
             message = f"By their affines, {volume._name} lies outside the grid of like=, so Resample gives only fill."
             warnings.warn(f"{message} If an affine is wrong, give vf.open the right affine=.", VoxfeedWarning, 2)
-        return Move(matrix, size)
+        return Move(matrix[None], size)
 
     def _check_extents(self, name: str, own: Grid, target: Grid, first_axis: int) -> None:
         """Without two affines, edges are aligned, unless what is known of the two sizes speaks against that."""

@@ -9,7 +9,7 @@ import numpy as np
 from voxfeed.errors import UsageError
 from voxfeed.formats.array import as_numpy
 from voxfeed.util.tags import Tag
-from voxfeed.volume.waves import Waves
+from voxfeed.volume.displacement import DisplacementField
 
 _POINTS_AN_EDGE = 33  # by which a box follows a bend
 
@@ -79,14 +79,19 @@ class Boxes:
         return changed
 
     def _moved(
-        self, matrix: np.ndarray, bend: Waves, before: tuple[int, ...], after: tuple[int, ...], view: bool
+        self,
+        matrix: np.ndarray,
+        bend: DisplacementField | None,
+        before: tuple[int, ...],
+        after: tuple[int, ...],
+        view: bool,
     ) -> "Boxes":
         """`matrix` maps the (y, x, 1) index of the result, whose (Y, X) size is `after`, to that of the input."""
         start = self if view and self._frame else self._cut(before)
         forward = np.linalg.inv(matrix)
         ys, xs = start._corners[:, [1, 1, 3, 3]] - 0.5, start._corners[:, [0, 2, 2, 0]] - 0.5
         ys, xs = (row[0] * ys + row[1] * xs + row[2] for row in forward[:2])
-        if len(bend.vectors):
+        if bend:
             points = np.stack([np.zeros_like(ys), ys, xs], axis=-1)
             outline = np.concatenate(list(np.linspace(points, np.roll(points, 1, axis=1), _POINTS_AN_EDGE)), axis=1)
             _, ys, xs = bend.in_plane.arrivals(outline).transpose(2, 0, 1)

@@ -26,7 +26,7 @@ class Grid:
     @classmethod
     def of(cls, volume: Volume) -> "Grid":
         affine = None if volume._affine is None else tuple(map(tuple, volume._affine.tolist()))
-        return cls(volume._node.shape[1:], volume._spacing, affine, volume._planar)
+        return cls(volume._plan.shape[1:], volume._spacing, affine, volume._planar)
 
     @property
     def matrix(self) -> np.ndarray | None:
@@ -56,7 +56,7 @@ def _difference(reference: Volume, other: Volume) -> str | None:
     a, b = reference._affine, other._affine
     if a is None or b is None or reference._planar != other._planar or a.tobytes() == b.tobytes():
         return None
-    gap = np.abs(a - b)[:3] @ [*np.subtract(other._node.shape[:0:-1], 1), 1]
+    gap = np.abs(a - b)[:3] @ [*np.subtract(other._plan.shape[:0:-1], 1), 1]
     if gap.max() <= TOLERANCE * min(reference.spacing):
         return None
     return f"their affines differ, by up to {gap.max():.3g} in world units"

@@ -1,93 +1,131 @@
 """A geometric step with its parameters drawn, and how it moves volumes and boxes."""
 
+import dataclasses
 import math
-from collections.abc import Hashable
-from dataclasses import dataclass
+from collections.abc import Hashable, Sequence
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from voxfeed.errors import UsageError
-from voxfeed.util.windows import Shape, overlap, whole
+from voxfeed.kernels import rows
+from voxfeed.util.windows import Shape
 from voxfeed.volume.boxes import Boxes
-from voxfeed.volume.node import FLOAT32, Node
-from voxfeed.volume.remap import Remap, Shift
+from voxfeed.volume.displacement import DisplacementField
+from voxfeed.volume.plan.steps import FLOAT32, Plan, numbers_of
 from voxfeed.volume.volume import Volume
-from voxfeed.volume.warp import Warp
-from voxfeed.volume.waves import STILL, Waves
 
 XYZ = np.ix_([2, 1, 0, 3], [2, 1, 0, 3])
 
 
-@dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True)
 class Move:
-    """`mapping` takes a (z, y, x) index of the result, whose size is `size`, to one of the input.
+    """Each of `matrices`, (patches, 4, 4), takes a (z, y, x) index of the result, of size `size`, to one of the input.
 
-    It is a Shift where voxels move whole, and otherwise a 4 x 4 matrix, before which `bend` displaces the index.
-    edge: what lies beyond the result's frame: fill ("wall"), the input's surroundings if it is a patch ("kept"), or
-    the rest of the input ("view").
+    exact: voxels move whole, as in a crop, pad, flip or quarter turn. Otherwise they are interpolated.
+    edge: what lies beyond the frame of an exact move: fill ("wall"), the input's surroundings if it is a patch
+    ("kept"), or the rest of the input ("view").
+    bend: displaces the index first.
+    acts: for a random move, whether it acts on each patch. Where it does not, its matrix is the identity.
     """
 
-    mapping: Shift | np.ndarray
+    matrices: np.ndarray
     size: Shape
+    exact: bool = False
     edge: str = "kept"
     resize: bool = False
     antialias: bool = False
-    bend: Waves = STILL
+    bend: DisplacementField | None = None
+    acts: np.ndarray | None = None
 
-    @cached_property
+    @property
     def matrix(self) -> np.ndarray:
-        return self.mapping.matrix if isinstance(self.mapping, Shift) else self.mapping
+        return self.matrices[0]
 
     @cached_property
     def in_plane(self) -> "Move":
         """The same move for a 2D field. It must not tilt the plane."""
-        mapping: Shift | np.ndarray
-        if isinstance(self.mapping, Shift):
-            mapping = Shift((0, *self.mapping.starts[1:]), (1, *self.mapping.signs[1:]), self.mapping.axes)
-        else:
-            mapping = self.mapping.copy()
-            mapping[0] = (1, 0, 0, 0)
-        return Move(mapping, (1, *self.size[1:]), self.edge, self.resize, self.antialias, self.bend.in_plane)
+        matrices = self.matrices.copy()
+        matrices[:, 0] = (1, 0, 0, 0)
+        bend = self.bend and self.bend.in_plane
+        return Move(matrices, (1, *self.size[1:]), self.exact, self.edge, self.resize, self.antialias, bend, self.acts)
+
+    @cached_property
+    def _numbers(self) -> np.ndarray:
+        parameters = self.matrices[:, :3].reshape(-1, 12)
+        if self.bend:
+            parameters = np.hstack([parameters, self.bend.numbers])
+        return numbers_of(parameters, self.acts)
+
+    @cached_property
+    def _rows(self) -> list[list[float]]:
+        """Of the first matrix. Plain Python is quicker than NumPy for so few numbers, and this holds the GIL."""
+        return self.matrices[0, :3].tolist()
 
     def volume(self, volume: Volume, fill: float = 0, step: Hashable | None = None) -> Volume:
         """`step` describes the move for the volume's key, or is None for a random one."""
         move = self.in_plane if volume._planar else self
-        mapping, spacing = move.mapping, volume._spacing
-        if isinstance(mapping, Shift):
-            node: Node = move._remapped(volume, mapping, fill)
-            spacing = tuple([spacing[axis] for axis in mapping.axes])
-        else:
-            if volume._label_map:
-                _dtype_holding(volume, fill)
-            node = Warp(
-                volume._node,
-                mapping,
-                move.size,
-                bend=move.bend,
-                fill=fill,
-                nearest=volume._label_map,
-                resize=move.resize,
-                antialias=move.antialias,
-            )
-            columns = zip(*mapping.tolist()[:3], strict=True)
-            spacing = tuple([math.hypot(z * spacing[0], y * spacing[1], x * spacing[2]) for z, y, x in columns][:3])
-        affine = None if volume._affine is None else volume._affine @ move.matrix[XYZ]
+        plan = move._shifted(volume, fill) if move.exact else move._warped(volume, fill)
+        affine = None if volume._affine is None or plan.count > 1 else volume._affine @ move.matrix[XYZ]
         key = None if step is None or volume._key is None else (volume._key, step, fill)
-        return Volume(node, volume._name, volume._planar, spacing, affine, volume._meta, volume._label_map, key)
+        spacing = move._spacing(volume._spacing)
+        return Volume(plan, volume._name, volume._planar, spacing, affine, volume._meta, volume._label_map, key)
 
-    def _remapped(self, volume: Volume, shift: Shift, fill: float) -> Remap:
-        node = volume._node
-        view = self.edge == "view" or (self.edge == "kept" and node.is_view)
-        frame = whole(self.size)
-        pads = not view and overlap(shift.from_input(whole(node.shape[1:])), frame) != frame
+    def _spacing(self, spacing: tuple[Any, ...]) -> tuple[Any, ...]:
+        """In a block, an entry may be an array with a value for each patch."""
+        lines = self._rows if len(self.matrices) == 1 else self.matrices[:, :3].transpose(1, 2, 0)
+        lengths = []
+        for axis in range(3):
+            z, y, x = lines[0][axis] * spacing[0], lines[1][axis] * spacing[1], lines[2][axis] * spacing[2]
+            square = z * z + y * y + x * x
+            lengths.append(np.sqrt(square) if isinstance(square, np.ndarray) else math.sqrt(square))
+        return tuple(lengths)
+
+    def _grain(self, plan: Plan) -> Shape | None:
+        """A random move keeps it, so that sums over a patch are rounded alike in any block."""
+        if plan.grain is None or self.acts is not None:
+            return plan.grain
+        slopes = [[abs(entry) for entry in line[:3]] for line in self._rows]
+        if self.exact:
+            return (plan.grain[0], *[plan.grain[1 + column.index(1)] for column in zip(*slopes, strict=True)])
+        return (plan.grain[0], *[max(1, round(n / max(s))) for n, *s in zip(plan.grain[1:], *slopes, strict=True)])
+
+    def _shifted(self, volume: Volume, fill: float) -> Plan:
+        plan = volume._plan
+        view, pads, is_whole = self.edge == "view" or (self.edge == "kept" and plan.is_view), False, True
+        for (*signs, start), length in zip(self._rows, plan.shape[1:], strict=True):
+            end = start + signs[0] * (self.size[0] - 1) + signs[1] * (self.size[1] - 1) + signs[2] * (self.size[2] - 1)
+            pads |= not view and (min(start, end) < 0 or max(start, end) >= length)
+            is_whole &= abs(end - start) + 1 == length
         # Whether a wall pads can differ by sample, and the dtype must not.
-        dtype = _dtype_holding(volume, fill) if pads or (fill and self.edge == "wall") else None
-        return Remap(node, shift, self.size, view=view, fill=fill if pads else 0, dtype=dtype)
+        dtype = _dtype_holding(volume, fill) if pads or (fill and self.edge == "wall") else plan.dtype
+        return plan.then(
+            rows.MOVE_STEP,
+            self._numbers,
+            rows.PADS * pads,
+            shape=(plan.shape[0], *self.size),
+            dtype=dtype,
+            grain=self._grain(plan),
+            is_view=view and (plan.is_view or not is_whole),
+            fill=fill if pads else 0,
+        )
+
+    def _warped(self, volume: Volume, fill: float) -> Plan:
+        plan, is_nearest = volume._plan, volume._label_map
+        flags = rows.NEAREST_VOXEL if is_nearest else rows.ANTIALIAS * self.antialias
+        return plan.then(
+            rows.WARP_STEP,
+            self._numbers,
+            flags | rows.RESIZE * self.resize | rows.BENDS * bool(self.bend),
+            shape=(plan.shape[0], *self.size),
+            dtype=_dtype_holding(volume, fill) if is_nearest else FLOAT32,
+            grain=self._grain(plan),
+            fill=fill,
+        )
 
     def boxes(self, boxes: Boxes, grid: Volume) -> Boxes:
-        view = self.edge == "view" or (self.edge == "kept" and grid._node.is_view)
+        view = self.edge == "view" or (self.edge == "kept" and grid._plan.is_view)
         return boxes._moved(self.matrix[1:, 1:], self.bend, grid.shape[-2:], self.size[1:], view)
 
     def fields(self, sample: dict[Any, Any], grid: Volume) -> dict[Any, Any]:
@@ -101,10 +139,25 @@ class Move:
         return moved
 
 
+def shift(starts: Any, size: Shape, edge: str = "kept", signs: Any = 1, axes: Sequence[int] = (0, 1, 2)) -> Move:
+    """Index `i` along result axis `a` is index `starts[a] + signs[a] * i` along input axis `axes[a]`.
+
+    `starts` and `signs` may have a row for each patch.
+    """
+    starts = np.array(starts, ndmin=2)
+    matrices = np.zeros((len(starts), 4, 4))
+    matrices[:, axes, 3], matrices[:, axes, (0, 1, 2)], matrices[:, 3, 3] = starts, signs, 1
+    return Move(matrices, size, True, edge)
+
+
 def _dtype_holding(volume: Volume, fill: float) -> np.dtype:
     """An image becomes float32 rather than have its fill wrap around."""
     dtype = volume.dtype
-    if dtype.kind == "f" or (float(fill).is_integer() and np.iinfo(dtype).min <= fill <= np.iinfo(dtype).max):
+    if (
+        not fill
+        or dtype.kind == "f"
+        or (float(fill).is_integer() and np.iinfo(dtype).min <= fill <= np.iinfo(dtype).max)
+    ):
         return dtype
     if volume._label_map:
         raise UsageError(

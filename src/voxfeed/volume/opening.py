@@ -25,10 +25,11 @@ from voxfeed.memory.sizes import MIB
 from voxfeed.util.tags import tag_name
 from voxfeed.volume.grids import common_grid
 from voxfeed.volume.masks import warn_of_alpha
-from voxfeed.volume.node import Concat, Source
-from voxfeed.volume.remote_source import RemoteSource
+from voxfeed.volume.plan.remote import RemoteSource
+from voxfeed.volume.plan.sources import Source
+from voxfeed.volume.plan.steps import from_source, joined
+from voxfeed.volume.plan.workspace import common_cache
 from voxfeed.volume.volume import Volume
-from voxfeed.volume.workspace import common_cache
 
 _opened = Memo(24 * MIB)
 _option_texts = Memo(MIB // 4)
@@ -116,7 +117,7 @@ def header_of(volume: Volume) -> Header:
 
 def reader_of(volume: Volume) -> Reader:
     """The first that it reads from."""
-    return volume._node.sources()[0].reader
+    return volume._plan.sources()[0].reader
 
 
 def from_reader(reader: Reader, key: Hashable, label_map: bool) -> Volume:
@@ -124,8 +125,8 @@ def from_reader(reader: Reader, key: Hashable, label_map: bool) -> Volume:
     if header.unit:
         common_cache.forget_with(reader, key)
     spacing = tuple(float(step) for step in header.spacing)
-    node = (RemoteSource if any_remote(reader.files) else Source)(reader, key)
-    volume = Volume(node, reader.name, header.planar, spacing, header.affine, header.meta, False, key)
+    plan = from_source((RemoteSource if any_remote(reader.files) else Source)(reader, key))
+    volume = Volume(plan, reader.name, header.planar, spacing, header.affine, header.meta, False, key)
     return _as_label_map(volume) if label_map else volume
 
 
@@ -180,7 +181,7 @@ def concat(volumes: Iterable[Volume]) -> Volume:
     keys = tuple(part._key for part in parts)
     return dataclasses.replace(
         reference,
-        _node=Concat([part._node for part in parts]),
+        _plan=joined([part._plan for part in parts]),
         _name=" + ".join(dict.fromkeys(part._name for part in parts)),
         _meta=without_channel_meta(reference._meta) | joined_channel_meta([(p.shape[0], p._meta) for p in parts]),
         _key=None if None in keys else ("concat", keys),

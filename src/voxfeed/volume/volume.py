@@ -14,8 +14,8 @@ from voxfeed.formats.array import is_tensor
 from voxfeed.formats.reader import Header
 from voxfeed.memory.sizes import format_size
 from voxfeed.util.windows import Window, whole
-from voxfeed.volume.node import Node
-from voxfeed.volume.render import render
+from voxfeed.volume.plan.execute import render
+from voxfeed.volume.plan.steps import Plan
 
 if TYPE_CHECKING:
     import torch
@@ -29,7 +29,7 @@ class Volume:
     Made by `vf.open` and by transforms. Immutable, small when pickled, and safe to read from many threads.
     """
 
-    _node: Node
+    _plan: Plan
     _name: str
     _planar: bool
     _spacing: tuple[float, ...]  # (z, y, x), in 2D too
@@ -40,7 +40,7 @@ class Volume:
 
     @property
     def shape(self) -> tuple[int, ...]:
-        shape = self._node.shape
+        shape = self._plan.shape
         return (shape[0], *shape[2:]) if self._planar else shape
 
     @property
@@ -49,11 +49,11 @@ class Volume:
 
     @property
     def dtype(self) -> np.dtype:
-        return self._node.dtype
+        return self._plan.dtype
 
     @property
     def nbytes(self) -> int:
-        return math.prod(self._node.shape) * self.dtype.itemsize
+        return math.prod(self._plan.shape) * self.dtype.itemsize
 
     @property
     def spacing(self) -> tuple[float, ...]:
@@ -77,13 +77,13 @@ class Volume:
         """All voxels, in a new array or in `out`."""
         if out is None:
             chosen = self.dtype if dtype is None else _numpy_dtype(dtype)
-            return render(self._node, whole(self._node.shape), self._name, None, chosen).reshape(self.shape)
+            return render(self._plan, whole(self._plan.shape), self._name, None, chosen).reshape(self.shape)
         target = out.numpy() if is_tensor(out) else out  # type: ignore[attr-defined]
         if not isinstance(target, np.ndarray) or target.shape != self.shape or not target.flags.writeable:
             raise UsageError(f"{self._name}: out= must be a writable array of shape {self.shape}.")
         if dtype is not None and _numpy_dtype(dtype) != target.dtype:
             raise UsageError(f"{self._name}: out= holds {target.dtype}, not dtype={dtype}. Give only one of the two.")
-        render(self._node, whole(self._node.shape), self._name, self._with_z(target), target.dtype)
+        render(self._plan, whole(self._plan.shape), self._name, self._with_z(target), target.dtype)
         return out
 
     def tensor(self, dtype: Any = None) -> "torch.Tensor":
@@ -104,7 +104,7 @@ class Volume:
         window, picks = self._select(key if isinstance(key, tuple) else (key,))
         if self._planar:
             window = (window[0], slice(0, 1), *window[1:])
-        values = render(self._node, window, self._name, None, self.dtype)
+        values = render(self._plan, window, self._name, None, self.dtype)
         picked = (values[:, 0] if self._planar else values)[picks]
         return picked.copy() if isinstance(picked, np.ndarray) and not picked.flags.c_contiguous else picked
 
@@ -112,9 +112,9 @@ class Volume:
         """Streams to NIfTI, TIFF, OME-Zarr, .npy or PNG, as the suffix says. The file appears whole or not at all."""
         from voxfeed.formats.writers import write
 
-        node, meta = self._node, {**self._meta, "label_map": self._label_map}
-        header = Header(node.shape, node.dtype, self._planar, self._spacing, self.affine, meta, node.grain)
-        write(path, header, lambda window: render(node, window, self._name, None, node.dtype))
+        plan, meta = self._plan, {**self._meta, "label_map": self._label_map}
+        header = Header(plan.shape, plan.dtype, self._planar, self._spacing, self.affine, meta, plan.grain)
+        write(path, header, lambda window: render(plan, window, self._name, None, plan.dtype))
 
     def show(self, label: Any = None, **options: Any) -> "Image":
         """Its middle slices as a Pillow image, with a label map on top. `options` are those of `vf.show`."""
@@ -132,10 +132,10 @@ class Volume:
     def _with_z(self, array: np.ndarray) -> np.ndarray:
         return array[:, None] if self._planar else array
 
-    def _changed(self, node: Node, step: Hashable | None) -> "Volume":
+    def _changed(self, plan: Plan, step: Hashable | None) -> "Volume":
         """The same geometry with new values. `step` describes the change, or is None for a random one."""
         key = None if step is None or self._key is None else (self._key, step)
-        return Volume(node, self._name, self._planar, self._spacing, self._affine, self._meta, self._label_map, key)
+        return Volume(plan, self._name, self._planar, self._spacing, self._affine, self._meta, self._label_map, key)
 
     def _select(self, key: tuple[Any, ...]) -> tuple[Window, tuple[Any, ...]]:
         """The window that an index touches, and the index into that window."""

@@ -12,8 +12,8 @@ from voxfeed.errors import VoxfeedError
 from voxfeed.formats.chunks import ChunkCache
 from voxfeed.memory.budget import Budget
 from voxfeed.util.windows import whole
-from voxfeed.volume.render import working_bytes
-from voxfeed.volume.workspace import Workspace
+from voxfeed.volume.plan.execute import fetch, fill, working_bytes
+from voxfeed.volume.plan.workspace import Workspace
 
 VALUES = np.random.default_rng(0).integers(0, 200, (128, 192, 256), np.uint8)
 
@@ -24,7 +24,7 @@ def chunk_requests(web):
 
 def test_the_chunks_of_a_window_are_fetched_at_once_and_once(web, monkeypatch):
     volume = vf.open(f"{web.url}/{samples.zarr_v3(web.folder, VALUES, (64, 64, 64))}")
-    together, array, under_way = web.gather(16, "/c/"), volume._node.reader._array, []
+    together, array, under_way = web.gather(16, "/c/"), volume._plan.reader._array, []
     read = array.read
     monkeypatch.setattr(array, "read", lambda *given: under_way.append(len(array._begun)) or read(*given))
     for _ in range(2):
@@ -35,15 +35,15 @@ def test_the_chunks_of_a_window_are_fetched_at_once_and_once(web, monkeypatch):
 @pytest.mark.parametrize("limit", [0, 6_000_000, 100_000_000])
 @pytest.mark.parametrize("fault", [None, 403])
 def test_chunks_begun_ahead_keep_to_the_budget_and_leave_nothing(web, limit, fault):
-    node = vf.open(f"{web.url}/{samples.zarr_v3(web.folder, VALUES, (64, 64, 64))}")._node
+    plan = vf.open(f"{web.url}/{samples.zarr_v3(web.folder, VALUES, (64, 64, 64))}")._plan
     web.fail_first(1, fault, "/c/0/1/1")
-    out, chunks = np.empty(node.shape, np.float32), ChunkCache(Budget(limit))
+    out, chunks = np.empty(plan.shape, np.float32), ChunkCache(Budget(limit))
     chunks.counts_requests = True
     with pytest.raises(VoxfeedError, match="denied") if fault else contextlib.nullcontext():
-        node.fill(whole(node.shape), out, Workspace(chunks))
-    assert chunks.budget.peak <= limit and chunks.budget.obtainable == limit and not node.reader._array._begun
+        fill(plan, whole(plan.shape), out, Workspace(chunks))
+    assert chunks.budget.peak <= limit and chunks.budget.obtainable == limit and not plan.reader._array._begun
     if fault:
-        node.fill(whole(node.shape), out, Workspace(chunks))
+        fill(plan, whole(plan.shape), out, Workspace(chunks))
     else:
         assert len(chunk_requests(web)) == 24
     np.testing.assert_array_equal(out[0], VALUES)
@@ -52,11 +52,11 @@ def test_chunks_begun_ahead_keep_to_the_budget_and_leave_nothing(web, limit, fau
 def test_threads_that_want_the_same_chunks_fetch_them_once(web):
     url = f"{web.url}/{samples.zarr_v3(web.folder, VALUES, (64, 64, 64))}"
     for _ in range(5):
-        node, chunks = vf.open(url)._node, ChunkCache(Budget(10**8))
+        plan, chunks = vf.open(url)._plan, ChunkCache(Budget(10**8))
         web.reset()
         windows = [(slice(0, 1), slice(0, 128), slice(24 * n, 192), slice(0, 256)) for n in range(8)]
         with ThreadPoolExecutor(8) as threads:
-            found = list(threads.map(node.fetch, windows, [Workspace(chunks) for _ in windows]))
+            found = list(threads.map(fetch, [plan] * 8, windows, [Workspace(chunks) for _ in windows]))
         assert len(chunk_requests(web)) == 24
         assert all(np.array_equal(values, VALUES[None][window]) for values, window in zip(found, windows, strict=True))
 
@@ -101,18 +101,18 @@ def test_a_tight_budget_costs_only_speed(web):
 def test_overlapping_reads_stay_within_their_scratch(web, limit):
     for z in range(24):
         np.savez_compressed(web.folder / f"{z}.npz", np.zeros((700, 700), np.uint8) + z)
-    node = vf.open([f"{web.url}/{z}.npz" for z in range(24)])._node
+    plan = vf.open([f"{web.url}/{z}.npz" for z in range(24)])._plan
     together = web.gather(2, patience=20 if limit else 0.3)
-    out, chunks = np.empty(node.shape, np.float32), ChunkCache(Budget(limit))
+    out, chunks = np.empty(plan.shape, np.float32), ChunkCache(Budget(limit))
     chunks.counts_requests, tile_bytes = True, 2**18
     tracemalloc.start()
     try:
-        node.fill(whole(node.shape), out, Workspace(chunks, tile_bytes))
+        fill(plan, whole(plan.shape), out, Workspace(chunks, tile_bytes))
         peak = tracemalloc.get_traced_memory()[1]
     finally:
         tracemalloc.stop()
     assert (
-        peak < working_bytes(node, node.shape, tile_bytes, chunks) + limit + 300_000
+        peak < working_bytes(plan, plan.shape, tile_bytes, chunks) + limit + 300_000
     )  # the server is in this process too
     assert chunks.budget.peak <= limit and together.is_set() == bool(limit)
     assert (out[0] == np.arange(24)[:, None, None]).all()

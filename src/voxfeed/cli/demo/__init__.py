@@ -54,7 +54,7 @@ def run(
             sample["label"] = vf.open(label, label_map=True)
             common_grid(sample, "The demo")
         # A compressed file is decoded a unit at a time, and a .nii.gz is one unit.
-        budget = budget or _BUDGET + sum(s.decode_bytes for v in sample.values() for s in v._node.sources())
+        budget = budget or _BUDGET + sum(s.decode_bytes for v in sample.values() for s in v._plan.sources())
         nbytes = sum(volume.nbytes for volume in sample.values())
         for key, volume in sample.items():
             say(f"  {key}: {volume.shape} {volume.dtype}, {format_size(volume.nbytes)}")

@@ -16,7 +16,8 @@ from voxfeed.memory.limits import require_memory
 from voxfeed.memory.sizes import GIB, MIB
 from voxfeed.util.windows import tiles, whole
 from voxfeed.volume.grids import common_grid
-from voxfeed.volume.workspace import Workspace
+from voxfeed.volume.plan.execute import fetch
+from voxfeed.volume.plan.workspace import Workspace
 
 CHECKED_BYTES = GIB
 _SUFFIXES = {
@@ -95,7 +96,7 @@ def _open_label(item: Item, image: vf.Volume, notes: list[str]) -> None:
 
 
 def files_of(volume: vf.Volume) -> list[Any]:
-    return [file for source in volume._node.sources() for file in source.reader.files]
+    return [file for source in volume._plan.sources() for file in source.reader.files]
 
 
 def bytes_on_disk(path: str, volume: vf.Volume) -> int:
@@ -127,11 +128,11 @@ def read_through(items: list[Item], wanted: bool | None) -> bool:
 
 def _read(volume: vf.Volume) -> None:
     """Keeps nothing but the unit in hand."""
-    node, chunks = volume._node, ChunkCache(Budget(0))
-    require_memory(max(source.decode_bytes for source in node.sources()), f"Reading {volume._name}")
+    plan, chunks = volume._plan, ChunkCache(Budget(0))
+    require_memory(max(source.decode_bytes for source in plan.sources()), f"Reading {volume._name}")
     work = Workspace(chunks)
     try:
-        for tile in tiles(whole(node.shape), 8 * MIB // node.dtype.itemsize, node.grain):
-            node.fetch(tile, work)
+        for tile in tiles(whole(plan.shape), 8 * MIB // plan.dtype.itemsize, plan.grain):
+            fetch(plan, tile, work)
     finally:
         chunks.close()

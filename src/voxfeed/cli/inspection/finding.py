@@ -244,7 +244,7 @@ class _Search:
                 volume = vf.open(path, **self.options)
             except VoxfeedError:
                 continue
-            return volume.ndim == 3 or volume.shape[1] == 1 or len(volume._node.sources()[0].reader.files) >= len(files)
+            return volume.ndim == 3 or volume.shape[1] == 1 or len(volume._plan.sources()[0].reader.files) >= len(files)
         return False
 
     def _refusal(self, source: Source) -> str | None:

@@ -70,7 +70,7 @@ def _labelled_elsewhere(label: Volume) -> int | None:
     if label.ndim == 3 or label.nbytes > _MOST_SEARCHED or label[:, label.shape[1] // 2].any():
         return None
     counts = np.zeros(label.shape[1], np.int64)
-    for tile in tiles(whole(label.shape), MIB, label._node.grain):
+    for tile in tiles(whole(label.shape), MIB, label._plan.grain):
         counts[tile[1]] += np.count_nonzero(label[tile], axis=(0, 2, 3))
     return int(counts.argmax()) if counts.any() else None
 

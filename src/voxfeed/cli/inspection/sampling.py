@@ -28,10 +28,10 @@ class Histogram(NamedTuple):
 
 def sample_values(volume: Volume) -> np.ndarray:
     """All values of a small volume. Of a large one, blocks spread evenly over its channels, slices and rows."""
-    channels, depth, height, width = shape = volume._node.shape
+    channels, depth, height, width = shape = volume._plan.shape
     if math.prod(shape) <= _VOXELS:
         return read_window(volume, whole(shape)).ravel()
-    count, grain = _BLOCKS, volume._node.grain
+    count, grain = _BLOCKS, volume._plan.grain
     if grain and grain != shape:
         count = max(_FEWEST_BLOCKS, min(count, _DECODED_BYTES // (math.prod(grain) * volume.dtype.itemsize)))
     wide = min(width, 512)

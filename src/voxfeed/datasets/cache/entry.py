@@ -25,7 +25,9 @@ from voxfeed.io.raw import RawArray
 from voxfeed.memory.memo import Memo
 from voxfeed.memory.sizes import KIB, MIB
 from voxfeed.util.windows import Shape, Window, size_of, tiles, whole
-from voxfeed.volume.node import Node, Source
+from voxfeed.volume.plan.execute import fill
+from voxfeed.volume.plan.sources import Source
+from voxfeed.volume.plan.steps import Plan, from_source
 from voxfeed.volume.volume import Volume
 
 FORMAT = 1
@@ -61,6 +63,7 @@ class StoredVoxels(Reader):
         self.name, self.files, self._lease = name, (file,), lease
         self.header = Header(shape, dtype.newbyteorder("="))
         self._raw = RawArray(file, offset, shape, dtype)
+        self._direct = self._raw.layout()
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_lease": None}
@@ -80,7 +83,7 @@ class Draft:
             "sample": packed.tree,
             "arrays": [[at, len(array)] for at, array in zip(self._array_starts, packed.arrays, strict=False)],
             "volumes": [
-                [at, volume._node.shape, volume.dtype.str]
+                [at, volume._plan.shape, volume.dtype.str]
                 for at, volume in zip(self._voxel_starts, packed.volumes, strict=False)
             ],
         }
@@ -136,11 +139,11 @@ def read_entry(stream: BinaryIO, lease: Any) -> tuple[Any, dict[str, Any]]:
     header["written_by_ns"] = prefix.written_ns + _MOST_BACKDATED_NS
     data = front[prefix.header_bytes :]
 
-    def voxels(number: int, name: str) -> tuple[Node, Hashable]:
+    def voxels(number: int, name: str) -> tuple[Plan, Hashable]:
         start, shape, dtype = header["volumes"][number]
         reader = StoredVoxels(name, file, _LAYOUT.size + len(front) + start, tuple(shape), np.dtype(dtype), lease)
         key = f"{file.path}:{prefix.front_crc}:{prefix.voxel_crc}:{number}"
-        return Source(reader, key), key
+        return from_source(Source(reader, key)), key
 
     return unpacked(header["sample"], [data[at : at + size] for at, size in header["arrays"]], voxels), header
 
@@ -182,17 +185,17 @@ def _crc_of_rest(stream: BinaryIO) -> int:
 
 def _write_voxels(stream: BinaryIO, offset: int, volume: Volume, runner: Runner) -> None:
     """In the largest tiles that the runner has room for."""
-    node, itemsize = volume._node, volume.dtype.itemsize
+    plan, itemsize = volume._plan, volume.dtype.itemsize
     for tile_bytes in _TILE_BYTES if volume.nbytes else ():
         most = tile_bytes // itemsize
-        largest = size_of(next(tiles(whole(node.shape), most, node.grain)))
+        largest = size_of(next(tiles(whole(plan.shape), most, plan.grain)))
         try:
             with runner.workspace([(volume, largest)], math.prod(largest) * itemsize) as work:
                 buffer = np.empty(math.prod(largest), volume.dtype)
-                for tile in tiles(whole(node.shape), most, node.grain):
+                for tile in tiles(whole(plan.shape), most, plan.grain):
                     values = buffer[: math.prod(size_of(tile))].reshape(size_of(tile))
-                    node.fill(tile, values, work)
-                    for start, run in _runs(tile, node.shape, values):
+                    fill(plan, tile, values, work)
+                    for start, run in _runs(tile, plan.shape, values):
                         stream.seek(offset + start * itemsize)
                         stream.write(run.data)
             return

@@ -25,8 +25,9 @@ from voxfeed.util.introspect import attributes_of
 from voxfeed.util.tags import tag_name, tag_of
 from voxfeed.util.tree import replaced
 from voxfeed.util.windows import tiles, whole
-from voxfeed.volume.node import Node, Source
-from voxfeed.volume.render import render
+from voxfeed.volume.plan.execute import render
+from voxfeed.volume.plan.sources import Source
+from voxfeed.volume.plan.steps import Plan, from_source
 from voxfeed.volume.volume import Volume
 
 _PLAIN = frozenset({type(None), bool, int, float, complex, bytes, type(...), range})
@@ -62,7 +63,7 @@ class Fingerprint:
             self.covered.add(path)
             self._add_stamps(source_stamps(os.fspath(source)))
         elif hasattr(source, "shape") and not (isinstance(source, np.ndarray | Volume) or is_tensor(source)):
-            self._add_voxels(Source(ArrayReader(source), None))
+            self._add_voxels(from_source(Source(ArrayReader(source), None)))
         else:
             self.add(source)
 
@@ -193,26 +194,26 @@ class Fingerprint:
 
     def _add_volume(self, volume: Volume) -> None:
         """By its sources and steps where its key records them, and otherwise by its voxels."""
-        self.add((volume._node.shape, volume.dtype.str, volume._planar, volume._spacing, volume._label_map))
+        self.add((volume._plan.shape, volume.dtype.str, volume._planar, volume._spacing, volume._label_map))
         self._tokens.append(None if volume._affine is None else volume._affine.tolist())
         if volume._key is None:
-            self._add_voxels(volume._node)
+            self._add_voxels(volume._plan)
             return
         in_memory: dict[Any, int] = {}  # an array's key is made afresh each time that it is opened
-        for source in volume._node.sources():
+        for source in volume._plan.sources():
             self.add_source(list(dict.fromkeys(dependency(file.path) for file in source.reader.files)))
             is_known = source.reader.files or isinstance(source.reader, DrawnReader)  # whose key is its content
             if not is_known and source.key not in in_memory:
                 in_memory[source.key] = len(in_memory)
-                self._add_voxels(source)
+                self._add_voxels(from_source(source))
         self.add(replaced(volume._key, lambda key: in_memory.get(key, key) if type(key) is str else key, _is_tuple))
 
-    def _add_voxels(self, node: Node) -> None:
-        reader = getattr(node, "reader", None)
+    def _add_voxels(self, plan: Plan) -> None:
+        reader = plan.reader
         stored = reader.as_stored() if isinstance(reader, ArrayReader) else None
-        self._tokens.append((node.shape, node.dtype.str))
-        for tile in tiles(whole(node.shape), MIB, node.grain):
-            values = render(node, tile, "a cached volume", None, node.dtype) if stored is None else stored[tile]
+        self._tokens.append((plan.shape, plan.dtype.str))
+        for tile in tiles(whole(plan.shape), MIB, plan.grain):
+            values = render(plan, tile, "a cached volume", None, plan.dtype) if stored is None else stored[tile]
             self._tokens.append(checksums(values))
 
     def _guess_path(self, text: str) -> None:

@@ -14,8 +14,8 @@ from voxfeed.errors import ReadError
 from voxfeed.formats.reader import Reader
 from voxfeed.io.files import File
 from voxfeed.util.tree import replaced
-from voxfeed.volume.node import Node, Source
 from voxfeed.volume.opening import forget_opened
+from voxfeed.volume.plan.sources import Source
 from voxfeed.volume.samples import volumes_in
 from voxfeed.volume.volume import Volume
 
@@ -31,7 +31,7 @@ def freshened(stage: Stage, up_to: type) -> Stage:
 
 
 def readers_of(sample: Any) -> list[Reader]:
-    return [source.reader for volume in volumes_in(sample) for source in volume._node.sources()]
+    return [source.reader for volume in volumes_in(sample) for source in volume._plan.sources()]
 
 
 def files_of(sample: Any) -> list[File]:
@@ -64,16 +64,15 @@ def _keyed_by_state(value: Any) -> Any:
     """An array or a Zarr store can change under its key, by which decoded chunks and statistics are remembered."""
     if not isinstance(value, Volume):
         return value
-    readers = [source.reader for source in value._node.sources()]
+    readers = [source.reader for source in value._plan.sources()]
     if all(reader.files and all(dependency(f.path) == f.path for f in reader.files) for reader in readers):
         return value
     state = digest_of(value)
-    return dataclasses.replace(value, _node=_rekeyed(value._node, state), _key=value._key and (value._key, state))
+    plan = value._plan.with_sources(lambda source: _rekeyed(source, state))
+    return dataclasses.replace(value, _plan=plan, _key=value._key and (value._key, state))
 
 
-def _rekeyed(node: Node, state: Hashable) -> Node:
-    twin = copy.copy(node)
-    twin.inputs = tuple(_rekeyed(each, state) for each in node.inputs)
-    if isinstance(twin, Source):
-        twin.key = (twin.key, state)
+def _rekeyed(source: Source, state: Hashable) -> Source:
+    twin = copy.copy(source)
+    twin.key = (source.key, state)
     return twin

@@ -1,7 +1,6 @@
 """A sample as plain JSON data beside its arrays and Volumes, and back. Nothing here runs code from a file."""
 
 import collections
-import dataclasses
 import datetime
 import decimal
 import functools
@@ -15,7 +14,7 @@ import numpy as np
 from voxfeed.errors import UsageError
 from voxfeed.formats.array import is_tensor
 from voxfeed.volume.boxes import Boxes
-from voxfeed.volume.node import Node
+from voxfeed.volume.plan.steps import Plan, sealed
 from voxfeed.volume.volume import Volume
 
 # A kind's type, how it is written, and how it is read. A subclass comes before its base.
@@ -98,8 +97,8 @@ def tensor_bytes(tensor: Any) -> np.ndarray | None:
     return plain.as_strided((plain.numel(),), (1,)).view(torch.uint8).numpy()
 
 
-def unpacked(tree: Any, arrays: Sequence[np.ndarray], voxels: Callable[[int, str], tuple[Node, Hashable]]) -> Any:
-    """`voxels` gives the node and the key of a Volume, from its number and name."""
+def unpacked(tree: Any, arrays: Sequence[np.ndarray], voxels: Callable[[int, str], tuple[Plan, Hashable]]) -> Any:
+    """`voxels` gives the plan and the key of a Volume, from its number and name."""
     if type(tree) is not list:
         return tree
     unpack = functools.partial(unpacked, arrays=arrays, voxels=voxels)
@@ -112,8 +111,8 @@ def unpacked(tree: Any, arrays: Sequence[np.ndarray], voxels: Callable[[int, str
             return array if kind == "array" else array[()]
         case ["volume", number, fields]:
             name, *geometry = unpack(fields)
-            node, key = voxels(number, name)
-            return Volume(node, name, *geometry, key)  # type: ignore[call-arg]
+            plan, key = voxels(number, name)
+            return Volume(plan, name, *geometry, key)  # type: ignore[call-arg]
         case ["tensor", number, dtype, shape]:
             import torch
 
@@ -138,28 +137,11 @@ def as_if_stored(sample: Any) -> Any:
     """What storing and loading would give, for a sample that finds no room on disk."""
     packed = Packed(sample)
 
-    def voxels(number: int, name: str) -> tuple[Node, Hashable]:
+    def voxels(number: int, name: str) -> tuple[Plan, Hashable]:
         volume = packed.volumes[number]
-        return _Sealed(volume._node), volume._key and (volume._key, "sealed")
+        return sealed(volume._plan), volume._key and (volume._key, "sealed")
 
     return unpacked(packed.tree, packed.arrays, voxels)
-
-
-@dataclasses.dataclass(eq=False)
-class _Sealed(Node):
-    """Hides a plan, so that later steps neither fuse with it nor see past its frame."""
-
-    node: Node
-
-    def __post_init__(self) -> None:
-        self._follow(self.node, self.node.dtype)
-        self.extent = tuple(slice(0, n) for n in self.shape[1:])
-
-    def fill(self, window: Any, out: np.ndarray, work: Any) -> None:
-        self.node.fill(window, out, work)
-
-    def scratch(self, size: Any, tile_bytes: int) -> int:
-        return self.node.scratch(size, tile_bytes)
 
 
 def _named_tuple(module: str, name: str, fields: tuple[str, ...]) -> Any:

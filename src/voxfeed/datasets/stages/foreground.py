@@ -17,8 +17,9 @@ from voxfeed.datasets.runner import Runner
 from voxfeed.memory.memo import Memo
 from voxfeed.memory.sizes import MIB
 from voxfeed.util.windows import Shape, Window, size_of, tiles, whole
+from voxfeed.volume.plan.execute import fetch
+from voxfeed.volume.plan.workspace import Workspace
 from voxfeed.volume.volume import Volume
-from voxfeed.volume.workspace import Workspace
 
 _MOST_CELLS = 1 << 17
 _BLOCK_VOXELS = 1 << 18
@@ -32,7 +33,7 @@ class Mask:
         self._volume, self._within = volume, within
         self._volumes = [volume] if within is None else [volume, within]
         self.is_planar = all(part._planar for part in self._volumes)
-        self.size = max(part._node.shape[1:] for part in self._volumes)
+        self.size = max(part._plan.shape[1:] for part in self._volumes)
         keys = tuple(part._key for part in self._volumes)
         self.key = None if None in keys else keys
 
@@ -50,7 +51,7 @@ class Mask:
 
     def scan(self, labels: Sequence[Any], runner: Runner, visit: Callable[[Window, int, np.ndarray], None]) -> None:
         """Calls `visit(block, label number, marked)` over the whole mask."""
-        grain = self._volume._node.grain
+        grain = self._volume._plan.grain
         blocks = functools.partial(tiles, whole(self.size), _BLOCK_VOXELS, grain and grain[1:])
         with self.workspace(runner, size_of(next(blocks()))) as work:
             for block in blocks():
@@ -119,7 +120,7 @@ class MaskIndex:
 
 def _fetch(volume: Volume, window: Window, work: Workspace) -> np.ndarray:
     depth = slice(0, 1) if volume._planar else window[0]
-    return volume._node.fetch((slice(0, volume.shape[0]), depth, *window[1:]), work)
+    return fetch(volume._plan, (slice(0, volume.shape[0]), depth, *window[1:]), work)
 
 
 def _has(values: np.ndarray, label: Any) -> np.ndarray:

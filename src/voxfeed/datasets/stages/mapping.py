@@ -29,7 +29,7 @@ class ListStage(Stage):
         if index in self._of_arrays:
             return self._of_arrays[index]
         sample = self.opening.lazy(self.items[index])
-        if sample is not self.items[index] and not any(v._node.sources()[0].reader.files for v in volumes_in(sample)):
+        if sample is not self.items[index] and not any(v._plan.sources()[0].reader.files for v in volumes_in(sample)):
             self._of_arrays[index] = sample
         return sample
 

@@ -17,8 +17,7 @@ from voxfeed.transforms.base import checked_size, is_number, per_axis, size_for
 from voxfeed.util.tags import Tag
 from voxfeed.util.windows import Shape
 from voxfeed.volume.boxes import Boxes
-from voxfeed.volume.moves import Move
-from voxfeed.volume.remap import Shift
+from voxfeed.volume.moves import shift
 from voxfeed.volume.volume import Volume
 
 _TRIES_WITHIN = 64
@@ -29,9 +28,9 @@ class Cutter:
 
     def __init__(self, sample: Mapping[Any, Any], grid: Volume, size: Shape) -> None:
         self.sample, self.grid, self.size = dict(sample), grid, size
-        padded = tuple(map(max, grid._node.shape[1:], size))
-        if padded != grid._node.shape[1:]:
-            pad = Move(Shift((0, 0, 0)), padded, "wall")
+        padded = tuple(map(max, grid._plan.shape[1:], size))
+        if padded != grid._plan.shape[1:]:
+            pad = shift((0, 0, 0), padded, "wall")
             self.sample, self.grid = pad.fields(self.sample, grid), pad.volume(grid)
         self.last_corner = [n - m for n, m in zip(padded, size, strict=True)]
 
@@ -39,7 +38,7 @@ class Cutter:
         return [min(max(c - n // 2, 0), last) for c, n, last in zip(centre, self.size, self.last_corner, strict=True)]
 
     def cut(self, corner: Sequence[int]) -> dict[Any, Any]:
-        patch = Move(Shift(tuple(corner)), self.size, "view").fields(self.sample, self.grid)
+        patch = shift(corner, self.size, "view").fields(self.sample, self.grid)
         patch["corner"] = np.array(corner[self.grid._planar :], np.int64)
         return patch
 

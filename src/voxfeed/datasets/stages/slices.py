@@ -5,6 +5,8 @@ import numbers
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+
 from voxfeed.datasets.runner import Runner
 from voxfeed.datasets.stage import SeedKey, Stage
 from voxfeed.datasets.stages.expanding import ExpandingStage
@@ -14,24 +16,27 @@ from voxfeed.errors import UsageError
 from voxfeed.formats.channel_meta import without_channel_meta
 from voxfeed.util.tags import Tag
 from voxfeed.volume.boxes import Boxes
-from voxfeed.volume.moves import Move
-from voxfeed.volume.node import Concat
-from voxfeed.volume.remap import Shift
+from voxfeed.volume.moves import shift
+from voxfeed.volume.plan.steps import picked
 from voxfeed.volume.volume import Volume
 
 
-def slice_of(volume: Volume, axis: int, position: int, context: int = 0) -> Volume:
-    """One slice as a 2D image, with `context` neighbours to each side in C. Past an end, the last slice repeats."""
-    space = volume._node.shape[1:]
+def slice_of(volume: Volume, axis: int, position: Any, context: int = 0) -> Volume:
+    """One slice as a 2D image, with `context` neighbours to each side in C. Past an end, the last slice repeats.
+
+    An array of positions gives a block of slices.
+    """
+    channels, *space = volume._plan.shape
     axes = (axis, *[other for other in range(3) if other != axis])
-    size = (1, space[axes[1]], space[axes[2]])
-    planes = [
-        Move(Shift((min(max(at, 0), space[axis] - 1), 0, 0), axes=axes), size, "wall").volume(volume)
-        for at in range(position - context, position + context + 1)
-    ]
-    node = Concat([plane._node for plane in planes]) if context else planes[0]._node
+    size = tuple([space[other] for other in axes])
+    around = np.clip(np.add.outer(np.ravel(position), np.arange(-context, context + 1)), 0, size[0] - 1)
+    middle = shift(around[:, context, None] * (1, 0, 0), (1, *size[1:]), "wall", axes=axes).volume(volume)
+    plan = middle._plan
+    if context:
+        turned = shift((0, 0, 0), size, "wall", axes=axes).volume(volume)._plan
+        plan = picked(turned, list(range(channels)) * (2 * context + 1), around.repeat(channels, axis=1))
     meta = without_channel_meta(volume._meta) if context else volume._meta
-    return dataclasses.replace(planes[context], _node=node, _planar=True, _meta=meta)
+    return dataclasses.replace(middle, _plan=plan, _planar=True, _meta=meta)
 
 
 class SliceStage(ExpandingStage):

@@ -26,11 +26,13 @@ from voxfeed.memory.sizes import KIB, format_size
 from voxfeed.util.once import Once
 from voxfeed.util.tree import leaves, replaced
 from voxfeed.util.windows import Shape, Window, whole
-from voxfeed.volume.node import Source
-from voxfeed.volume.render import working_bytes
+from voxfeed.volume.plan.execute import working_bytes
+from voxfeed.volume.plan.measurement import is_measured, measure
+from voxfeed.volume.plan.sources import Source
+from voxfeed.volume.plan.steps import from_source
+from voxfeed.volume.plan.workspace import LARGEST_TILE, Workspace
 from voxfeed.volume.samples import rendered, volumes_in
 from voxfeed.volume.volume import Volume
-from voxfeed.volume.workspace import LARGEST_TILE, Workspace
 
 if TYPE_CHECKING:
     from voxfeed.loading.pipelines.volumes import VolumePipeline
@@ -44,7 +46,7 @@ def scratch_for(scheduler: Scheduler, reads: list[tuple[Volume, Shape]], nbytes:
     limit, chunks = scheduler.budget.limit, scheduler.chunks
     for share in (16, 256):
         tile_bytes = min(max((limit - nbytes) // share, 4 * KIB), LARGEST_TILE)
-        needs = [working_bytes(volume._node, size, tile_bytes, chunks) for volume, size in reads]
+        needs = [working_bytes(volume._plan, size, tile_bytes, chunks) for volume, size in reads]
         if nbytes + max(needs, default=0) <= limit:
             return tile_bytes, max(needs, default=0)
     scratch = max(needs, default=0)
@@ -112,12 +114,12 @@ class CountingRunner(Runner):
     def keep_open(self, sample: Any) -> None:
         """Decodes each file that has to be decoded whole, and computes statistics, once for all its windows."""
         for volume in volumes_in(sample):
-            for source in volume._node.sources():
+            for source in volume._plan.sources():
                 if source.grain == source.shape:
                     self._own.chunks.append(self._decoded(source))
-            if not volume._node.is_measured:
+            if not is_measured(volume._plan):
                 with self.workspace([(volume, (1, 1, 1, 1))]) as work, self._stats.timing(READING):
-                    volume._node.measure(work)
+                    measure(volume._plan, work)
             self._scheduler.check_open()
 
     def _decoded(self, source: Source) -> Chunk:
@@ -221,7 +223,7 @@ class CountingRunner(Runner):
         chunks = self._scheduler.chunks
         self._own.chunks.append(chunk := chunks.adopt(array, paid))
         reader = _HeldReader(volume._name, chunks, chunk, volume.dtype)
-        return dataclasses.replace(volume, _node=Source(reader, None), _key=None)
+        return dataclasses.replace(volume, _plan=from_source(Source(reader, None)), _key=None)
 
 
 def run_calls(code: list[Calls], request: tuple[Any, ...]) -> Any:
@@ -268,7 +270,7 @@ def _plain_array(value: Any) -> np.ndarray | None:
 
 def _loose_bytes(value: Any) -> int:
     if isinstance(value, Volume):
-        arrays = [source for source in value._node.sources() if isinstance(source.reader, ArrayReader)]
+        arrays = [source for source in value._plan.sources() if isinstance(source.reader, ArrayReader)]
         return sum(math.prod(source.shape) * source.dtype.itemsize for source in arrays)
     if isinstance(value, bytes | bytearray):
         return len(value)

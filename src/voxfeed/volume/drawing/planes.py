@@ -4,7 +4,7 @@ import numpy as np
 
 from voxfeed.memory.sizes import MIB
 from voxfeed.util.windows import Window, size_of, tiles
-from voxfeed.volume.render import render
+from voxfeed.volume.plan.execute import render
 from voxfeed.volume.volume import Volume
 
 _TILE_BYTES = 8 * MIB
@@ -12,22 +12,22 @@ _TILE_BYTES = 8 * MIB
 
 def read_window(volume: Volume, window: Window) -> np.ndarray:
     """A (C, Z, Y, X) window, of a 2D image too."""
-    return render(volume._node, window, volume._name, None, volume.dtype)
+    return render(volume._plan, window, volume._name, None, volume.dtype)
 
 
 def read_plane(volume: Volume, channels: slice, axis: int, index: int, most: int) -> np.ndarray:
     """Slice `index` of axis 0, 1 or 2 of (Z, Y, X), as (C, rows, columns) with at most `most` rows and columns."""
-    node = volume._node
+    plan = volume._plan
     window = (
         channels,
-        *[slice(index, index + 1) if at == axis else slice(0, n) for at, n in enumerate(node.shape[1:])],
+        *[slice(index, index + 1) if at == axis else slice(0, n) for at, n in enumerate(plan.shape[1:])],
     )
     picks = [np.arange(channels.start, channels.stop)]
     for part, length in zip(window[1:], size_of(window)[1:], strict=True):
         count = min(length, most)
         picks.append(part.start + (2 * np.arange(count) + 1) * length // (2 * count))
     plane = np.empty([len(pick) for pick in picks], volume.dtype)
-    for tile in tiles(window, _TILE_BYTES // volume.dtype.itemsize, node.grain):
+    for tile in tiles(window, _TILE_BYTES // volume.dtype.itemsize, plan.grain):
         place = tuple(slice(*np.searchsorted(pick, [s.start, s.stop])) for pick, s in zip(picks, tile, strict=True))
         if plane[place].size:
             inner = [pick[at] - s.start for pick, at, s in zip(picks, place, tile, strict=True)]

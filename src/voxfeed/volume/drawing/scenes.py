@@ -180,7 +180,7 @@ def _scene(title: str, sample: Fields, label_keys: list | None, box_keys: list |
 
 def lies_on(label: Volume, image: Volume) -> bool:
     """A 2D label map beside a 3D image lines up with Y and X."""
-    return label._node.shape[1:] == image._node.shape[1:] or (label.ndim == 3 and label.shape[1:] == image.shape[-2:])
+    return label._plan.shape[1:] == image._plan.shape[1:] or (label.ndim == 3 and label.shape[1:] == image.shape[-2:])
 
 
 def _captions(sample: Fields) -> list[str]:

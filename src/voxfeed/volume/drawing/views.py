@@ -95,7 +95,7 @@ def _channel_groups(volume: Volume, channel: int | None) -> list[slice | None]:
 
 
 def _slices(volume: Volume, labels: list[Volume], view: View, alone: bool) -> list[tuple[int, int]]:
-    lengths, grain = volume._node.shape[1:], volume._node.grain
+    lengths, grain = volume._plan.shape[1:], volume._plan.grain
     if volume.ndim == 3:
         return [(0, 0)]
     # Cutting across planes that are decoded whole would decode them all.
@@ -113,17 +113,17 @@ def _slices(volume: Volume, labels: list[Volume], view: View, alone: bool) -> li
 
 def _telling(labels: list[Volume], axis: int, length: int) -> int:
     """The most labelled slice, where finding it reads no file. Of equals, the one nearest the middle."""
-    label = next((label for label in labels if label._node.shape[1 + axis] == length), None)
+    label = next((label for label in labels if label._plan.shape[1 + axis] == length), None)
     if label is None or label.nbytes > 64 * MIB or label._meta.get("format") != "array":
         return length // 2
-    codes = label_codes(read_window(label, whole(label._node.shape)))
+    codes = label_codes(read_window(label, whole(label._plan.shape)))
     counts = np.count_nonzero(codes, axis=tuple(other for other in range(3) if other != axis))
     best = np.flatnonzero(counts == counts.max())
     return int(best[np.abs(best - length // 2).argmin()])
 
 
 def _draw(volume: Volume, channels: slice | None, label: Volume | None, axis: int, index: int, view: View) -> Any:
-    height, width = (volume._node.shape[1 + at] * volume._spacing[at] for at in range(3) if at != axis)
+    height, width = (volume._plan.shape[1 + at] * volume._spacing[at] for at in range(3) if at != axis)
     size = tuple(max(1, round(view.size * side / max(height, width))) for side in (width, height))
     pixels = np.zeros((size[1], size[0], 3), np.float32)
     if channels is not None:
@@ -135,7 +135,7 @@ def _draw(volume: Volume, channels: slice | None, label: Volume | None, axis: in
         method = Image.Resampling.BOX if shrinks else Image.Resampling.NEAREST
         pixels[...] = np.asarray(picture.resize((size[0], size[1]), method))
     if label is not None and (axis == 0 or label.ndim == 4):
-        at = index if label._node.shape[1 + axis] > 1 else 0
+        at = index if label._plan.shape[1 + axis] > 1 else 0
         codes = label_codes(read_plane(label, slice(0, label.shape[0]), axis, at, 2 * view.size))
         rows, columns = ((2 * np.arange(n) + 1) * m // (2 * n) for n, m in zip(size[::-1], codes.shape, strict=True))
         _overlay(pixels, codes[np.ix_(rows, columns)], _TINT if channels is not None else 1.0)

@@ -10,7 +10,7 @@ from voxfeed.formats.chunks import ChunkCache, decode
 from voxfeed.formats.reader import Reader
 from voxfeed.memory.budget import Budget
 from voxfeed.memory.sizes import MIB
-from voxfeed.util.windows import Window, relative, size_of
+from voxfeed.util.windows import Window
 
 LARGEST_TILE = 8 * MIB
 _COMMON_CACHE_BYTES = 256 * MIB
@@ -22,21 +22,24 @@ class Workspace:
     def __init__(self, chunks: ChunkCache, tile_bytes: int = LARGEST_TILE) -> None:
         self.chunks = chunks
         self.tile_bytes = tile_bytes
-        self._key_in_hand: Hashable = None
+        self.key_in_hand: Hashable = None
         self._in_hand: np.ndarray | None = None
 
-    def read_unit(self, key: Hashable, reader: Reader, unit: Window, part: Window, out: np.ndarray) -> None:
-        """Copies part of a decode unit. One that the cache has no room for stays in hand, as scratch."""
-        if key != self._key_in_hand:
-            if self.chunks.copy(key, reader, unit, relative(part, unit), out):
-                return
-            self._key_in_hand = self._in_hand = None
-            if size_of(unit) == out.shape and out.flags.c_contiguous:
-                decode(reader, unit, out)
-                return
-            self._in_hand, self._key_in_hand = decode(reader, unit), key
+    def unit_in_hand(self, key: Hashable, reader: Reader, unit: Window) -> np.ndarray:
+        """A unit that the cache has no room for stays in hand, as scratch, until the next one."""
+        if key != self.key_in_hand:
+            self.empty_hand()
+            self._in_hand, self.key_in_hand = decode(reader, unit), key
         assert self._in_hand is not None
-        out[...] = self._in_hand[relative(part, unit)]
+        return self._in_hand
+
+    def empty_hand(self) -> None:
+        self.key_in_hand = self._in_hand = None
+
+
+def staging_bytes(tile_bytes: int) -> int:
+    """The size of a buffer that is written and at once read again, which should stay in the processor's cache."""
+    return min(tile_bytes, 2 * MIB)
 
 
 class _CommonCache:

@@ -9,17 +9,15 @@ import functools
 from collections import deque
 from collections.abc import Generator, Hashable, Iterator
 
-import numpy as np
-
 from voxfeed.formats.chunks import ChunkCache, unit_bytes
 from voxfeed.formats.reader import BackgroundReader, Reader
 from voxfeed.io.files import LONGEST_READ_AHEAD
 from voxfeed.memory.budget import Budget, Reservation
 from voxfeed.memory.sizes import KIB, MIB
 from voxfeed.util.threads import MOST_AT_ONCE, allowing, overlapped
-from voxfeed.util.windows import Shape, Window, cells, relative, size_of
-from voxfeed.volume.node import Source, staging_bytes
-from voxfeed.volume.workspace import Workspace
+from voxfeed.util.windows import Shape, Window, size_of
+from voxfeed.volume.plan.sources import Source, Target
+from voxfeed.volume.plan.workspace import Workspace
 
 _USE = "requests under way"
 _CONNECTION_BYTES = 512 * KIB
@@ -29,72 +27,65 @@ _BUDGET_OUTSIDE_A_LOADER = 256 * MIB
 
 
 class RemoteSource(Source):
+    is_remote = True
+
     def __init__(self, reader: Reader, key: Hashable) -> None:
         super().__init__(reader, key)
         largest = max(file.size for file in reader.files)
         self._buffers = min(largest, _CONNECTION_BYTES) + min(largest, 2 * unit_bytes(reader), LONGEST_READ_AHEAD)
 
-    @property
-    def is_remote(self) -> bool:
-        return True
-
     def scratch(self, size: Shape, tile_bytes: int) -> int:
         more = 0 if self.grain else self._planes_at_once(size, tile_bytes) - 1
         return super().scratch(size, tile_bytes) + self._buffers + more * (self._buffers + self.reader.header.scratch)
 
-    def fill(self, window: Window, out: np.ndarray, work: Workspace) -> None:
-        fill = super().fill
+    def read(self, target: Target, work: Workspace) -> None:
         if not self.grain:
-            with allowing(self._planes_at_once(size_of(window), work.tile_bytes)):
-                fill(window, out, work)
+            with allowing(self._planes_at_once(size_of(target.window), work.tile_bytes)):
+                super().read(target, work)
             return
-        parts, absent = list(cells(window, self.grain)), []
-        for part in parts:
-            if len(parts) == 1 or work.chunks.is_decoded(self.unit_key(self._unit_of(part, self.grain))):
-                with allowing(1):
-                    fill(part, out[relative(part, window)], work)
-            else:
-                absent.append(part)
+        units = list(self._units(target.window))
+        present, absent = list[Window](), list[Window]()
+        for unit in units:
+            (present if len(units) == 1 or work.chunks.is_decoded(self.unit_key(unit)) else absent).append(unit)
+        with allowing(1):
+            self._read_units(present, target, work)
         if not absent:
             return
-        staged = 0 if out.dtype == self.dtype else super().scratch(self.grain, work.tile_bytes)
-        room = _Room(work, self._buffers + self.decode_bytes + staged)
+        room = _Room(work, self._buffers + self.decode_bytes)
         if isinstance(self.reader, BackgroundReader):
             with contextlib.closing(self._begun_ahead(self.reader, absent, room, work.chunks)) as ready:
-                for part in ready:
-                    fill(part, out[relative(part, window)], work)
+                for unit in ready:
+                    self._read_units([unit], target, work)
             return
 
-        def fetch(part: Window) -> None:
+        def fetch(unit: Window) -> None:
             with room.for_one() as own, allowing(1):
-                fill(part, out[relative(part, window)], own)
+                self._read_units([unit], target, own)
 
         overlapped(fetch, absent)
 
     def _begun_ahead(
-        self, reader: BackgroundReader, parts: list[Window], room: "_Room", chunks: ChunkCache
+        self, reader: BackgroundReader, units: list[Window], room: "_Room", chunks: ChunkCache
     ) -> Generator[Window, None, None]:
-        """Each part, once its unit has been begun, and as many of the next as there is room for."""
-        assert self.grain
+        """Each unit, once it has been begun, and as many of the next as there is room for."""
         begun: deque[contextlib.ExitStack] = deque()
         try:
-            for at, part in enumerate(parts):
-                for later in parts[at + len(begun) : at + MOST_AT_ONCE]:
+            for at, unit in enumerate(units):
+                for later in units[at + len(begun) : at + MOST_AT_ONCE]:
                     until = contextlib.ExitStack()
                     if begun and not room.take_for_one(until):  # the first is in the window's own scratch
                         break
                     begun.append(until)
-                    unit = self._unit_of(later, self.grain)
-                    reader.begin(unit, functools.partial(chunks.lacks, self.unit_key(unit)), until)
+                    reader.begin(later, functools.partial(chunks.lacks, self.unit_key(later)), until)
                 with begun.popleft():
-                    yield part
+                    yield unit
         finally:
             for until in begun:
                 until.close()
 
-    def _staging_bytes(self, tile_bytes: int) -> int:  # type: ignore[override]
+    def _staging_bytes(self, tile_bytes: int) -> int:
         """Raw tiles are fetched one after another, so they are as large as they may be."""
-        return staging_bytes(tile_bytes) if self.grain else tile_bytes
+        return tile_bytes
 
     def _planes_at_once(self, size: Shape, tile_bytes: int) -> int:
         wanted = size[0] * size[1] * (1 + size[2] * self.shape[3] * self.dtype.itemsize // (4 * MIB))

@@ -1,0 +1,159 @@
+"""The first step of a plan: the voxels of a Reader, for the windows that the kernels cannot read by themselves."""
+
+import functools
+import itertools
+import math
+import struct
+from collections.abc import Callable, Hashable, Iterable
+from typing import Protocol
+
+import numpy as np
+
+from voxfeed import kernels
+from voxfeed.formats.chunks import Chunk, decode, unit_bytes
+from voxfeed.formats.reader import Reader, SparseReader, naming_errors
+from voxfeed.io.raw import RAW_SCRATCH, RawLayout
+from voxfeed.kernels import rows
+from voxfeed.memory.scratch import borrow, borrowed_bytes, give_back
+from voxfeed.util.windows import Shape, Window, overlap, relative, size_of, tiles
+from voxfeed.volume.plan.workspace import Workspace, staging_bytes
+
+_PIECE = struct.Struct(f"={rows.PIECE_WORDS}q")
+
+
+class Target(Protocol):
+    """Where a window of a source is to go, through any flip, turn, cast and gain."""
+
+    window: Window
+
+    def copy(self, pieces: list[bytes]) -> None:
+        """Takes what the pieces have of the window. Threads may share this."""
+
+    def as_stored(self) -> np.ndarray | None:
+        """The array itself, if it is contiguous and takes the values as they are."""
+
+
+def piece(array: np.ndarray, window: Window) -> bytes:
+    """An array that holds this window, or a single value that fills it. It must live until it has been copied."""
+    c, z, y, x = window
+    ends = c.start, z.start, y.start, x.start, c.stop, z.stop, y.stop, x.stop
+    return _PIECE.pack(array.__array_interface__["data"][0], *(array.strides or (0, 0, 0, 0)), *ends)
+
+
+class Source:
+    """`key` is equal for sources that have equal voxels."""
+
+    is_remote = False
+
+    def __init__(self, reader: Reader, key: Hashable) -> None:
+        self.reader, self.key = reader, key
+        header = reader.header
+        self.shape, self.dtype = tuple(header.shape), np.dtype(header.dtype)
+        self.grain = tuple(map(min, header.unit, header.shape)) if header.unit else None
+
+    def direct(self) -> tuple[int, Shape]:
+        """The address of its raw layout, and the address and strides of its array. Zeros for what it lacks."""
+        direct = self.reader._direct
+        if isinstance(direct, np.ndarray):
+            return 0, (rows.address(direct), *direct.strides)
+        return rows.address(direct.words) if isinstance(direct, RawLayout) and kernels.pread.AVAILABLE else 0, (0,) * 5
+
+    def unit_key(self, unit: Window) -> Hashable:
+        return (self.key, unit[0].start, unit[1].start, unit[2].start, unit[3].start)
+
+    @functools.cached_property
+    def decode_bytes(self) -> int:
+        return unit_bytes(self.reader) + self.reader.header.scratch if self.grain else 0
+
+    def scratch(self, size: Shape, tile_bytes: int) -> int:
+        """The most that reading a window of this size allocates, decoding aside."""
+        if self.grain and self.grain != self.shape:
+            return 0
+        staged = borrowed_bytes(min(math.prod(size) * self.dtype.itemsize, self._staging_bytes(tile_bytes)))
+        return staged + (0 if self.grain else max(self.reader.header.scratch, RAW_SCRATCH if self.reader.files else 0))
+
+    def read(self, target: Target, work: Workspace) -> None:
+        if not self.grain:
+            with naming_errors(self.reader.name):
+                self._read_tiles(target.window, self.reader.fill, target, work)
+        elif isinstance(self.reader, SparseReader) and (value := self._blank(target.window, work)) is not None:
+            target.copy([piece(value, target.window)])
+        else:
+            self._read_units(self._units(target.window), target, work)
+
+    def _units(self, window: Window) -> Iterable[Window]:
+        """Those that a window touches."""
+        assert self.grain
+        axes = [
+            [slice(start, min(start + n, length)) for start in range(s.start - s.start % n, s.stop, n)]
+            for s, n, length in zip(window, self.grain, self.shape, strict=True)
+        ]
+        return itertools.product(*axes)
+
+    def _blank(self, window: Window, work: Workspace) -> np.ndarray | None:
+        """The value of all its voxels, if none of them is stored."""
+        assert isinstance(self.reader, SparseReader)
+        if not work.chunks.lacks(self.unit_key(next(iter(self._units(window))))):
+            return None
+        value = self.reader.blank_value(window)
+        return None if value is None else np.array(value, self.dtype)
+
+    def _read_tiles(
+        self, window: Window, fill: Callable[[Window, np.ndarray], None], target: Target, work: Workspace
+    ) -> None:
+        if window == target.window and (out := target.as_stored()) is not None:
+            fill(window, out)
+            return
+        most = max(1, self._staging_bytes(work.tile_bytes) // self.dtype.itemsize)
+        buffer = borrow(min(most, math.prod(size_of(window))) * self.dtype.itemsize)
+        for tile in tiles(window, most):
+            fill(tile, values := np.ndarray(size_of(tile), self.dtype, buffer))
+            target.copy([piece(values, tile)])
+        give_back(buffer)
+
+    def _read_units(self, units: Iterable[Window], target: Target, work: Workspace) -> None:
+        """Pins a tile's worth of them at a time, so that one call copies them all."""
+        chunks, is_sparse = work.chunks, isinstance(self.reader, SparseReader)
+        pinned: list[Chunk] = []
+        pieces: list[bytes] = []
+        nbytes = 0
+        try:
+            for unit in units:
+                key = self.unit_key(unit)
+                if is_sparse and chunks.lacks(key) and (value := self._blank(unit, work)) is not None:
+                    target.copy([piece(value, unit)])
+                elif key == work.key_in_hand or (chunk := chunks.pin(key, self.reader, unit)) is None:
+                    self._read_uncached(key, unit, target, work)
+                else:
+                    pinned.append(chunk)
+                    if chunk.array is None:
+                        self._read_spilled(chunk, unit, target, work)
+                        continue
+                    pieces.append(piece(chunk.array, unit))
+                    if (nbytes := nbytes + chunk.nbytes) >= work.tile_bytes:
+                        target.copy(pieces)
+                        chunks.unpin(pinned)
+                        pieces, nbytes = [], 0
+            if pieces:
+                target.copy(pieces)
+        except KeyboardInterrupt:
+            chunks.start_over()
+            raise
+        finally:
+            chunks.unpin(pinned)
+
+    def _read_uncached(self, key: Hashable, unit: Window, target: Target, work: Workspace) -> None:
+        if key != work.key_in_hand and unit == target.window and (out := target.as_stored()) is not None:
+            work.empty_hand()
+            decode(self.reader, unit, out)
+        else:
+            target.copy([piece(work.unit_in_hand(key, self.reader, unit), unit)])
+
+    def _read_spilled(self, chunk: Chunk, unit: Window, target: Target, work: Workspace) -> None:
+        def fill(tile: Window, out: np.ndarray) -> None:
+            work.chunks.read(chunk, relative(tile, unit), out)
+
+        self._read_tiles(overlap(unit, target.window) or unit, fill, target, work)
+
+    def _staging_bytes(self, tile_bytes: int) -> int:
+        return staging_bytes(tile_bytes)
