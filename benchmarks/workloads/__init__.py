@@ -23,6 +23,8 @@ _MODULES = (
     "frames_growth",
     "swap",
     "swap_tiny",
+    "swap_records",
+    "swap_defaults",
     "slow_volumes",
     "features",
     "recipe",
