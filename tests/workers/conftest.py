@@ -1,5 +1,6 @@
 import contextlib
 import operator
+import os
 
 import pytest
 
@@ -9,6 +10,8 @@ from voxfeed.workers.pool import ProcessPool
 
 @pytest.fixture(params=[True, False], ids=["forked", "clean"])
 def fork(request):
+    if request.param and not hasattr(os, "fork"):
+        pytest.skip("this system cannot fork")
     return request.param
 
 

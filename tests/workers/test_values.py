@@ -19,6 +19,7 @@ from hypothesis.extra import numpy as hnp
 
 from voxfeed.errors import UsageError, WorkerError
 from voxfeed.workers.pickling import NotPortable
+from voxfeed.workers.pool import allocate_freely
 
 Pair = collections.namedtuple("Pair", "image label")
 SCALE = [1]
@@ -123,9 +124,10 @@ def test_allocate_is_called_once_even_for_nothing(run):
 
 def test_many_small_arrays_do_not_escape_allocate(make_pool):
     pool = make_pool(lambda count: [np.full(1000, index) for index in range(count)])
-    reply = pool.call(operator.call, 3000)
+    asked = []
+    reply = pool.call(operator.call, 3000, allocate=lambda sizes: asked.extend(sizes) or allocate_freely(sizes))
     assert [int(array.sum()) for array in reply.value] == list(range(0, 3_000_000, 1000))
-    assert reply.pickled_bytes < 500_000
+    assert sum(array.nbytes for array in reply.value) - sum(asked) < 500_000
 
 
 @pytest.mark.parametrize(("allocate", "error"), [(lambda _: 1 / 0, ZeroDivisionError), (lambda _: [], UsageError)])

@@ -15,7 +15,7 @@ from voxfeed.datasets.seeding import globals_restored, own_generators
 from voxfeed.errors import UsageError, VoxfeedWarning, WorkerError
 from voxfeed.memory.sizes import MIB, format_size
 from voxfeed.util.introspect import reachable
-from voxfeed.workers import launcher, obstacles
+from voxfeed.workers import obstacles
 from voxfeed.workers.growth import Gauge, LeakProbe
 from voxfeed.workers.package import UserCode
 from voxfeed.workers.pickling import NotPortable
@@ -142,13 +142,13 @@ class UserCodeExecutor:
     def _ways(self) -> list[str]:
         """The ways of starting workers that may suit the code, best first."""
         reached = list(reachable(self._code))
-        if reason := obstacles.device_use(reached) if launcher.CAN_START else "worker processes need a Unix system":
+        if reason := obstacles.device_use(reached):
             self._obstacles.append(reason)
             return []
         if self._fork_fault:
             self._obstacles.append(self._fork_fault)
             return [_CLEAN]
-        if not (self._method == "fork" if self._method else obstacles.torch_would_fork()):
+        if not obstacles.torch_would_fork(self._method):
             return [_CLEAN]
         if self._method or not (breakers := obstacles.fork_breakers(reached)):
             return [_FORK, _CLEAN]

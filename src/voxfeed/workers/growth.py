@@ -29,7 +29,7 @@ class Growth(NamedTuple):
 
 
 class Gauge:
-    """Reads this process's memory in microseconds. Without /proc, a peak is only the rise from start to end.
+    """Reads this process's memory in microseconds. On macOS, a peak is only the rise from start to end.
 
     The system keeps one high-water mark for a process. Unless that may be reset, only a new record shows as a peak.
     """
@@ -59,11 +59,14 @@ class Gauge:
         """Private and shared resident bytes, and the most that they have been together."""
         found = None if self._status is None else _STATUS.search(os.pread(self._status, 1 << 14, 0))
         if found is None:
-            return psutil.Process().memory_info().rss, 0, 0
+            memory = psutil.Process().memory_info()
+            return memory.rss, 0, getattr(memory, "peak_wset", 0)  # which Windows has
         highest, resident, private = (int(kilobytes) * 1024 for kilobytes in found.groups())
         return private, resident - private, highest
 
     def _open(self, path: str, flags: int) -> int | None:
+        if sys.platform != "linux":
+            return None
         try:
             descriptor = os.open(path, flags)
         except OSError:

@@ -1,4 +1,7 @@
-"""The trainer's hold on its fork servers: a snapshot for each pool that forks, and one clean server for all others."""
+"""Starts workers: forked from a snapshot of the trainer, forked from the one clean server, or each a new interpreter.
+
+Each has a connection for its calls, and a leash: it is killed when the trainer's end of that closes.
+"""
 
 import atexit
 import contextlib
@@ -10,13 +13,17 @@ import subprocess
 import sys
 import threading
 import time
+import weakref
 from collections.abc import Iterator
+from multiprocessing import reduction
 
 from voxfeed.workers.channel import Channel, Kind, socket_pair
-from voxfeed.workers.package import UserCode
-from voxfeed.workers.server import serve
+from voxfeed.workers.package import Package, UserCode
+from voxfeed.workers.pickling import Route, route_to_fork
+from voxfeed.workers.server import EXIT_STATUS, serve
 
-CAN_START = os.name == "posix"
+# The clean server spares each worker the import of torch. Windows cannot fork, and macOS's libraries crash in one.
+USES_CLEAN_SERVER = sys.platform == "linux"
 
 # Imported once in the clean server, if the trainer uses them. They leave nothing behind that a fork breaks.
 _SAFE_TO_PRELOAD = (
@@ -29,42 +36,69 @@ _servers: list["ForkServer"] = []  # a clean one that has died is kept, as its w
 _starting_clean = threading.Lock()
 
 
+class Child:
+    """The trainer's ends of a new worker, which may still be starting. Raises OSError."""
+
+    def __init__(self, source: "ForkServer | Package") -> None:
+        (self.connection, connection), (self._leash, leash) = socket_pair(), socket_pair()
+        self._interpreter: subprocess.Popen | None = None
+        with connection, leash, contextlib.ExitStack() as on_failure:
+            on_failure.callback(_close, self.connection, self._leash, None)
+            if isinstance(source, ForkServer):
+                source.fork(connection.fileno(), leash.fileno())
+            elif USES_CLEAN_SERVER:
+                modules = [name for name in _SAFE_TO_PRELOAD if name in sys.modules]
+                Channel(self.connection).send(Kind.PRELOAD, pickle.dumps(modules))
+                _clean_server().fork(connection.fileno(), leash.fileno(), source.file.fileno())
+            else:
+                self._interpreter = _spawn(connection, leash, source.file.fileno())
+            on_failure.pop_all()
+        self.close = weakref.finalize(self, _close, self.connection, self._leash, self._interpreter)
+        self.close.atexit = False
+
+    def kill(self) -> None:
+        with contextlib.suppress(OSError):
+            self._leash.shutdown(socket.SHUT_WR)
+
+    def wait(self, seconds: float) -> int | None:
+        """The exit code, or minus the signal; None if it is not known in time."""
+        with contextlib.suppress(OSError, subprocess.TimeoutExpired):
+            if self._interpreter is not None:
+                return self._interpreter.wait(max(seconds, 0))
+            self._leash.settimeout(max(seconds, 0))
+            if status := self._leash.recv(EXIT_STATUS.size, socket.MSG_PEEK):
+                return EXIT_STATUS.unpack(status)[0]
+        return None
+
+
 class ForkServer:
     """With `code`, a snapshot of this process as it is now. Without, a new interpreter. Raises OSError."""
 
     def __init__(self, code: UserCode | None = None) -> None:
         self.is_clean = code is None
-        self.has_answered = False
+        self.route = Route({}) if code is None else route_to_fork()
         self._sending = threading.Lock()
         self._pid: int | None = None  # until it has been reaped
         with _interrupt_deferred():
-            control, their_control = socket_pair()
-            their_lifeline, self._lifeline = socket.socketpair()
-            self._control = Channel(control)
+            (self._control, control), (self._leash, leash) = socket_pair(), socket_pair()
             _servers.append(self)  # before the fork, whose child closes our ends
             try:
-                with their_control, their_lifeline:
-                    self._pid = _snapshot(their_control, code) if code else _spawn(their_control, their_lifeline)
-                    _kill_group_on_hangup(their_lifeline, self._pid)
+                with control, leash:
+                    if code is None:
+                        interpreter = _spawn(control, leash)
+                        self._pid, interpreter.returncode = interpreter.pid, 0  # so that Popen leaves it to us
+                    else:
+                        self._pid = _snapshot(control, code)
+                    _kill_group_on_hangup(leash, self._pid)
             except BaseException:
-                self.stop()
+                self.close()
                 raise
 
-    def fork(self) -> tuple[socket.socket, socket.socket]:
-        """Ask for a worker, without waiting for it. Gives its connection and its leash."""
-        modules = [module for module in _SAFE_TO_PRELOAD if self.is_clean and module in sys.modules]
-        with self._sending, contextlib.ExitStack() as theirs, contextlib.ExitStack() as ours:
-            ends, descriptors = [], []
-            for _ in range(2):
-                our_end, their_end = socket_pair()
-                ends.append(ours.enter_context(our_end))
-                descriptors.append(theirs.enter_context(their_end).fileno())
-            for number in (1, 2):
-                descriptors.append(_duplicate_stream(number))
-                theirs.callback(os.close, descriptors[-1])
-            self._control.send(Kind.FORK, pickle.dumps(modules), descriptors=descriptors)
-            ours.pop_all()
-        return ends[0], ends[1]
+    def fork(self, *descriptors: int) -> None:
+        """Asks for a worker with this connection, leash and package, without waiting for it."""
+        with self._sending, open(os.devnull, "wb") as nowhere:
+            streams = [number if _is_open_stream(number) else nowhere.fileno() for number in (1, 2)]
+            reduction.sendfds(self._control, [*streams, *descriptors])
 
     def has_ended(self, within: float = 0) -> bool:
         deadline = time.monotonic() + within
@@ -76,25 +110,17 @@ class ForkServer:
         self._pid = None
         return True
 
-    def stop(self) -> None:
-        if self not in _servers:  # stopped, or the parent's
-            return
-        self._control.socket.close()
-        if self.has_answered:  # it reaps its workers first
-            self.has_ended(_SECONDS_TO_STOP)
-        self.let_go()
-        if (pid := self._pid) and not self.has_ended():
+    def close(self) -> None:
+        self._control.close()
+        if not self.has_ended(_SECONDS_TO_STOP) and (pid := self._pid):  # it reaps its workers first
             os.kill(pid, signal.SIGKILL)
             self.has_ended(_SECONDS_TO_STOP)
-
-    def let_go(self) -> None:
-        self._control.socket.close()
-        self._lifeline.close()
+        self._leash.close()
         with contextlib.suppress(ValueError):
             _servers.remove(self)
 
 
-def clean_server() -> ForkServer:
+def _clean_server() -> ForkServer:
     with _starting_clean:
         running = [server for server in _servers[:] if server.is_clean and not server.has_ended()]
         return running[0] if running else ForkServer()
@@ -114,25 +140,52 @@ def _snapshot(control: socket.socket, code: UserCode) -> int:
     return pid
 
 
-def _spawn(control: socket.socket, lifeline: socket.socket) -> int:
+def _spawn(connection: socket.socket, leash: socket.socket, package: int | None = None) -> subprocess.Popen:
+    """The clean server or, with a package, one worker."""
     if not sys.executable or getattr(sys, "frozen", False):
         raise OSError("there is no Python interpreter to start")
     flags = {"-P": True, "-B": sys.dont_write_bytecode, "-s": sys.flags.no_user_site, "-Xutf8": sys.flags.utf8_mode}
     options = [flag for flag, wanted in flags.items() if wanted] + ["-O"] * sys.flags.optimize
-    process = subprocess.Popen(
-        [sys.executable, *options, "-m", "voxfeed.workers", str(control.fileno())],
+    arguments = [*options, "-m", "voxfeed.workers"]
+    environment = {
+        **os.environ,
+        "PYTHONPATH": os.pathsep.join(os.path.abspath(entry) for entry in sys.path if isinstance(entry, str)),
+        "PYTORCH_NVML_BASED_CUDA_CHECK": "1",  # a library that asks for CUDA on import must not start it
+    }
+    if sys.platform == "win32":
+        import msvcrt
+
+        os.set_handle_inheritable(handle := msvcrt.get_osfhandle(package), True)
+        # A socket is shared with one process, so that must not be a virtual environment's launcher.
+        if (executable := sys._base_executable) != sys.executable:
+            environment["__PYVENV_LAUNCHER__"] = sys.executable
+        process = subprocess.Popen(
+            [executable, *arguments, str(handle)],
+            stdin=subprocess.PIPE,
+            env=environment,
+            startupinfo=subprocess.STARTUPINFO(lpAttributeList={"handle_list": [handle]}),
+            creationflags=subprocess.CREATE_NEW_PROCESS_GROUP,
+        )
+        with process.stdin:
+            pickle.dump([connection.share(process.pid), leash.share(process.pid)], process.stdin)
+        return process
+    descriptors = [connection.fileno(), leash.fileno(), *([] if package is None else [package])]
+    return subprocess.Popen(
+        [sys.executable, *arguments, *map(str, descriptors)],
         stdin=subprocess.DEVNULL,
-        stdout=subprocess.DEVNULL,
-        env={
-            **os.environ,
-            "PYTHONPATH": os.pathsep.join(os.path.abspath(entry) for entry in sys.path if isinstance(entry, str)),
-            "PYTORCH_NVML_BASED_CUDA_CHECK": "1",  # a library that asks for CUDA on import must not start it
-        },
-        pass_fds=(control.fileno(), lifeline.fileno()),
+        stdout=subprocess.DEVNULL if package is None else None,
+        env=environment,
+        pass_fds=descriptors,
         start_new_session=True,
     )
-    process.returncode = 0  # so that Popen neither reaps it nor warns of it
-    return process.pid
+
+
+def _close(connection: socket.socket, leash: socket.socket, interpreter: subprocess.Popen | None) -> None:
+    connection.close()
+    leash.close()
+    if interpreter is not None:
+        interpreter.kill()
+        interpreter.wait()
 
 
 @contextlib.contextmanager
@@ -151,14 +204,14 @@ def _interrupt_deferred() -> Iterator[None]:
             signal.raise_signal(signal.SIGINT)
 
 
-def _duplicate_stream(number: int) -> int:
-    with contextlib.suppress(OSError):
-        if os.get_inheritable(number):  # else the stream was closed, and Python has reused its number
-            return os.dup(number)
-    return os.open(os.devnull, os.O_WRONLY)
+def _is_open_stream(number: int) -> bool:
+    try:
+        return os.get_inheritable(number)  # else the stream was closed, and Python has reused its number
+    except OSError:
+        return False
 
 
-def _kill_group_on_hangup(lifeline: socket.socket, group: int) -> None:
+def _kill_group_on_hangup(leash: socket.socket, group: int) -> None:
     """Have Linux kill the server and all below it once the other end closes, whatever they are doing.
 
     Elsewhere the server does so itself, when it sees its connection close.
@@ -167,23 +220,23 @@ def _kill_group_on_hangup(lifeline: socket.socket, group: int) -> None:
 
     if hasattr(fcntl, "F_SETSIG"):
         with contextlib.suppress(OSError):
-            fcntl.fcntl(lifeline, fcntl.F_SETOWN, -group)
-            fcntl.fcntl(lifeline, fcntl.F_SETSIG, signal.SIGKILL)
-            fcntl.fcntl(lifeline, fcntl.F_SETFL, os.O_ASYNC)
+            fcntl.fcntl(leash, fcntl.F_SETOWN, -group)
+            fcntl.fcntl(leash, fcntl.F_SETSIG, signal.SIGKILL)
+            fcntl.fcntl(leash, fcntl.F_SETFL, os.O_ASYNC)
 
 
 @atexit.register
-def _stop_servers() -> None:
+def _close_servers() -> None:
     for server in _servers[:]:
-        server.stop()
+        server.close()
 
 
 def _leave_servers_to_parent() -> None:
     global _starting_clean
     _starting_clean = threading.Lock()
-    for server in _servers[:]:
-        server.let_go()
+    for server in _servers:
         server._pid = None
+    _close_servers()
 
 
 if hasattr(os, "register_at_fork"):

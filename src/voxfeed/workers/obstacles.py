@@ -21,8 +21,9 @@ def start_method_of(context: Any) -> str | None:
     return context if context is None or isinstance(context, str) else context.get_start_method()
 
 
-def torch_would_fork() -> bool:
-    return (multiprocessing.get_start_method(allow_none=True) or multiprocessing.get_all_start_methods()[0]) == "fork"
+def torch_would_fork(method: str | None) -> bool:
+    methods = multiprocessing.get_all_start_methods()  # the default comes first
+    return "fork" in methods and (method or multiprocessing.get_start_method(allow_none=True) or methods[0]) == "fork"
 
 
 def fork_breakers(reached: list[Any]) -> dict[str, bool]:

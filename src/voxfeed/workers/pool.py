@@ -13,9 +13,9 @@ import numpy as np
 
 from voxfeed.errors import VoxfeedWarning, WorkerError
 from voxfeed.memory.sizes import GIB, format_size
-from voxfeed.workers.launcher import ForkServer, clean_server
+from voxfeed.workers.launcher import ForkServer
 from voxfeed.workers.package import Package, UserCode
-from voxfeed.workers.pickling import NotPortable, dumps, route_to_fork
+from voxfeed.workers.pickling import NotPortable, dumps
 from voxfeed.workers.process import Allocate, Outgrown, Reply, WorkerProcess
 
 _SECONDS_TO_END = 1.0
@@ -44,11 +44,9 @@ class ProcessPool:
         self._changed = threading.Condition(self._lock)
         self._processes: list[WorkerProcess | None] = [None] * size
         self._idle = list(reversed(range(size)))  # the last is taken first: its caches are the warmest
-        self._package = None if fork else Package(code)
-        self._route = self._package.route if self._package else route_to_fork()
         try:
-            self._snapshot = ForkServer(code) if fork else None
-            self._release_code = weakref.finalize(self, self._snapshot.stop if self._snapshot else self._package.close)  # type: ignore[union-attr]
+            self._source = ForkServer(code) if fork else Package(code)
+            self._release_code = weakref.finalize(self, self._source.close)
             _pools.add(self)
             for number in range(size):
                 self._process(number)
@@ -82,7 +80,7 @@ class ProcessPool:
                 process.replaceable &= replaceable
                 request = function, argument, step, samples, self.growth_limit if process.replaceable else None
                 try:
-                    payload, buffers = dumps(request, self._route)
+                    payload, buffers = dumps(request, self._source.route)
                 except Exception as error:
                     reason = f"the input of {label} cannot be pickled ({type(error).__name__}: {error})"
                     raise NotPortable(reason, anywhere=True) from error
@@ -130,9 +128,7 @@ class ProcessPool:
     def _process(self, number: int) -> WorkerProcess:
         if (process := self._processes[number]) is None:
             try:
-                process = WorkerProcess(
-                    number, self.size, self.timeout, self._snapshot or clean_server(), self._package
-                )
+                process = WorkerProcess(number, self.size, self.timeout, self._source)
             except OSError as error:
                 raise WorkerError(
                     f'A worker process could not start ({error}). Lower num_workers, or pass workers="threads".'

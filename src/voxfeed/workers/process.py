@@ -2,12 +2,10 @@
 
 import contextlib
 import math
-import os
 import pickle
 import signal
 import socket
 import time
-import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
@@ -17,15 +15,15 @@ import psutil
 from voxfeed.errors import UsageError, WorkerError
 from voxfeed.workers import failures, relay
 from voxfeed.workers.channel import Channel, Kind, Message
-from voxfeed.workers.launcher import ForkServer
+from voxfeed.workers.launcher import Child, ForkServer
 from voxfeed.workers.package import Package
 from voxfeed.workers.pickling import NotPortable
-from voxfeed.workers.server import EXIT_STATUS
 
 T = TypeVar("T")
 Allocate = Callable[[list[int]], Sequence[np.ndarray]]
 
 _SECONDS_TO_LEARN_STATUS = 2.0
+_SIGKILL = 9  # which Windows does not name
 _SECONDS_TO_HANG = 10.0
 _CPU_SECONDS_OF_WORK = 0.05  # less than this in that time is not work
 _SIGNAL_ADVICE = {
@@ -38,7 +36,6 @@ class Reply(NamedTuple):
     value: Any
     peak_bytes: int  # how far the worker's private memory rose during the call
     seconds: float  # spent in the worker, on the call itself
-    pickled_bytes: int  # the part of the result that lies outside the allocated buffers
 
 
 class Outgrown(Exception):
@@ -56,24 +53,21 @@ class _Hung(Exception):
 
 
 class WorkerProcess:
-    """Used by one thread at a time, except for `hang_up` and `kill`. Without a package, it has inherited the code."""
+    """Used by one thread at a time, except for `hang_up` and `kill`. `source` is a snapshot, or a package."""
 
-    def __init__(
-        self, number: int, pool_size: int, timeout: float, server: ForkServer, package: Package | None
-    ) -> None:
-        self.number = number
-        self.pid: int | None = None
+    def __init__(self, number: int, pool_size: int, timeout: float, source: ForkServer | Package) -> None:
+        self.number, self._pool_size, self._timeout = number, pool_size, timeout
         self.replaceable = True
         self.broken = False
-        self._pool_size, self._timeout, self._server, self._package = pool_size, timeout, server, package
-        connection, self._leash = server.fork()
-        self._channel = Channel(connection)
-        self._is_ready = self._is_ended = self._is_orphan = False
-        self._is_on_trial = package is None
+        self._child = Child(source)
+        self.close = self._child.close
+        self._channel = Channel(self._child.connection)
+        self._process: psutil.Process | None = None  # once it has answered
+        self._is_ready = self._is_ended = False
+        self._is_on_trial = isinstance(source, ForkServer)
+        self._needs_load = not self._is_on_trial
         self._may_give_up: Callable[[], bool] = bool
         self._warning_as_error: Exception | None = None
-        self.close = weakref.finalize(self, _close, connection, self._leash)
-        self.close.atexit = False
 
     def call(
         self, payload: bytes, buffers: list[np.ndarray], allocate: Allocate, label: str, may_give_up: Callable[[], bool]
@@ -104,65 +98,46 @@ class WorkerProcess:
             raise WorkerError(
                 f"The result of {label} cannot be unpickled ({type(error).__name__}: {error})."
             ) from error
-        return Reply(value, answer.peak_bytes, answer.seconds, len(answer.payload))
+        return Reply(value, answer.peak_bytes, answer.seconds)
 
     def hang_up(self) -> None:
         """Has it end after the call under way. That call is woken, and no descriptor that it is using is closed."""
-        if not self._is_ended:
-            self._is_ended = True
-            with contextlib.suppress(OSError):
-                self._is_orphan = bool(self.pid) and self._server.has_ended() and not self._has_hung_up()
-            with contextlib.suppress(OSError):
-                self._channel.socket.shutdown(socket.SHUT_RDWR)
+        self._is_ended = True
+        with contextlib.suppress(OSError):
+            self._child.connection.shutdown(socket.SHUT_RDWR)
 
     def kill(self) -> None:
         self.hang_up()
-        with contextlib.suppress(OSError):
-            if self.pid and self._is_orphan:
-                self._is_orphan = False
-                os.kill(self.pid, signal.SIGKILL)
-        with contextlib.suppress(OSError):
-            self._leash.shutdown(socket.SHUT_WR)
+        self._child.kill()
+        with contextlib.suppress(psutil.Error):
+            if self._process is not None and self._child.wait(0) is None:  # its server may be dead
+                self._process.kill()
 
     def wait(self, seconds: float) -> int | None:
-        """The exit code, or minus the signal; None if it is not known in time."""
-        if self._server.is_clean and not self._server.has_answered:  # which takes seconds to start
-            return None
-        try:
-            self._leash.settimeout(max(seconds, 0))
-            status = self._leash.recv(EXIT_STATUS.size, socket.MSG_PEEK)
-        except OSError:
-            return None
-        return EXIT_STATUS.unpack(status)[0] if status else None
+        """The exit code, or minus the signal; None if it is not known in time, or the worker has not even started."""
+        return self._child.wait(seconds) if self._process else None
 
     def _prepare(self, label: str) -> None:
         """Starting and importing take as long as they take; only the user's worker_init_fn is held to the timeout."""
-        if self.pid is None:
-            self.pid = pickle.loads(self._talk(label, self._receive, None).payload)
-            self._server.has_answered = True
-        if self._package is not None:
-            self._expect_result(self._talk(label, self._load, self._package))
-            self._package = None
+        if self._process is None:
+            self._talk(label, self._greet)
+        if self._needs_load:
+            self._expect_result(self._talk(label, self._ask, Kind.LOAD, b"", (), 0))
+            self._needs_load = False
         place = pickle.dumps((self.number, self._pool_size))
         label = f"worker_init_fn, before {label}"
         self._expect_result(self._talk(label, self._ask, Kind.INITIALIZE, place, (), self._timeout))
         self._is_ready = True
 
-    def _load(self, package: Package) -> Message:
-        if package.file.closed:
-            raise EOFError
-        return self._ask(Kind.LOAD, b"", (), 0, [package.file.fileno()])
-
-    def _has_hung_up(self) -> bool:
+    def _greet(self) -> None:
+        pid = pickle.loads(self._receive(None).payload)
         try:
-            return not self._channel.socket.recv(1, socket.MSG_PEEK | socket.MSG_DONTWAIT)
-        except BlockingIOError:
-            return False
+            self._process = psutil.Process(pid)
+        except psutil.NoSuchProcess:
+            raise ProcessLookupError from None
 
-    def _ask(
-        self, kind: Kind, payload: bytes, buffers: Sequence[np.ndarray], timeout: float, descriptors: Sequence[int] = ()
-    ) -> Message:
-        self._channel.send(kind, payload, buffers, descriptors=descriptors)
+    def _ask(self, kind: Kind, payload: bytes, buffers: Sequence[np.ndarray], timeout: float) -> Message:
+        self._channel.send(kind, payload, buffers)
         deadline = time.monotonic() + timeout if timeout else None
         while (message := self._receive(deadline)).kind >= Kind.OUTPUT:
             self._warning_as_error = relay.show(message) or self._warning_as_error
@@ -176,7 +151,10 @@ class WorkerProcess:
         while self._is_on_trial and (look := time.monotonic() + _SECONDS_TO_HANG / 10) < (deadline or math.inf):
             with contextlib.suppress(TimeoutError):
                 return self._channel.receive(look)
-            if not abs((total := _cpu_seconds(self.pid) if self.pid else 0.0) - worked) < _CPU_SECONDS_OF_WORK:
+            if (
+                not abs((total := _cpu_seconds(self._process) if self._process else 0.0) - worked)
+                < _CPU_SECONDS_OF_WORK
+            ):
                 worked, since = total, look
             elif look - since > _SECONDS_TO_HANG and self._may_give_up():
                 raise _Hung
@@ -197,7 +175,7 @@ class WorkerProcess:
     def _talk(self, label: str, exchange: Callable[..., T], *arguments: Any) -> T:
         """An exchange that stops half way, even for Ctrl-C, leaves the worker unusable."""
         self.broken = True
-        who = f"Worker {self.number} (pid {self.pid})"
+        who = f"Worker {self.number} (pid {self._process and self._process.pid})"
         try:
             if self._is_ended:
                 raise EOFError
@@ -213,8 +191,8 @@ class WorkerProcess:
         except (EOFError, OSError):
             if self._is_ended:
                 raise WorkerError(f"The workers were closed during {label}.") from None
-            status = self.wait(_SECONDS_TO_LEARN_STATUS)
-            raise self._failure(self._explain_end(who, status, label), status == -signal.SIGKILL) from None
+            status = self._child.wait(_SECONDS_TO_LEARN_STATUS)
+            raise self._failure(self._explain_end(who, status, label), status == -_SIGKILL) from None
         self.broken = False
         return outcome
 
@@ -226,7 +204,7 @@ class WorkerProcess:
         return error
 
     def _explain_end(self, who: str, status: int | None, label: str) -> str:
-        if self.pid is None:
+        if self._process is None and (status or 0) >= 0:
             return (
                 f"A worker process could not start for {label}; its error output has the cause. "
                 'workers="threads" runs without worker processes.'
@@ -239,15 +217,9 @@ class WorkerProcess:
         return f"{who} was killed by {name} (signal {-status}) during {label}.{_SIGNAL_ADVICE.get(name, '')}"
 
 
-def _cpu_seconds(pid: int) -> float:
+def _cpu_seconds(process: psutil.Process) -> float:
     """With those of any program that it runs."""
     try:
-        process = psutil.Process(pid)
         return sum(sum(each.cpu_times()[:4]) for each in (process, *process.children(recursive=True)))
     except psutil.Error:
         return math.nan
-
-
-def _close(*sockets: socket.socket) -> None:
-    for each in sockets:
-        each.close()

@@ -1,7 +1,7 @@
 """The fork server. It forks a worker for each request, reports how each one ends, and ends with the trainer.
 
-A request brings the worker's connection, its leash, and the trainer's stdout and stderr. The exit status is written
-to the leash; when the trainer hangs up the leash, the worker is killed.
+A request brings the trainer's stdout and stderr, and the worker's connection, leash and package. The exit status is
+written to the leash; when the trainer hangs up the leash, the worker is killed.
 """
 
 import contextlib
@@ -16,6 +16,7 @@ import socket
 import struct
 import traceback
 import warnings
+from multiprocessing import reduction
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -43,7 +44,7 @@ class _Server:
         gc.freeze()  # else collections would touch, and so copy, every inherited object
         _name_process("voxfeed-server")
         multiprocessing.current_process().daemon = False  # or it could have no children
-        self._control, self._inherited = Channel(control), inherited
+        self._control, self._inherited = control, inherited
         self._workers: dict[Any, tuple[socket.socket, socket.socket]] = {}
         self._wake_reader, self._wake_writer = socket.socketpair()
         self._wake_writer.setblocking(False)
@@ -61,7 +62,7 @@ class _Server:
         try:
             while True:
                 key, _ = self._selector.select()[0]
-                if key.fileobj is self._control.socket:
+                if key.fileobj is self._control:
                     self._fork()
                 elif key.fileobj is self._wake_reader:
                     self._wake_reader.recv(4096)
@@ -76,16 +77,15 @@ class _Server:
                 worker.join()
 
     def _fork(self) -> None:
-        modules = pickle.loads(self._control.receive().payload)
-        descriptors, self._control.descriptors = self._control.descriptors, []
-        connection, leash = (socket.socket(fileno=descriptor) for descriptor in descriptors[:2])
-        for module in modules:
+        descriptors = reduction.recvfds(self._control, 5)
+        connection, leash = (socket.socket(fileno=descriptors.pop(2)) for _ in range(2))
+        for module in () if self._inherited else pickle.loads(Channel(connection).receive().payload):
             with warnings.catch_warnings(action="ignore"), contextlib.suppress(Exception):
                 importlib.import_module(module)
         gc.freeze()
         # Through multiprocessing, so that the user's queues, locks and proxies renew themselves as they do under torch.
         worker = multiprocessing.get_context("fork").Process(
-            target=self._become_worker, args=(connection, leash, descriptors[2:]), name="voxfeed-worker"
+            target=self._become_worker, args=(connection, leash, descriptors), name="voxfeed-worker"
         )
         try:
             worker.start()
@@ -96,22 +96,21 @@ class _Server:
         else:
             self._workers[worker] = connection, leash
             self._selector.register(leash, selectors.EVENT_READ, worker)
-        for descriptor in descriptors[2:]:
+        for descriptor in descriptors:
             os.close(descriptor)
 
-    def _become_worker(self, connection: socket.socket, leash: socket.socket, streams: list[int]) -> None:
+    def _become_worker(self, connection: socket.socket, leash: socket.socket, descriptors: list[int]) -> None:
         _name_process("voxfeed-worker")
         signal.set_wakeup_fd(-1)
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
         signal.pthread_sigmask(signal.SIG_SETMASK, ())
         others = [end for ends in self._workers.values() for end in ends]
-        for end in (leash, self._control.socket, self._wake_reader, self._wake_writer, *others):
+        for end in (leash, self._control, self._wake_reader, self._wake_writer, *others):
             end.close()
-        for number, descriptor in enumerate(streams, 1):
+        for number, descriptor in enumerate(descriptors[:2], 1):
             os.dup2(descriptor, number)
             os.close(descriptor)
-        connection.set_inheritable(False)
-        Worker(connection, self._inherited).serve()
+        Worker(connection, self._inherited or descriptors[2]).serve()
 
     def _reap(self) -> None:
         for worker in [worker for worker in self._workers if worker.exitcode is not None]:

@@ -26,10 +26,13 @@ from voxfeed.workers.relay import Relay
 
 
 class Worker:
-    """`inherited` is the code, in a fork of the trainer. A clean worker is sent it."""
+    """`code` is what a fork of the trainer has inherited, or else the descriptor of a package."""
 
-    def __init__(self, connection: socket.socket, inherited: UserCode | None) -> None:
-        if inherited is None:
+    def __init__(self, connection: socket.socket, code: UserCode | int) -> None:
+        connection.set_inheritable(False)
+        self._contents = code if isinstance(code, UserCode) else UserCode(None)
+        self._package = code if isinstance(code, int) else -1
+        if isinstance(code, int):
             sys.modules["__main__"] = ModuleType("__main__")
             warnings.simplefilter("default")  # the trainer's own filters decide
         else:
@@ -41,7 +44,6 @@ class Worker:
         self._gauge = Gauge(resets_peak=True)
         self._watch = GrowthWatch(self._gauge)
         self._growth: Growth | None = None
-        self._contents = inherited or UserCode(None)
         self._watched_call: tuple[str, int, float] | None = None
 
     def serve(self) -> None:
@@ -82,13 +84,10 @@ class Worker:
         self._channel.send(kind, payload, buffers, peak_bytes=self._gauge.peak(), seconds=seconds)
 
     def _load(self) -> tuple[Kind, Any]:
-        descriptor = self._channel.descriptors.pop()
         try:
-            self._contents = unpack(descriptor)
+            self._contents = unpack(self._package)
         except (Exception, SystemExit) as error:
             return Kind.REFUSED, f"it cannot be unpickled in a worker ({type(error).__name__}: {error})"
-        finally:
-            os.close(descriptor)
         return Kind.RESULT, None
 
     def _initialize(self, number: int, workers: int) -> tuple[Kind, Any]:
