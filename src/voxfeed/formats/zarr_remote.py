@@ -39,6 +39,7 @@ class RemoteChunks:
 
     def __init__(self, name: str, location: str, layout: Layout, file: objects.RemoteFile) -> None:
         self._name, self._location, self._layout, self._file = name, location, layout, file
+        self._folder, self._mark = paths.split_mark(paths.join(location, ""))
         self._identity = uuid.uuid4().hex  # a store that is opened again is looked at afresh
         self._begun: dict[tuple, concurrent.futures.Future] = {}
         self._beginning = threading.Lock()
@@ -105,7 +106,7 @@ class RemoteChunks:
             look.cancel()
 
     async def _fetch_cell(self, key: str, route: Route, part: Window) -> list[_Piece]:
-        path, cell = paths.join(self._location, key), self._layout.cell
+        path, cell = f"{self._folder}/{key}{self._mark}", self._layout.cell
         if isinstance(cell, Shard):
             file = _shards.get((self._identity, path)) or await self._open_shard(path)
             try:

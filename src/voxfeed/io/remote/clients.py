@@ -148,7 +148,7 @@ async def _client(connect: Callable[[], Coroutine[Any, Any, T]], *settings: Any)
     if key not in _clients:
         _clients[key] = asyncio.ensure_future(connect())
     try:
-        return await asyncio.shield(_clients[key])
+        return made.result() if (made := _clients[key]).done() else await asyncio.shield(made)
     except Exception:
         _clients.pop(key, None)
         raise

@@ -15,7 +15,7 @@ _CODINGS = {"gzip", "x-gzip", "deflate", "br", "zstd", "compress"}
 
 def coding_of(answer: Answer) -> str:
     named = answer.headers.get("content-encoding", "").lower().replace(",", " ").split()
-    return ", ".join(word for word in named if word in _CODINGS)
+    return ", ".join(filter(_CODINGS.__contains__, named))
 
 
 def is_encoded(name: str, answer: Answer, head: bytes) -> bool:
@@ -39,12 +39,12 @@ async def decoded(answer: Answer) -> AsyncGenerator[bytes, None]:
     coding = coding_of(answer)
     if coding not in ("", "gzip", "x-gzip", "deflate"):
         raise Failure(f"its Content-Encoding is {coding}, and only gzip and deflate are decoded", lasting=True)
-    stream = zlib.decompressobj(_GZIP_OR_ZLIB)
+    stream = None
     while data := await answer.read(PIECE):
         if not coding:
             yield data
         while coding and data:
-            if stream.eof:  # another member follows
+            if stream is None or stream.eof:  # gzip may have several members
                 stream = zlib.decompressobj(_GZIP_OR_ZLIB)
             try:
                 piece = stream.decompress(data, PIECE)
@@ -52,5 +52,5 @@ async def decoded(answer: Answer) -> AsyncGenerator[bytes, None]:
                 raise Failure(f"its Content-Encoding is {coding}, but: {error}", lasting=True) from None
             data = stream.unused_data if stream.eof else stream.unconsumed_tail
             yield piece
-    if coding and not stream.eof:
+    if stream and not stream.eof:
         raise Failure("the answer ended early")

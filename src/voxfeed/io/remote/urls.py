@@ -21,6 +21,7 @@ _SIGNING = re.compile(
 )
 _IS_SIGNED = re.compile(r"(^|&)(x-amz-signature|x-goog-signature|signature|sig)=", re.IGNORECASE)
 _UNQUOTED = "%/:@!$&'()*+,;=?~"
+_is_plain = re.compile(r"[\w./-]*", re.ASCII).fullmatch
 
 
 class Address(NamedTuple):
@@ -78,7 +79,7 @@ def address_of(name: str) -> Address:
 
 def quoted(target: str) -> str:
     """Quotes just what a request cannot hold, since a signature covers the very spelling."""
-    return urllib.parse.quote(target, _UNQUOTED, errors="surrogateescape")
+    return target if _is_plain(target) else urllib.parse.quote(target, _UNQUOTED, errors="surrogateescape")
 
 
 def bucket_and_key(name: str) -> tuple[str, str]:
