@@ -139,3 +139,15 @@ def test_a_table_s_paths_start_from_its_own_folder(tmp_path, monkeypatch):
     assert value("dataset.json", rows="training") == value("t.csv") == 0
     monkeypatch.chdir(tmp_path / "here")
     assert (value("dataset.json"), value("t.csv"), value("dataset.json", root=".")) == (0, 1, 1)
+
+
+def test_json_that_was_edited_by_hand(tmp_path):
+    rows, samples = '{"id": 1, "weight": 7}\n{"id": 2, "weight": "n/a"}\n', vf.Dataset([{"id": 1}])
+    (table := tmp_path / "t.jsonl").write_text(rows)
+    with pytest.warns(vf.VoxfeedWarning, match="line 2, column 'weight': 'n/a' is a text among numbers"):
+        samples.join(table, on="id")
+    assert samples.join(table, on="id", text="weight").records() == [{"id": 1, "weight": "7"}]
+    for above in ("```json\n", "// exported\n"):
+        table.write_text(above + rows)
+        with pytest.raises(vf.VoxfeedError, match=r"not valid JSON.*line 1 "):
+            samples.join(table, on="id")

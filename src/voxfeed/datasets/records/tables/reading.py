@@ -48,7 +48,7 @@ def _read(source: Any, wanted: Wanted, rows: str | None, text: Collection[str]) 
             raise ReadError(f"{name}: this {reason}")
     data = as_utf8(name, data)
     if is_json(data):
-        return read_json(name, data, wanted, rows)
+        return read_json(name, data, wanted, rows, text)
     _refuse_rows(name, rows)
     return read_delimited(name, data, wanted, text)
 
