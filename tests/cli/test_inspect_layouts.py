@@ -115,6 +115,21 @@ def test_a_label_map_for_each_structure(image, label, words, organs):
     assert values(report) == expected[::2] and "no label map for liver" in report["notes"][0]
 
 
+def test_the_structures_of_a_missing_image_are_no_images():
+    for case, organ in np.ndindex(3, len(ORGANS)):
+        fill(f"d/s{case}/segmentations/{ORGANS[organ]}.nii", organ)
+        fill(f"d/s{case or 1}/ct.nii", 9)
+    report = run_json("inspect", "d")
+    assert values(report) == [([9], [0, 1, 2, 3, 4])] * 2 and "5 label maps without an image" in report["notes"][0]
+
+
+def test_two_sets_may_have_different_channels():
+    for case, channel in np.ndindex(8, 2):
+        fill(f"d/A/imagesTr/a_{case}_000{channel}.nii", channel)
+        fill(f"d/B/imagesTr/b_{case}_0000.nii", 5)
+    assert corners(run_json("inspect", "d")) == [[[0] * 5, [1] * 5]] * 8 + [[[5] * 5]] * 8
+
+
 def test_one_case_with_its_structures():
     fill("s1/ct.nii.gz", 9)
     for number, organ in enumerate(ORGANS):
@@ -170,7 +185,7 @@ def test_radiographs_that_share_a_series(modality, patients):
     for number, patient in enumerate(patients):
         dicom_files.write(Path(f"x/{number}.dcm"), np.full((8, 6), number, "u1"), PatientID=patient, **unplaced)
     report = run_json("inspect", "x")
-    assert corners(report) == [[0], [1], [2], [3]] and "series UID" in report["notes"][0]
+    assert corners(report) == [[0], [1], [2], [3]] and "series UID" in report["python"]
 
 
 def test_the_slices_of_two_patients_that_share_a_series():

@@ -1,15 +1,17 @@
 """From what the user typed to a list of images: one volume, or a set of them."""
 
 import glob
+import math
 import os
 import re
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import voxfeed as vf
 from voxfeed.cli.inspection.grouping import by_folder, group, what_was_joined
 from voxfeed.cli.inspection.items import Found, Item, Part, Source, files_in
-from voxfeed.cli.inspection.naming import suffix_of
+from voxfeed.cli.inspection.naming import label_words, suffix_of
 from voxfeed.cli.inspection.pairing import labels_near, pair, usual_names
 from voxfeed.cli.inspection.radiographs import apart
 from voxfeed.datasets.records.locating import discover, locate
@@ -25,7 +27,7 @@ from voxfeed.io.listing import is_clutter, natural_key, visible_files, visible_f
 from voxfeed.io.paths import absolute, is_url
 
 _FIELD = re.compile(r"\{[^{}]+\}")
-_PROBES = 5
+_PROBES, _LEAST_SET = 5, 8
 _AS_SLICES = "The 2D files of a folder were taken as the slices of one volume. If they are separate images, add --each."
 
 
@@ -51,6 +53,7 @@ def find(targets: list[str], label: str | None, options: dict[str, Any], each: b
             if not any(item.label_parts for item in found.items):
                 raise UsageError(f"No name in --label {label} fits an image's. Give both as patterns with {{fields}}.")
     _leave_out_labels(found, fitting)
+    _leave_out_strays(found)
     _agree_on_channels(found)
     _agree_on_structures(found)
     found.notes += dict.fromkeys(item.assumed for item in found.items if item.assumed)
@@ -80,19 +83,32 @@ def _leave_out_labels(found: Found, fitting: list[Item]) -> None:
     ]
 
 
+def _leave_out_strays(found: Found) -> None:
+    """Where names tell label maps from images, those whose image is missing are no images either."""
+    guessed = [label_words(item.path) for item in found.items if item.label_parts and item.is_label_guessed]
+    most = max(guessed, default=math.inf)
+    if strays := [item.path for item in found.items if label_words(item.path) > most]:
+        found.notes.append(f"Left out {counted(len(strays), 'label map')} without an image, such as {strays[0]}.")
+        found.items = [item for item in found.items if label_words(item.path) <= most]
+
+
 def _agree_on_channels(found: Found) -> None:
-    """A channel must mean the same in every sample."""
+    """A channel must mean the same in every sample. A folder of several images may be a set of its own."""
     joined = [item for item in found.items if item.parts[0].name]
-    names = usual_names([item.parts for item in joined])
+    counts = Counter(os.path.dirname(item.path) for item in joined)
+    sets: dict[str, list[Item]] = {}
+    for item in joined:
+        folder = os.path.dirname(item.path)
+        sets.setdefault(folder if counts[folder] >= _LEAST_SET else "", []).append(item)
     spare = set()
-    for item in joined if names else ():
-        if missing := _missing(item.parts, names):
-            item.error = (
-                f"it has no file for {missing}, as most images do. Add it, or take each file alone with --each."
-            )
-        else:
-            spare |= {part.name for part in item.parts} - set(names)
-            item.parts = tuple(part for part in item.parts if part.name in names)
+    for items in sets.values():
+        names = usual_names([item.parts for item in items])
+        for item in items if names else ():
+            if missing := _missing(item.parts, names):
+                item.error = f"unlike most images, it has no file for {missing}. Add it, or give --each."
+            else:
+                spare |= {part.name for part in item.parts} - set(names)
+                item.parts = tuple(part for part in item.parts if part.name in names)
     if note := next(filter(None, (what_was_joined(item) for item in found.items if not item.error)), None):
         found.notes.append(note)
     if spare:

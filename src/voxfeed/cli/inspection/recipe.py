@@ -14,6 +14,7 @@ import voxfeed as vf
 from voxfeed.cli.inspection.items import CUT, Found, Item, Part, Source
 from voxfeed.cli.inspection.naming import suffix_of, words_of
 from voxfeed.datasets.records.patterns import Pattern
+from voxfeed.datasets.wording import printable
 from voxfeed.errors import VoxfeedError
 from voxfeed.io.paths import is_url, split_mark
 from voxfeed.memory.sizes import MIB
@@ -34,6 +35,7 @@ def recipe(found: Found, options: dict[str, Any]) -> str:
     lines = ["import voxfeed as vf", ""]
     if len(found.items) == 1 and not found.patterns:
         has_label = items[0].label is not None
+        lines += _assumed(items[0], has_label)
         lines.append(f"image = {_opened(items[0].parts, arguments)}")
         if has_label:
             lines.append(f"label = {_opened(items[0].label_parts, ', label_map=True')}")
@@ -43,7 +45,6 @@ def recipe(found: Found, options: dict[str, Any]) -> str:
         has_label = not options and _is_mostly_labelled(items)
         source, has_label = _source_lines(items, found.patterns, has_label, options, arguments)
         lines += source
-    lines[2:2] = _assumed(items, has_label)
     return "\n".join([*lines, *_loader_lines(volumes, [item.label for item in items] if has_label else [])])
 
 
@@ -54,8 +55,7 @@ def _is_mostly_labelled(items: list[Item]) -> bool:
     return 2 * sum(item.label is not None for item in counted) >= max(1, len(counted))
 
 
-def _assumed(items: list[Item], has_label: bool) -> list[str]:
-    first = next(item for item in items if item.label is not None or not has_label)
+def _assumed(first: Item, has_label: bool) -> list[str]:
     said = []
     if len(first.parts) > 1:
         said.append(f"the files named {', '.join(part.name for part in first.parts)} are an image's channels")
@@ -65,7 +65,7 @@ def _assumed(items: list[Item], has_label: bool) -> list[str]:
         said.append(f"each of an image's {len(first.label_parts)} label maps is one channel of its label")
     if has_label and first.is_label_guessed:
         said.append("images and label maps go together by their names")
-    return [f"# Assumed: {clause}." for clause in said]
+    return [f"# {printable(first.assumed)}"] * bool(first.assumed) + [f"# Assumed: {clause}." for clause in said]
 
 
 def _loader_lines(images: list[vf.Volume], labels: list[vf.Volume | None]) -> list[str]:
@@ -109,14 +109,14 @@ def _source_lines(
 ) -> tuple[list[str], bool]:
     """Tries a pattern for all, then a list if that is short, then a pattern for the commonest layout."""
     chosen = [item for item in items if item.label is not None or not has_label]
-    layouts = [(item.path.count(os.sep), suffix_of(item.path)) for item in chosen]
+    layouts = [(item.path.count(os.sep), suffix_of(item.path), len(item.parts)) for item in chosen]
     commonest = max(set(layouts), key=lambda layout: (layouts.count(layout), layout))
     alike = [item for item, layout in zip(chosen, layouts, strict=True) if layout == commonest]
     attempts = [(chosen, has_label)] + [(alike, has_label), (alike, False)] * (len(chosen) > _MOST_LISTED)
     for part, labelled in attempts:
         if lines := _pattern_lines(part, given, labelled, options, arguments):
             comments = _coverage(part, items) + ["# No one pattern fits the label maps."] * (labelled < has_label)
-            return comments + lines, labelled
+            return comments + _assumed(part[0], labelled) + lines, labelled
     part = chosen[:_MOST_LISTED]
 
     def field(parts: Sequence[Part], arguments: str) -> str:
@@ -127,7 +127,8 @@ def _source_lines(
         label = f", 'label': {field(item.label_parts, '')}" if has_label else ""
         rows.append(f"    {{'image': {field(item.parts, arguments)}{label}}},")
     opening = "volumes=['image']" + ", label_maps=['label']" * has_label + arguments
-    return [*_coverage(part, items), "files = [", *rows, "]", f"dataset = vf.Dataset(files, {opening})"], has_label
+    comments = _coverage(part, items) + _assumed(part[0], has_label)
+    return [*comments, "files = [", *rows, "]", f"dataset = vf.Dataset(files, {opening})"], has_label
 
 
 def _pattern_lines(
@@ -178,7 +179,8 @@ def _filter_lines(extras: list[tuple], fields: list[str]) -> list[str]:
 
 
 def _coverage(part: list[Item], items: list[Item]) -> list[str]:
-    return [f"# This covers {len(part):,} of the {len(items):,} images."] * (len(part) < len(items))
+    why = ": those that have a label map" * (part == [item for item in items if item.label is not None])
+    return [f"# This covers {len(part):,} of the {len(items):,} images{why}."] * (len(part) < len(items))
 
 
 def _extras(make: Callable[[], Any], fields: list[str], items: list[Item], has_label: bool) -> list[tuple] | None:
