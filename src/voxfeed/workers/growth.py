@@ -35,7 +35,7 @@ class Gauge:
     """
 
     def __init__(self, resets_peak: bool) -> None:
-        self._status = self._open("/proc/self/status", os.O_RDONLY)
+        self._status = self._open("/proc/self/status", os.O_RDONLY) if hasattr(os, "pread") else None
         self._peak_reset = self._open("/proc/self/clear_refs", os.O_WRONLY) if resets_peak else None
         self._before = (0, 0, 0)
 

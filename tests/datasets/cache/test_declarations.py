@@ -13,7 +13,7 @@ from voxfeed.datasets.stage import Stage
 from voxfeed.transforms.base import Transform
 from voxfeed.util.tags import Tag, tag_of
 
-NEVER_CACHED = {"FreshStage", "_SweepStage"}
+NEVER_CACHED = {"FreshStage", "_SweepStage", "_Storing"}
 
 
 def kinds(base):

@@ -2,7 +2,9 @@
 
 import os
 import threading
+import time
 import tracemalloc
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -164,3 +166,27 @@ def test_filling_tiles_shares_their_volume(files, tmp_path):
     len(dataset)
     calls.clear()
     assert (misses(dataset.fill_cache(3)), len(calls)) == (0, 22)
+
+
+def test_threads_that_miss_one_block_compute_it_once(files, tmp_path):
+    calls = []
+
+    def slow(batch):
+        time.sleep(0.2)
+        calls.append(1)
+        return {"id": batch["id"]}
+
+    dataset = files.map_batch(slow, batch_size=4).cache(tmp_path / "cache", version=1)
+    dataset.sample(20)
+    with ThreadPoolExecutor(4) as pool:
+        assert len({sample["id"] for sample in pool.map(dataset.sample, range(4))}) == 4
+    assert len(calls) == 2
+
+
+@pytest.mark.timeout(25)
+def test_a_sample_does_not_wait_for_a_loader_that_waits_for_its_thread(files, tmp_path):
+    dataset = embedded(files, []).cache(tmp_path / "cache", version=1)
+    with vf.DataLoader(dataset, batch_size=5, num_workers=3) as loader:
+        for number, batch in enumerate(loader):
+            time.sleep(0.05)  # for its threads to begin the next block, whose model runs in this one
+            assert dataset.sample(min(5 * number + 5, 21))["id"] != batch["id"][0]

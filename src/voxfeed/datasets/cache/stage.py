@@ -26,6 +26,7 @@ from voxfeed.datasets.stages.expanding import ExpandingStage
 from voxfeed.datasets.stages.user_code import UserStage
 from voxfeed.errors import UsageError
 from voxfeed.memory.sizes import parse_size
+from voxfeed.util.once import Once
 from voxfeed.util.tags import Tag
 from voxfeed.volume.samples import volumes_in
 
@@ -60,6 +61,7 @@ class CacheStage(Stage):
         self.counts: Counter[str] = Counter()
         self._unserved: set[int] = set()  # computed along with their block, so not hits when they are asked for
         self._unaffected: set[int] = set()  # older entries that no later correction touches, by their names
+        self._storing = Once(keep="nothing")  # blocks, for threads that have a view each, as those of `.sample` do
         self._lock, self._pid = threading.Lock(), os.getpid()
 
     def __getstate__(self) -> dict[str, Any]:
@@ -103,7 +105,8 @@ class CacheStage(Stage):
         if not is_hit and self.blocks is not None and view.shelf.is_writable():
             number = int(self.blocks.searchsorted(index, side="right"))
             block = range(*self.blocks[number - 1 : number + 1].tolist())
-            runner.once_a_pass((id(view), block), functools.partial(self._store_block, view, block, runner))
+            store = functools.partial(self._store_block, view, block, runner)
+            runner.once_a_pass((id(view), block), lambda: self._storing.get((view.shelf.path, block), store))
             sample = self._load(view, index, name)
         with self._lock:
             self.counts["hits" if is_hit and index not in self._unserved else "misses"] += 1

@@ -111,7 +111,7 @@ class Shelf:
     """The entries of one recipe. None is evicted while this, or a Volume that it gave, is alive."""
 
     def __init__(self, store: Store, path: str) -> None:
-        self._store, self._prefix = store, os.path.join(path, "")
+        self._store, self.path, self._prefix = store, path, os.path.join(path, "")
         self._lease = shelves.lease(path)
 
     def has(self, name: str) -> bool:
