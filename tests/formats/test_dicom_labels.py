@@ -183,6 +183,7 @@ def test_a_public_structure_set_against_scikit_image(corpus):
 
 @pytest.mark.filterwarnings("ignore::UserWarning:pydicom", "ignore::DeprecationWarning")
 def test_against_rt_utils(corpus, tmp_path):
+    # It is no dependency: its wheel installs a package named `tests`, which hides this one.
     builder = pytest.importorskip("rt_utils").RTStructBuilder
     shutil.copytree(corpus / "rtstruct", tmp_path / "ct", ignore=shutil.ignore_patterns("rt.dcm"))
     image = vf.open(tmp_path / "ct")

@@ -83,15 +83,21 @@ class PlacedReader(Reader):
             for row in self._matrix
         ]
         z, y, x = [np.floor(place + 0.5 + _TIE).astype(np.intp) for place in places]
-        height, width = self._planes.header.shape[2:]
         for at in self._plane_at.keys() & np.unique(z).tolist():
-            frame = frames.at(part.channel, self._plane_at[at])
-            if part.value == 0 or frame.any():
-                values = frame.take(y * width + x, mode="clip")
-                if self._full == 1:
-                    values = values > 0 if part.value is None else values == part.value
-                inside = ((z == at) & (y >= 0) & (y < height)) & ((x >= 0) & (x < width))
-                np.maximum(out, values * inside, out=out)
+            values = _picked(frames.at(part.channel, self._plane_at[at]), y, x, part.value, self._full > 1)
+            np.maximum(out, values if z.size == 1 else values * (z == at), out=out)
+
+
+def _picked(frame: np.ndarray, y: np.ndarray, x: np.ndarray, value: int | None, is_fraction: bool) -> np.ndarray:
+    """The labels at indices that broadcast against each other, and 0 outside the frame."""
+    rows, columns = y.clip(0, len(frame) - 1), x.clip(0, frame.shape[1] - 1)
+    if y.shape[1] == y.size and x.shape[2] == x.size and (np.diff(columns) == 1).all():  # the usual case: whole rows
+        values = frame[rows.ravel(), columns.min() : columns.max() + 1]
+    else:
+        values = frame.take(rows * frame.shape[1] + columns)
+    if not is_fraction:
+        values = values > 0 if value is None else values == value
+    return values if (rows == y).all() and (columns == x).all() else values * ((rows == y) & (columns == x))
 
 
 class _Frames:
