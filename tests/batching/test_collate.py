@@ -32,8 +32,7 @@ def batch_of(samples, *rules, **named):
 def batch_in_buffers(samples, *rules):
     layout = Layout(samples, range(len(samples)), Ragged(*rules), small=0)
     assembly = layout.bind([np.full(size, 0xAB, np.uint8) for size in layout.sizes])
-    for k in range(len(samples)):
-        assembly.write(k, None)
+    assert not assembly.write(range(len(samples)), None)
     return assembly.batch
 
 

@@ -12,6 +12,7 @@ from voxfeed.batching.ragged import Ragged
 from voxfeed.errors import UsageError
 from voxfeed.volume.boxes import Boxes
 from voxfeed.volume.opening import open as open_volume
+from voxfeed.volume.plan.workspace import Workspace, common_cache
 
 
 class Unreadable:
@@ -28,8 +29,8 @@ def voxels(depth, dtype="u2"):
     return np.random.default_rng(depth).integers(1, 30000, (1, depth, 100, 100 + depth)).astype(dtype)
 
 
-def read(volume, out):
-    volume.read(out=out)
+def write(assembly, number):
+    assert not assembly.write(range(number, number + 1), Workspace(common_cache.chunks))
 
 
 def dirty(layout):
@@ -54,7 +55,7 @@ def test_threads_write_volumes_and_padding_into_dirty_buffers():
     buffers = dirty(layout)
     assembly = layout.bind(buffers)
     with ThreadPoolExecutor(4) as pool:
-        list(pool.map(lambda k: assembly.write(k, read), range(4)))
+        list(pool.map(lambda k: write(assembly, k), range(4)))
     expected = np.stack(
         [np.pad(a, [(0, n) for n in np.subtract(arrays[1].shape, a.shape)], constant_values=7) for a in arrays]
     )
@@ -63,15 +64,16 @@ def test_threads_write_volumes_and_padding_into_dirty_buffers():
         assert assembly.batch[name].data_ptr() == buffer.ctypes.data
 
 
-def test_writing_touches_only_the_padding_and_makes_no_copy():
+def test_writing_touches_only_its_own_row_and_makes_no_copy():
     layout = Layout([open_volume(voxels(depth)) for depth in (20, 30)], [0, 1], Ragged("pad"))
+    write(layout.bind(dirty(layout)), 0)  # loads the kernels
     assembly = layout.bind(dirty(layout))
     tracemalloc.start()
-    assembly.write(0, lambda volume, out: None)
+    write(assembly, 0)
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < 20000
-    assert np.count_nonzero(assembly.batch.numpy() == 0xABAB) == voxels(20).size + voxels(30).size
+    assert np.count_nonzero(assembly.batch.numpy() == 0xABAB) == voxels(30).size
 
 
 def test_only_the_batch_keeps_a_buffer_alive():

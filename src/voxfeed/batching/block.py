@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -10,10 +10,8 @@ import torch
 
 from voxfeed.batching.ragged import Field
 from voxfeed.errors import UsageError
+from voxfeed.util.windows import Shape, largest_shape
 from voxfeed.volume.volume import Volume
-
-Render = Callable[[Volume, np.ndarray], Any]
-Shape = tuple[int, ...]
 
 _NAMES = "bool uint8 uint16 uint32 uint64 int8 int16 int32 int64 float16 float32 float64 complex64 complex128"
 _TO_NUMPY = {getattr(torch, name): np.dtype(name) for name in _NAMES.split()}
@@ -42,37 +40,39 @@ class Block:
         self.shapes = shapes
         even = shapes.count(shapes[0]) == len(shapes)
         self.row_shape = shapes[0] if even else largest_shape(shapes)
+        lazy = {kind for kind in set(map(type, sources)) if issubclass(kind, Volume)}
+        self.lazy = [row for row, source in enumerate(sources) if type(source) in lazy]  # the rows that are rendered
+        self.has_more = not even or len(self.lazy) < len(sources)  # to write than those
         self.dtype = _common_dtype({source.dtype for source in sources})
         self.nbytes = len(sources) * math.prod(self.row_shape) * self.dtype.itemsize
         # NumPy copies, because it lets go of the GIL and starts no threads. Types that it lacks travel as their bits.
-        self._carrier = _TO_NUMPY[self.dtype] if self.dtype in _TO_NUMPY else np.dtype(f"i{self.dtype.itemsize}")
+        self.carrier = _TO_NUMPY[self.dtype] if self.dtype in _TO_NUMPY else np.dtype(f"i{self.dtype.itemsize}")
         if not even or (field.pads and field.pad_value_is_own):
             self._padding = self._carried(torch.full((), checked_pad_value(field, self.dtype), dtype=self.dtype))
 
     def view(self, buffer: np.ndarray) -> np.ndarray:
-        return buffer.view(self._carrier).reshape(len(self.sources), *self.row_shape)
+        return buffer.view(self.carrier).reshape(len(self.sources), *self.row_shape)
 
     def tensor(self, rows: np.ndarray) -> torch.Tensor:
         tensor = torch.from_numpy(rows)
         return tensor if tensor.dtype is self.dtype else tensor.view(self.dtype)
 
-    def write(self, rows: np.ndarray, row: int, render: Render) -> None:
+    def write(self, rows: np.ndarray, row: int) -> None:
+        """Its padding, and its values unless they are a Volume's."""
         source, shape, out = self.sources[row], self.shapes[row], rows[row, ...]
         if shape != self.row_shape:
             for axis, size in enumerate(shape):
                 before = (slice(None),) * axis
                 out[(*before, slice(size, None))] = self._padding
                 out = out[(*before, slice(size))]
-        if isinstance(source, Volume):
-            render(source, out)
-        else:
+        if not isinstance(source, Volume):
             out[...] = self._carried(source)
 
     def _carried(self, source: np.ndarray | torch.Tensor) -> np.ndarray:
         if not isinstance(source, torch.Tensor):
             return source
         if source.dtype not in _TO_NUMPY:
-            source = source.to(self.dtype).view(_TO_TORCH[self._carrier])
+            source = source.to(self.dtype).view(_TO_TORCH[self.carrier])
         return source.numpy(force=True)
 
 
@@ -91,10 +91,6 @@ def stack_alike(values: Sequence[Any]) -> torch.Tensor | None:
 def to_tensor(array: Any) -> torch.Tensor:
     """A copy of a numeric array, whatever its strides and byte order."""
     return torch.from_numpy(np.asarray(array).astype(_TO_NUMPY[_TO_TORCH[array.dtype]], order="C"))
-
-
-def largest_shape(shapes: Sequence[Shape]) -> Shape:
-    return tuple(map(max, zip(*shapes, strict=True)))
 
 
 def checked_pad_value(field: Field, dtype: torch.dtype) -> Any:

@@ -14,22 +14,23 @@ from torch.utils.data._utils import collate as stock
 
 from voxfeed.batching.block import (
     Block,
-    Render,
-    Shape,
     checked_pad_value,
     is_bare,
     is_numeric,
-    largest_shape,
     stack_alike,
     to_tensor,
 )
 from voxfeed.batching.nodes import Branch, Large, Listed, Node, Ready
 from voxfeed.batching.ragged import Field, Ragged
+from voxfeed.batching.reads import Reads
 from voxfeed.batching.split import uncollate
 from voxfeed.errors import UsageError
 from voxfeed.memory.sizes import KIB
 from voxfeed.util.tree import contents, is_container, is_named_tuple, is_sequence
+from voxfeed.util.windows import Shape, largest_shape
 from voxfeed.volume.boxes import Boxes
+from voxfeed.volume.plan.execute import raise_first
+from voxfeed.volume.plan.workspace import Workspace, common_cache
 from voxfeed.volume.samples import leaves
 from voxfeed.volume.volume import Volume
 
@@ -48,8 +49,7 @@ def collate(samples: Sequence[Any], indices: Sequence[Any], rules: Ragged, shape
     layout = Layout(samples, indices, rules, small=math.inf)
     assembly = layout.bind([np.empty(size, np.uint8) for size in layout.sizes])
     if layout.sizes:
-        for k in range(len(samples)):
-            assembly.write(k, _read)
+        raise_first(assembly.write(range(len(samples)), Workspace(common_cache.chunks)))
     return assembly.batch, assembly.shapes if shapes else None
 
 
@@ -69,10 +69,15 @@ class Layout:
         self._blocks: list[tuple[Block, int | None]] = []  # Each with its only sample, or None if it stacks them all.
         self._root = self._plan(samples, rules.root)
         self.sizes = [block.nbytes for block, _ in self._blocks]
+        self.reads = Reads()
+        for block, only in self._blocks:
+            volumes = [block.sources[row] for row in block.lazy]
+            self.reads.add(volumes, block.lazy if only is None else [only] * len(volumes), block.lazy, block.carrier)
+        self.reads.close()
 
     def bind(self, buffers: Sequence[np.ndarray]) -> "Assembly":
         """Lay the batch over one uint8 array for each of `sizes`."""
-        return Assembly(self._root, self._blocks, buffers)
+        return Assembly(self._root, self._blocks, self.reads, buffers)
 
     def _plan(self, values: Sequence[Any], field: Field) -> Node:
         first, kinds = values[0], set(map(type, values))
@@ -125,7 +130,7 @@ class Layout:
         # The checks further down cost more than stacking tiny arrays does.
         if quick and first.nbytes * len(values) <= self._small and (stacked := stack_alike(values)) is not None:
             return Ready(stacked, [first.shape] * len(values))
-        if not all(issubclass(kind, Volume) for kind in kinds):
+        if not (is_lazy := all(issubclass(kind, Volume) for kind in kinds)):
             values_as_arrays = [np.asarray(v) if isinstance(v, int | float | np.generic) else v for v in values]
             if not all(map(is_numeric, values_as_arrays)):
                 return self._plan_list(values, field)
@@ -133,18 +138,18 @@ class Layout:
         shapes = [tuple(value.shape) for value in values]
         if field.mode == "list" and any(shapes):
             return self._plan_list(values, field)
-        if _function_for(values[0]) not in (None, *_ARRAY_FUNCTIONS) or not all(map(is_bare, values)):
+        if _function_for(values[0]) not in (None, *_ARRAY_FUNCTIONS) or not (is_lazy or all(map(is_bare, values))):
             return Ready(self._stack_with_torch(values, shapes, field), shapes)
         self._check_shapes(values, shapes, field)
         return self._plan_block(Block(values, shapes, field), None)
 
     def _plan_block(self, block: Block, only: int | None) -> Node:
-        if block.nbytes > self._small or any(isinstance(source, Volume) for source in block.sources):
+        if block.nbytes > self._small or block.lazy:
             self._blocks.append((block, only))
             return Large(len(self._blocks) - 1, block.shapes)
         rows = block.view(np.empty(block.nbytes, np.uint8))
         for row in range(len(rows)):
-            block.write(rows, row, _read)
+            block.write(rows, row)
         return Ready(block.tensor(rows if only is None else rows[0, ...]), block.shapes)
 
     def _plan_list(self, values: Sequence[Any], field: Field) -> Node:
@@ -206,11 +211,14 @@ class Layout:
 class Assembly:
     """A batch over its buffers. Its large arrays hold nothing of use until every sample has been written."""
 
-    def __init__(self, root: Node, blocks: list[tuple[Block, int | None]], buffers: Sequence[np.ndarray]) -> None:
-        self._root = root
+    def __init__(
+        self, root: Node, blocks: list[tuple[Block, int | None]], reads: Reads, buffers: Sequence[np.ndarray]
+    ) -> None:
+        self._root, self._reads = root, reads
         self._targets = [
             (block, only, block.view(buffer)) for (block, only), buffer in zip(blocks, buffers, strict=True)
         ]
+        reads.aim([rows for _, _, rows in self._targets])
         self.batch = root.build(
             [block.tensor(rows if only is None else rows[0, ...]) for block, only, rows in self._targets]
         )
@@ -220,11 +228,13 @@ class Assembly:
         """The batch's structure, with a `(B, ndim)` tensor of true sizes for each array and None for other fields."""
         return self._root.shapes()
 
-    def write(self, k: int, render: Render) -> None:
-        """Write sample `k` and its padding, calling `render(volume, out)` for each Volume. Threads may share this."""
+    def write(self, share: range, work: Workspace) -> dict[int, BaseException]:
+        """Write those samples and their padding. Returns the errors of those that failed. Threads may share this."""
         for block, only, rows in self._targets:
-            if only is None or only == k:
-                block.write(rows, k if only is None else 0, render)
+            if block.has_more:
+                for row in share if only is None else range(only in share):
+                    block.write(rows, row)
+        return self._reads.render(share, work)
 
 
 def _file_note(value: Any, sample: Any) -> str:
@@ -236,10 +246,6 @@ def _file_note(value: Any, sample: Any) -> str:
         if isinstance(name, os.PathLike) or (isinstance(name, str) and _FILE_NAME.fullmatch(name)):
             return f" ({os.fsdecode(name)})"
     return ""
-
-
-def _read(volume: Volume, out: np.ndarray) -> None:
-    volume.read(out=out)
 
 
 def _function_for(value: Any) -> Any:

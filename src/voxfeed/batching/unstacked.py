@@ -1,12 +1,12 @@
 """A batch whose samples stay apart, for the user's own collate_fn. It is laid out as a `Layout` is."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
+from voxfeed.batching.reads import Reads
 from voxfeed.volume.samples import rendered, volumes_in
-from voxfeed.volume.volume import Volume
 
 
 class Unstacked:
@@ -17,16 +17,18 @@ class Unstacked:
         self._volumes = [volumes_in(sample) for sample in samples]
         self.sizes = [volume.nbytes for volumes in self._volumes for volume in volumes]
         self.batch: list[Any] = []
-        self._arrays: list[list[np.ndarray]] = []
+        self.reads = Reads()
+        for k, volumes in enumerate(self._volumes):
+            for volume in volumes:
+                self.reads.add([volume], [k], [0], volume.dtype)
+        self.reads.close()
+        self.write = self.reads.render
 
     def bind(self, buffers: Sequence[np.ndarray]) -> "Unstacked":
-        unused = iter(buffers)
+        arrays = [buffer.view(v.dtype).reshape(v.shape) for buffer, v in zip(buffers, self.reads.volumes, strict=True)]
+        self.reads.aim([array[None] for array in arrays])
+        unused = iter(arrays)
         for sample, volumes in zip(self._samples, self._volumes, strict=True):
-            arrays = {id(volume): next(unused).view(volume.dtype).reshape(volume.shape) for volume in volumes}
-            self._arrays.append([arrays[id(volume)] for volume in volumes])
-            self.batch.append(rendered(sample, lambda volume, arrays=arrays: arrays[id(volume)]))  # type: ignore[misc]
+            own = {id(volume): next(unused) for volume in volumes}
+            self.batch.append(rendered(sample, lambda volume, own=own: own[id(volume)]))  # type: ignore[misc]
         return self
-
-    def write(self, k: int, render: Callable[[Volume, np.ndarray], None]) -> None:
-        for volume, array in zip(self._volumes[k], self._arrays[k], strict=True):
-            render(volume, array)

@@ -10,11 +10,11 @@ import ray
 from voxfeed.cluster.pieces import group_bounds, made, pieces
 from voxfeed.datasets.cache.stage import CacheStage, last_caches
 from voxfeed.datasets.dataset import Dataset
-from voxfeed.datasets.progress import with_progress
 from voxfeed.datasets.runner import Runner
 from voxfeed.datasets.stage import FIXED_SEED_KEY
 from voxfeed.datasets.wording import warn
 from voxfeed.errors import WriteError
+from voxfeed.util.progress import with_progress
 
 _MOST_TASKS = 4096
 

@@ -1,29 +1,13 @@
 """Running a function over many records, on threads, with a progress bar once it takes long."""
 
-import sys
-import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
 from voxfeed.memory.limits import usable_cores
+from voxfeed.util.progress import with_progress
 
 T = TypeVar("T")
-_QUIET_SECONDS = 2.0
-
-
-def with_progress(items: Iterable[T], total: int, description: str) -> Iterator[T]:
-    """Quick work shows nothing. Slow work shows a bar on standard error."""
-    started = time.monotonic()
-    remaining = iter(items)
-    for done, item in enumerate(remaining, 1):
-        yield item
-        if time.monotonic() - started > _QUIET_SECONDS and done < total:
-            from rich.console import Console
-            from rich.progress import Progress
-
-            with Progress(console=Console(file=sys.stderr), transient=True) as bar:
-                yield from bar.track(remaining, total=total, completed=done, description=description)
 
 
 def for_each(function: Callable[[int], T], count: int, description: str, *, threads: bool = True) -> list[T]:

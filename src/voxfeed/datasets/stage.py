@@ -2,10 +2,13 @@
 
 import abc
 import hashlib
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 import numpy as np
+
+from voxfeed.transforms.streams import Streams
+from voxfeed.volume.volume import Patch, Volume
 
 if TYPE_CHECKING:
     from voxfeed.datasets.runner import Runner
@@ -25,11 +28,44 @@ class SeedKey(NamedTuple):
         digest = hashlib.blake2b(repr((*self, *context)).encode(), digest_size=8).digest()
         return int.from_bytes(digest, "little") >> 1
 
+    def streams(self, salt: int, indices: Sequence[int]) -> Streams:
+        """For each index, the numbers of `rng(salt, index)`."""
+        if len(indices) == 1:
+            return Streams(self.rng(salt, indices[0]))
+        form, digest = repr((*self, salt)).encode()[:-1] + b", %d)", hashlib.blake2b
+        digests = b"".join([digest(form % index, digest_size=8).digest() for index in indices])
+        return Streams((np.frombuffer(digests, "<u8") >> 1).astype(np.int64))
+
     def rng(self, *context: object) -> np.random.Generator:
         return np.random.Generator(np.random.PCG64(self.number(*context)))
 
 
 FIXED_SEED_KEY = SeedKey(0, 0)  # under which a cache makes its samples
+
+
+class SampleBlock(NamedTuple):
+    """Samples that were planned at once. Each Volume of `sample` stands for that field of them all.
+
+    `own` has the plain fields that differ, with a value for each sample. In `sample` they are the first's.
+    """
+
+    sample: dict[Any, Any]
+    own: dict[Any, Any]
+
+    @classmethod
+    def of(cls, sample: dict[Any, Any], **own: Any) -> "SampleBlock":
+        return cls({**sample, **{key: values[0] for key, values in own.items()}}, own)
+
+    def samples(self) -> list[dict[Any, Any]]:
+        count, columns = len(next(iter(self.own.values()))), dict(self.own)
+        for key, value in self.sample.items():
+            if isinstance(value, Volume) and value._plan.count > 1:
+                columns[key] = Patch.all_of(value)
+        samples = [{**self.sample} for _ in range(count)]
+        for key, values in columns.items():
+            for sample, value in zip(samples, values, strict=True):
+                sample[key] = value
+        return samples
 
 
 class Inputs(Protocol):
@@ -63,6 +99,10 @@ class Stage(abc.ABC):
     @abc.abstractmethod
     def make(self, index: int, draw: SeedKey, runner: "Runner") -> Any:
         """The sample, with its Volumes unread. The caller may not change it, since it may be shared."""
+
+    def make_block(self, indices: list[int], draw: SeedKey, runner: "Runner") -> SampleBlock | None:
+        """What `make` gives for several samples of one group, for about the cost of one. None where it cannot."""
+        return None
 
     def record(self, index: int) -> Record:
         """The sample's fields as far as they are known without opening a file."""

@@ -1,29 +1,36 @@
-"""The cache of decoded units, which all threads share and the budget counts.
+"""The cache of decoded units and of lasting maps, which all threads share and the budget counts.
 
-A unit is in one of two states. An idle one is evicted, oldest first, whenever bytes are wanted. A held one belongs
-to an open volume: it is never lost, but can be spilled to the scratch file and read from there by window.
+A unit is in one of two states. An idle one is evicted whenever bytes are wanted: the oldest of those that are not
+expected again, or else the one whose next use is furthest off. A held one belongs to an open volume: it is never lost,
+but can be spilled to the scratch file and read from there by window.
 """
 
+import bisect
+import heapq
+import itertools
 import math
-from collections import Counter, OrderedDict
-from collections.abc import Hashable
+from collections import Counter
+from collections.abc import Hashable, Iterable
 
 import numpy as np
 
-from voxfeed.formats.reader import Reader, naming_errors
+from voxfeed.formats.reader import Header, Reader, naming_errors
+from voxfeed.io.raw import RawLayout
 from voxfeed.memory.budget import Budget, Reservation
 from voxfeed.memory.buffers import fresh_bytes
 from voxfeed.memory.spill import SpillFile
 from voxfeed.util.windows import Shape, Window, size_of
 
 _USE = "decoded volumes and chunks"
+_MOST_MAPS = 8192  # of the 65,530 that Linux allows a process
+_SHARE_LEFT_BY_MAPS = 0.25
 _MOST_REMEMBERED = 1 << 15
 
 
 class Chunk:
     """A decoded block. Until it has an array or an offset in the scratch file, some thread is decoding it."""
 
-    __slots__ = ("array", "holders", "key", "nbytes", "offset", "readers", "shape")
+    __slots__ = ("array", "holders", "key", "maps", "nbytes", "offset", "readers", "shape")
 
     def __init__(self, key: Hashable | None, shape: Shape, nbytes: int) -> None:
         self.key, self.shape, self.nbytes = key, shape, nbytes
@@ -31,6 +38,18 @@ class Chunk:
         self.offset: int | None = None
         self.holders = 0
         self.readers = 0
+        self.maps = 0  # if not 0, the array lists so many maps of files, and the bytes are theirs
+
+
+class HeldReader(Reader):
+    """A volume that exists only in a chunk cache, in memory or spilled."""
+
+    def __init__(self, name: str, chunks: "ChunkCache", chunk: Chunk, dtype: np.dtype) -> None:
+        self.name, self.header = name, Header(chunk.shape, dtype)
+        self._chunks, self.chunk = chunks, chunk
+
+    def fill(self, window: Window, out: np.ndarray) -> None:
+        self._chunks.read(self.chunk, window, out)
 
 
 def unit_bytes(reader: Reader) -> int:
@@ -58,7 +77,12 @@ class ChunkCache:
         self._in_use, self._evictable = Reservation(budget, _USE), Reservation(budget, _USE, evictable=True)
         self._keeps_oversize = keeps_oversize
         self._chunks: dict[Hashable, Chunk] = {}
-        self._idle: OrderedDict[Chunk, None] = OrderedDict()
+        self._idle: dict[Chunk, int] = {}  # each with the serial of its entry in the heap
+        self._heap: list[tuple[float, int, Chunk]] = []  # by next use, the furthest first
+        self._serial = itertools.count()
+        self._uses: dict[Hashable, list[int]] = {}  # by key: the batches that are expected to read it, in order
+        self._expected: dict[int, list[Hashable]] = {}  # the same, by batch
+        self._map_count = 0
         self._held: dict[Chunk, None] = {}  # those in memory
         self._spill = SpillFile()
         budget.evictors.insert(0, self._evict)
@@ -78,11 +102,63 @@ class ChunkCache:
                 raise
         return chunk
 
+    def lend(self, names: list[Hashable]) -> list[Chunk | None]:
+        """Pins what is held or mapped of these, each a key or an adopted chunk."""
+        lent: list[Chunk | None] = [None] * len(names)
+        with self.budget.lock:
+            for number, name in enumerate(names):
+                chunk = name if isinstance(name, Chunk) and name in self._held else self._chunks.get(name)
+                if chunk is not None and chunk.array is not None and (chunk.holders or chunk.maps):
+                    self._change(chunk, readers=1)
+                    lent[number] = chunk
+        return lent
+
+    def map(self, key: Hashable, layout: RawLayout) -> None:
+        """Keeps maps of as many of its files as there is spare room for. They count in full, and are idle at once."""
+        budget = self.budget
+        with budget.lock:
+            room = int(budget.limit * (1 - _SHARE_LEFT_BY_MAPS)) - budget.used
+            if key in self._chunks or not (files := layout.leading_files(room, _MOST_MAPS - self._map_count)):
+                return
+            chunk = self._chunks[key] = Chunk(key, (), sum([file.size for file in files]))
+            self._in_use.add(chunk.nbytes)
+            chunk.maps, self._map_count = len(files), self._map_count + len(files)
+        try:
+            chunk.array = layout.mapped(files)
+        finally:
+            with budget.lock:
+                if chunk.array is None:
+                    self._in_use.add(-chunk.nbytes)
+                self._change(chunk)
+
+    def expect(self, uses: Iterable[tuple[Hashable, int]]) -> None:
+        """Says that these units will be read for the batches of these numbers, until `done` is called for each."""
+        with self.budget.lock:
+            for key, number in uses:
+                bisect.insort(numbers := self._uses.setdefault(key, []), number)
+                self._expected.setdefault(number, []).append(key)
+                if numbers[0] == number and (chunk := self._chunks.get(key)) in self._idle:
+                    self._rank(chunk)
+
+    def done(self, number: int, head: int) -> None:
+        """That batch has been read, and so have all before `head`."""
+        with self.budget.lock:
+            for past in [each for each in self._expected if each == number or each < head]:
+                for key in self._expected.pop(past):
+                    self._uses[key].remove(past)
+                    if not self._uses[key]:
+                        del self._uses[key]
+                    if (chunk := self._chunks.get(key)) in self._idle:
+                        self._rank(chunk)
+
     def unpin(self, chunks: list[Chunk]) -> None:
         """Empties the list."""
+        if not chunks:
+            return
         with self.budget.lock:
             while chunks:
                 self._change(chunks.pop(), readers=-1)
+            self.budget.changed.notify_all()
 
     def read(self, chunk: Chunk, part: Window, out: np.ndarray) -> None:
         """Copies part of a held chunk."""
@@ -183,6 +259,7 @@ class ChunkCache:
                 chunk.key, chunk.nbytes = None, 0
             self._chunks.clear()
             self._idle.clear()
+            self._heap.clear()
             self._in_use.release()
             self._evictable.release()
             self.budget.changed.notify_all()
@@ -255,10 +332,18 @@ class ChunkCache:
         if chunk.holders or chunk.readers:
             return
         if chunk.array is not None and chunk.key is not None and not self.is_closed:  # then nothing would evict it
-            self._idle[chunk] = None
+            self._rank(chunk)
             self._in_use.transfer(self._evictable, chunk.nbytes)
         else:
             self._discard(chunk)
+
+    def _rank(self, chunk: Chunk) -> None:
+        """Makes it idle, or moves it among those that are. Its former entry stays in the heap, and is passed over."""
+        if len(self._heap) > 4 * len(self._idle) + 64:
+            self._heap = sorted([entry for entry in self._heap if self._idle.get(entry[2]) == entry[1]])
+        uses, serial = self._uses.get(chunk.key), next(self._serial)
+        heapq.heappush(self._heap, (-uses[0] if uses else -math.inf, serial, chunk))
+        self._idle[chunk] = serial
 
     def _free_memory(self, chunk: Chunk) -> None:
         if chunk.array is not None:
@@ -276,11 +361,13 @@ class ChunkCache:
     def _drop_idle(self, chunk: Chunk) -> None:
         del self._idle[chunk]
         self._chunks.pop(chunk.key, None)
-        chunk.array = None
+        chunk.array, self._map_count = None, self._map_count - chunk.maps
         self._evictable.add(-chunk.nbytes)
 
     def _evict(self) -> bool:
-        if not self._idle:
-            return False
-        self._drop_idle(next(iter(self._idle)))
-        return True
+        while self._heap:
+            _, serial, chunk = heapq.heappop(self._heap)
+            if self._idle.get(chunk) == serial:
+                self._drop_idle(chunk)
+                return True
+        return False

@@ -4,6 +4,7 @@ import functools
 import itertools
 import math
 import os
+import weakref
 from collections.abc import Callable, Sequence
 
 import numpy as np
@@ -96,6 +97,23 @@ class RawLayout:
     @functools.cached_property
     def words(self) -> np.ndarray:
         return np.array([*self.table.addresses, rows.address(self._blocks), *self._block_steps, *self._strides])
+
+    def leading_files(self, most_bytes: int, most_files: int) -> list[File]:
+        """As many of its files as fit."""
+        totals = itertools.accumulate(file.size for file in self.table.files[:most_files])
+        return [file for file, total in zip(self.table.files, totals, strict=False) if total <= most_bytes]
+
+    def mapped(self, files: list[File]) -> np.ndarray:
+        """Lasting maps of its leading files, as the kernel takes them. They end with the array."""
+        maps = np.zeros(1 + len(self.table.files), np.int64)
+        maps[0] = kernels.guard.state[kernels.guard.FAULTS]
+        made: list[tuple[int, int]] = []
+        weakref.finalize(maps, kernels.pread.unmap, made).atexit = False
+        for number, file in enumerate(files, 1):
+            if start := kernels.pread.map_file(file.path, file.size, file.modified_ns):
+                made.append((start, file.size))
+                maps[number] = start
+        return maps
 
 
 class _FileTable:

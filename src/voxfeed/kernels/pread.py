@@ -6,6 +6,7 @@ large folios. Either can be twice as quick as the other, so each array times bot
 """
 
 import ctypes
+import functools
 import mmap
 import os
 import platform
@@ -32,7 +33,7 @@ _SHARED, _MONOTONIC = getattr(mmap, "MAP_SHARED", 0), getattr(time, "CLOCK_MONOT
 _HUGE_PAGE = 2 << 20  # a map that starts at a multiple of this can take a whole one in a single fault
 _MAP_BYTES = 4 * _HUGE_PAGE
 # What a map brings in from the disk is then cached in huge pages, which makes every later map of it cheap.
-PREFER_HUGE_PAGES = getattr(mmap, "MADV_HUGEPAGE", 0)
+_PREFER_HUGE_PAGES = getattr(mmap, "MADV_HUGEPAGE", 0)
 _BAND_BYTES, _BAND_WORDS = 1 << 16, 1 << 13
 _SMALL_GAP = 2048  # copying a gap of this size costs about as much as the system call that would skip it
 _FEWEST_ROWS_TO_TIME, _RETRY_EVERY = 256, 32
@@ -52,6 +53,35 @@ def _has_statx() -> bool:
 
 
 AVAILABLE = _has_statx()
+
+
+@functools.cache
+def _libc() -> Any:
+    """Python's own maps would each keep a descriptor open."""
+    libc, size = ctypes.CDLL(None), ctypes.c_ssize_t
+    libc.mmap.restype, libc.mmap.argtypes = size, [size, size, ctypes.c_int, ctypes.c_int, ctypes.c_int, size]
+    libc.munmap.argtypes, libc.madvise.argtypes = [size, size], [size, size, ctypes.c_int]
+    return libc
+
+
+def map_file(path: str, size: int, modified_ns: int) -> int:
+    """The address of a lasting map, or 0 if the file cannot be mapped or is not as it was. A read then says why."""
+    try:
+        with open(path, "rb", buffering=0) as stream:
+            status = os.fstat(stream.fileno())
+            if (status.st_size, status.st_mtime_ns) != (size, modified_ns):
+                return 0
+            start = max(_libc().mmap(0, size, READ_ONLY, _SHARED, stream.fileno(), 0), 0)
+    except OSError:
+        return 0
+    if start:
+        _libc().madvise(start, size, _PREFER_HUGE_PAGES)
+    return start
+
+
+def unmap(maps: list[tuple[int, int]]) -> None:
+    for start, size in maps:
+        _libc().munmap(start, size)
 
 
 @subroutine
@@ -97,7 +127,7 @@ def _read_plane(part: Any, offset: int, descriptor: int, post: Any, mapped: Any)
                     mapped[0] = max(map_memory(0, _MAP_BYTES, READ_ONLY, _SHARED, descriptor, mapped[1]), 0)
                     if not mapped[0]:
                         return False
-                    _madvise(mapped[0], _MAP_BYTES, PREFER_HUGE_PAGES)
+                    _madvise(mapped[0], _MAP_BYTES, _PREFER_HUGE_PAGES)
                 part[SOURCE] = mapped[0] + start - mapped[1]
                 post[2] = 0
                 post[1], post[2] = mapped[0], mapped[0] + mapped[2]

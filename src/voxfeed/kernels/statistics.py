@@ -26,20 +26,20 @@ def moments(block: np.ndarray, low: float, high: float) -> tuple[int, int, float
 
 
 @Kernel
-def count_whole_numbers(block: np.ndarray, lowest: float, counts: np.ndarray) -> bool:
-    """Adds each finite value to `counts[value - lowest]`. Gives up, with False, at one that has no bin."""
+def count_whole_numbers(block: np.ndarray, lowest: float, counts: np.ndarray, times: int) -> bool:
+    """Adds `times` to `counts[value - lowest]` for each finite value. Gives up, with False, at one that has no bin."""
     values, bins = dense(block), dense(counts)
     for i in range(len(values)):
         place = np.float64(values[i]) - lowest
         if place >= 0 and place < len(bins) and np.floor(values[i]) == values[i]:
-            bins[np.uint32(place)] += 1
+            bins[np.uint32(place)] += times
         elif np.isfinite(values[i]):
             return False
     return True
 
 
 @Kernel
-def count_digits(block: np.ndarray, bits: np.ndarray, prefix: int, shift: int, counts: np.ndarray) -> None:
+def count_digits(block: np.ndarray, bits: np.ndarray, prefix: int, shift: int, counts: np.ndarray, times: int) -> None:
     """One pass of a radix selection over keys that sort as the values do. `bits` is `block` viewed as unsigned.
 
     Among the values, NaN aside, whose key above the digit is `prefix`, counts the 16-bit digit at `shift`.
@@ -51,4 +51,4 @@ def count_digits(block: np.ndarray, bits: np.ndarray, prefix: int, shift: int, c
         pattern = np.uint64(patterns[i])
         key = (pattern ^ (every_bit if pattern & sign else sign)) >> np.uint64(shift)
         if key >> np.uint64(16) == np.uint64(prefix) and values[i] == values[i]:
-            bins[key & np.uint64(0xFFFF)] += 1
+            bins[key & np.uint64(0xFFFF)] += times

@@ -294,9 +294,9 @@ def with_groups(
                 uses[key] += 1
         if starts is not None:
             groups = (starts.searchsorted(indices, side="right") - 1).tolist()
-            for group in groups:
-                drawn[group] += 1
-                if drawn[group] == starts[group + 1] - starts[group]:
+            for group, count in Counter(groups).items():
+                drawn[group] += count
+                if drawn[group] - count < starts[group + 1] - starts[group] <= drawn[group]:
                     closes.append(group)
                     if not may_repeat:
                         del drawn[group]

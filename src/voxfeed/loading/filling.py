@@ -6,12 +6,12 @@ import numpy as np
 
 from voxfeed.datasets.cache.stage import CacheStage, last_caches
 from voxfeed.datasets.dataset import Dataset
-from voxfeed.datasets.progress import with_progress
 from voxfeed.datasets.runner import Runner
 from voxfeed.datasets.stage import SeedKey, Stage
 from voxfeed.errors import UsageError
 from voxfeed.loading.loader import DataLoader
 from voxfeed.memory.limits import auto_budget, usable_cores
+from voxfeed.util.progress import with_progress
 
 
 class _Storing(Stage):

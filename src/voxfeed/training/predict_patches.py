@@ -107,7 +107,7 @@ class _SweepStage(ExpandingStage):
         grid = next(iter(opened.values()))
         size, corner = ((1, *sweep.size[1:]), [0, *corner[1:]]) if grid._planar else (sweep.size, corner)
         padded = Cutter(opened, grid, tuple(map(operator.add, corner, size)))  # for a patch that overhangs
-        return Cutter(padded.sample, padded.grid, size).cut(corner)
+        return Cutter(padded.sample, padded.grid, size).cut([corner]).sample
 
     def _slice(self, key: str, volume: Volume, position: int) -> Volume:
         if volume._planar:

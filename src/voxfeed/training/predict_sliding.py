@@ -11,7 +11,6 @@ import numpy as np
 import torch
 
 from voxfeed.datasets.dataset import Dataset
-from voxfeed.datasets.progress import with_progress
 from voxfeed.errors import UsageError, VoxfeedWarning
 from voxfeed.formats.chunks import ChunkCache
 from voxfeed.formats.reader import Header
@@ -23,6 +22,7 @@ from voxfeed.training.predict_blend import Axis, Blender
 from voxfeed.training.predict_model import Run
 from voxfeed.training.predict_output import header_of
 from voxfeed.training.predict_patches import Sweep
+from voxfeed.util.progress import with_progress
 from voxfeed.util.windows import Shape, Window, whole
 from voxfeed.volume.plan.execute import working_bytes
 from voxfeed.volume.samples import volumes_in

@@ -16,6 +16,10 @@ def size_of(window: Window) -> Shape:
     return tuple([s.stop - s.start for s in window])
 
 
+def largest_shape(shapes: Sequence[Shape]) -> Shape:
+    return tuple(map(max, zip(*shapes, strict=True)))
+
+
 def overlap(a: Window, b: Window) -> Window | None:
     common = tuple([slice(max(s.start, t.start), min(s.stop, t.stop)) for s, t in zip(a, b, strict=True)])
     return common if all([s.start < s.stop for s in common]) else None  # noqa: C419  a list is quicker

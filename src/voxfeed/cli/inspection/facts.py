@@ -6,7 +6,7 @@ from typing import Any
 import voxfeed as vf
 from voxfeed.cli.inspection.items import Found, Item, open_parts
 from voxfeed.cli.inspection.naming import suffix_of
-from voxfeed.datasets.progress import for_each, with_progress
+from voxfeed.datasets.progress import for_each
 from voxfeed.errors import MemoryBudgetError, ReadError, VoxfeedError
 from voxfeed.formats.chunks import ChunkCache
 from voxfeed.formats.stack import IMAGE_SUFFIXES
@@ -14,6 +14,7 @@ from voxfeed.io.paths import is_url
 from voxfeed.memory.budget import Budget
 from voxfeed.memory.limits import require_memory
 from voxfeed.memory.sizes import GIB, MIB
+from voxfeed.util.progress import with_progress
 from voxfeed.util.windows import tiles, whole
 from voxfeed.volume.grids import common_grid
 from voxfeed.volume.plan.execute import fetch

@@ -14,10 +14,10 @@ from voxfeed.cli.inspection.printing import cause_of, some
 from voxfeed.cli.inspection.report import Report, headline, odd_ones, overview, shape_text, spacing_text
 from voxfeed.cli.inspection.sampling import Histogram, histogram, sample_values
 from voxfeed.cli.inspection.style import STYLE
-from voxfeed.datasets.progress import with_progress
 from voxfeed.datasets.wording import printable
 from voxfeed.errors import MemoryBudgetError, ReadError
 from voxfeed.memory.sizes import MIB, format_size
+from voxfeed.util.progress import with_progress
 from voxfeed.util.windows import tiles, whole
 from voxfeed.volume.drawing.scenes import Scene
 from voxfeed.volume.drawing.views import Panel, View, colour_of, panels_of

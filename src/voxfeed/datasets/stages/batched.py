@@ -10,7 +10,7 @@ import numpy as np
 from voxfeed.datasets.cache.changes import observed
 from voxfeed.datasets.context import name_origin
 from voxfeed.datasets.opening import Opening, kinds_of
-from voxfeed.datasets.runner import Runner, render_into, whole_reads
+from voxfeed.datasets.runner import Runner, whole_reads
 from voxfeed.datasets.seeding import globals_restored, seed_globals
 from voxfeed.datasets.stage import Inputs, SeedKey, Stage
 from voxfeed.datasets.stages.user_code import name_of
@@ -106,9 +106,10 @@ class BatchStage(Stage):
             ) from None
         with runner.workspace(whole_reads(samples), sum(layout.sizes)) as work:
             assembly = layout.bind([np.empty(size, np.uint8) for size in layout.sizes])
-            for number, index in enumerate(samples):
-                with _noting(failures, index):
-                    assembly.write(number, functools.partial(render_into, work))
+            indices = list(samples)
+            for number, failure in assembly.write(range(len(indices)), work).items():
+                with _noting(failures, indices[number]):
+                    raise failure
             if failures.keys() & samples.keys():
                 return None
             call = functools.partial(self._call, models, assembly.batch, len(samples), block, draw)

@@ -10,9 +10,10 @@ import numpy as np
 
 from voxfeed.datasets.progress import for_each
 from voxfeed.datasets.runner import Runner
-from voxfeed.datasets.stage import Inputs, Record, SeedKey, Stage
+from voxfeed.datasets.stage import Inputs, Record, SampleBlock, SeedKey, Stage
 from voxfeed.errors import UsageError
 from voxfeed.util.tags import Tag
+from voxfeed.volume.boxes import Boxes
 from voxfeed.volume.grids import common_grid
 from voxfeed.volume.samples import refuse_nested
 from voxfeed.volume.volume import Volume
@@ -106,6 +107,27 @@ class ExpandingStage(Stage):
     def trace(self, index: int, inputs: Inputs) -> None:
         item, number = self.locate(index)
         inputs.add((number, inputs.shared(self, range(item, item + 1))))
+
+
+class CuttingStage(ExpandingStage):
+    """Its samples are windows of one size, so it cuts any number of them at once."""
+
+    @abc.abstractmethod
+    def _cut(self, opened: Any, numbers: np.ndarray, indices: list[int], draw: SeedKey, runner: Runner) -> SampleBlock:
+        """Those samples, which are those parts of their item. `opened.sample` is what they are cut from."""
+
+    def _part(self, opened: Any, number: int, index: int, draw: SeedKey, runner: Runner) -> Any:
+        return self._cut(opened, np.array([number]), [index], draw, runner).sample
+
+    def make_block(self, indices: list[int], draw: SeedKey, runner: Runner) -> SampleBlock | None:
+        item, number = self.locate(min(indices))
+        first = min(indices) - number
+        if max(indices) - first >= self._count(item):
+            return None
+        opened = self._opened(item, draw, runner)
+        if any(isinstance(value, Boxes) for value in opened.sample.values()):  # they move one sample at a time
+            return None
+        return self._cut(opened, np.subtract(indices, first), indices, draw, runner)
 
 
 class UnbatchStage(ExpandingStage):

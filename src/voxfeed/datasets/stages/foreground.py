@@ -4,9 +4,9 @@ A draw picks a cell by its count, then reads that one cell. Cells follow from th
 gives the same draws in any format.
 """
 
-import functools
 import math
-from collections.abc import Callable, Iterator, Sequence
+import os
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -18,6 +18,7 @@ from voxfeed.memory.memo import Memo
 from voxfeed.memory.sizes import MIB
 from voxfeed.util.windows import Shape, Window, size_of, tiles, whole
 from voxfeed.volume.plan.execute import fetch
+from voxfeed.volume.plan.scanning import Scan
 from voxfeed.volume.plan.workspace import Workspace
 from voxfeed.volume.volume import Volume
 
@@ -44,26 +45,29 @@ class Mask:
         for label in labels:
             yield _has(values, label) if allowed is None else _has(values, label) & allowed
 
-    def workspace(self, runner: Runner, size: Shape, nbytes: int = 0) -> AbstractContextManager[Workspace]:
-        bytes_a_voxel = 3 + sum(part.shape[0] * (part.dtype.itemsize + 1) for part in self._volumes)
-        reads = [(part, (part.shape[0], *size)) for part in self._volumes]
-        return runner.workspace(reads, nbytes + math.prod(size) * bytes_a_voxel)
-
     def scan(self, labels: Sequence[Any], runner: Runner, visit: Callable[[Window, int, np.ndarray], None]) -> None:
-        """Calls `visit(block, label number, marked)` over the whole mask."""
-        grain = self._volume._plan.grain
-        blocks = functools.partial(tiles, whole(self.size), _BLOCK_VOXELS, grain and grain[1:])
-        with self.workspace(runner, size_of(next(blocks()))) as work:
-            for block in blocks():
-                for number, marked in enumerate(self.marked(block, labels, work)):
-                    visit(block, number, marked)
+        """Calls `visit(block, label number, marked)` over the mask, but for blank stretches in which none is marked."""
+        plan, description = self._volume._plan, f"Finding the foreground of {os.path.basename(self._volume._name)}"
+        grain = plan.grain and plan.grain[1:]
+        blocks: Iterable[tuple[Window, bool]] = [(whole(plan.shape[:1] + self.size), True)]
+        if is_own := plan.shape[1:] == self.size:
+            blocks = Scan(plan, _BLOCK_VOXELS, description, channels_apart=True).tiles(whole(plan.shape))
+        largest = size_of(next(tiles(whole(self.size), _BLOCK_VOXELS, grain)))
+        with workspace_for([self], runner, largest) as work:
+            for (_, *space), is_blank in blocks:
+                if is_blank and is_own:
+                    values = _fetch(self._volume, tuple([slice(s.start, s.start + 1) for s in space]), work)
+                    if not any(_has(values, label).any() for label in labels):
+                        continue
+                for block in tiles(tuple(space), _BLOCK_VOXELS, grain):
+                    for number, marked in enumerate(self.marked(block, labels, work)):
+                        visit(block, number, marked)
 
-    def contains(self, voxel: Sequence[int], runner: Runner) -> bool:
+    def contains(self, voxel: Sequence[int], work: Workspace) -> bool:
         voxel = [0, *voxel[1:]] if self.is_planar else voxel
         if any(i >= n for i, n in zip(voxel, self.size, strict=True)):
             return False
-        with self.workspace(runner, (1, 1, 1)) as work:
-            return bool(next(self.marked(tuple([slice(i, i + 1) for i in voxel]), [None], work)).any())
+        return bool(next(self.marked(tuple([slice(i, i + 1) for i in voxel]), [None], work)).any())
 
     def slices_with_any(self, axis: int, runner: Runner) -> list[int]:
         key = self.key and (self.key, "slices", axis)
@@ -82,32 +86,29 @@ class Mask:
 class MaskIndex:
     def __init__(self, mask: Mask, labels: Sequence[Any], runner: Runner) -> None:
         self.mask, self._labels = mask, tuple(labels)
-        self._cell = _cell_for(mask.size)
-        self._cells = tuple(-(-n // c) for n, c in zip(mask.size, self._cell, strict=True))
+        self.cell = _cell_for(mask.size)
+        self._cells = tuple(-(-n // c) for n, c in zip(mask.size, self.cell, strict=True))
         key = mask.key and (mask.key, self._labels)
         # For each label: the cells that hold it, and the running sum of their counts.
         self._tables: list[tuple[np.ndarray, np.ndarray]] = _remembered.get(key) or self._count(runner)
         _remembered.put(key, self._tables, sum(cells.nbytes + running.nbytes for cells, running in self._tables))
         self.totals = [int(running[-1]) if len(running) else 0 for _, running in self._tables]
 
-    def draw(self, label_number: int, rng: np.random.Generator, runner: Runner) -> list[int]:
-        """The (z, y, x) of one voxel."""
+    def draw(self, label_number: int, rng: np.random.Generator, work: Workspace) -> list[int]:
+        """The (z, y, x) of one voxel. The workspace has room for a cell."""
         cells, running = self._tables[label_number]
         rank = int(rng.integers(running[-1]))
         position = int(running.searchsorted(rank, side="right"))
         rank -= int(running[position - 1]) if position else 0
-        corner = [int(i) * n for i, n in zip(np.unravel_index(cells[position], self._cells), self._cell, strict=True)]
-        window = tuple(
-            [slice(a, min(a + n, end)) for a, n, end in zip(corner, self._cell, self.mask.size, strict=True)]
-        )
-        with self.mask.workspace(runner, self._cell, 8 * math.prod(self._cell)) as work:
-            (marked,) = self.mask.marked(window, [self._labels[label_number]], work)
-            voxel = np.unravel_index(np.flatnonzero(marked)[rank], marked.shape)
-        return [a + int(i) for a, i in zip(corner, voxel, strict=True)]
+        corner = [i * n for i, n in zip(_unravelled(int(cells[position]), self._cells), self.cell, strict=True)]
+        window = tuple([slice(a, min(a + n, end)) for a, n, end in zip(corner, self.cell, self.mask.size, strict=True)])
+        (marked,) = self.mask.marked(window, [self._labels[label_number]], work)
+        voxel = _unravelled(int(marked.ravel().nonzero()[0][rank]), marked.shape)
+        return [a + i for a, i in zip(corner, voxel, strict=True)]
 
     def _count(self, runner: Runner) -> list[tuple[np.ndarray, np.ndarray]]:
         counts = np.zeros((len(self._labels), *self._cells), np.uint32)
-        cell = np.array(self._cell)
+        cell = np.array(self.cell)
 
         def visit(block: Window, number: int, marked: np.ndarray) -> None:
             origin = np.array([s.start for s in block])
@@ -116,6 +117,17 @@ class MaskIndex:
         self.mask.scan(self._labels, runner, visit)
         flat = counts.reshape(len(counts), -1)
         return [(np.flatnonzero(row).astype(np.int32), np.cumsum(row[row > 0], dtype=np.int64)) for row in flat]
+
+
+def workspace_for(masks: list[Mask], runner: Runner, size: Shape, more: int = 0) -> AbstractContextManager[Workspace]:
+    """Room to mark windows of that size in any of the masks, with `more` bytes a voxel."""
+    volumes = list(dict.fromkeys(volume for mask in masks for volume in mask._volumes))
+    bytes_a_voxel = 3 + more + sum(volume.shape[0] * (volume.dtype.itemsize + 1) for volume in volumes)
+    return runner.workspace([(volume, (volume.shape[0], *size)) for volume in volumes], math.prod(size) * bytes_a_voxel)
+
+
+def _unravelled(number: int, shape: Shape) -> Shape:
+    return number // (shape[1] * shape[2]), number // shape[2] % shape[1], number % shape[2]
 
 
 def _fetch(volume: Volume, window: Window, work: Workspace) -> np.ndarray:

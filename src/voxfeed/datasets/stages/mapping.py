@@ -5,7 +5,7 @@ from typing import Any
 
 from voxfeed.datasets.opening import Opening
 from voxfeed.datasets.runner import Runner
-from voxfeed.datasets.stage import Inputs, Record, SeedKey, Stage
+from voxfeed.datasets.stage import Inputs, Record, SampleBlock, SeedKey, Stage
 from voxfeed.transforms.base import Transform
 from voxfeed.util.tags import Tag
 from voxfeed.volume.samples import volumes_in
@@ -78,6 +78,13 @@ class TransformStage(Stage):
     def make(self, index: int, draw: SeedKey, runner: Runner) -> Any:
         rng = draw.rng(self._salt, index) if self.is_random else None
         return self.transform(self.parents[0].make(index, draw, runner), rng)
+
+    def make_block(self, indices: list[int], draw: SeedKey, runner: Runner) -> SampleBlock | None:
+        block = self.parents[0].make_block(indices, draw, runner)
+        if block is None or not self.transform._takes_blocks(block.sample):
+            return None
+        streams: Any = draw.streams(self._salt, indices) if self.is_random else None
+        return SampleBlock(self.transform(block.sample, streams), block.own)
 
     def __repr__(self) -> str:
         return f"map({self.transform!r})"

@@ -1,5 +1,6 @@
 """Random patches, and patches on a grid."""
 
+import functools
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -8,16 +9,17 @@ from typing import Any
 import numpy as np
 
 from voxfeed.datasets.runner import Runner
-from voxfeed.datasets.stage import Record, SeedKey, Stage
+from voxfeed.datasets.stage import Record, SampleBlock, SeedKey, Stage
 from voxfeed.datasets.stages.classes import ClassWatch
-from voxfeed.datasets.stages.expanding import ExpandingStage
-from voxfeed.datasets.stages.foreground import Mask, MaskIndex
+from voxfeed.datasets.stages.expanding import CuttingStage
+from voxfeed.datasets.stages.foreground import Mask, MaskIndex, workspace_for
 from voxfeed.errors import UsageError
 from voxfeed.transforms.base import checked_size, is_number, per_axis, size_for
 from voxfeed.util.tags import Tag
-from voxfeed.util.windows import Shape
+from voxfeed.util.windows import Shape, largest_shape
 from voxfeed.volume.boxes import Boxes
 from voxfeed.volume.moves import shift
+from voxfeed.volume.plan.workspace import Workspace
 from voxfeed.volume.volume import Volume
 
 _TRIES_WITHIN = 64
@@ -37,21 +39,35 @@ class Cutter:
     def corner_around(self, centre: Sequence[int]) -> list[int]:
         return [min(max(c - n // 2, 0), last) for c, n, last in zip(centre, self.size, self.last_corner, strict=True)]
 
-    def cut(self, corner: Sequence[int]) -> dict[Any, Any]:
-        patch = shift(corner, self.size, "view").fields(self.sample, self.grid)
-        patch["corner"] = np.array(corner[self.grid._planar :], np.int64)
-        return patch
+    def cut(self, corners: Any) -> SampleBlock:
+        """A patch at each (z, y, x)."""
+        corners = np.array(corners, np.int64)
+        patches = shift(corners, self.size, "view").fields(self.sample, self.grid)
+        return SampleBlock.of(patches, corner=corners[:, int(self.grid._planar) :])
 
 
 @dataclass
-class _Opened:
+class _Cutting:
     cutter: Cutter
+
+    @property
+    def sample(self) -> dict[Any, Any]:
+        return self.cutter.sample
+
+
+@dataclass
+class _Tiling(_Cutting):
+    corners: list[np.ndarray]  # along each axis
+
+
+@dataclass
+class _Opened(_Cutting):
     within: MaskIndex | None
     foreground: MaskIndex | np.ndarray | None  # an array holds the (y, x) centres of boxes
     weights: np.ndarray  # of the mask's labels, or of the boxes
 
 
-class PatchStage(ExpandingStage):
+class PatchStage(CuttingStage):
     is_random = True
     draws = 1
 
@@ -102,7 +118,8 @@ class PatchStage(ExpandingStage):
             if isinstance(field, Boxes):
                 opened.foreground, opened.weights = self._box_centres(field, grid)
                 if within is not None and within._planar:
-                    opened.weights *= [Mask(within).contains([0, y, x], runner) for y, x in opened.foreground]
+                    with workspace_for([mask := Mask(within)], runner, (1, 1, 1)) as work:
+                        opened.weights *= [mask.contains([0, y, x], work) for y, x in opened.foreground]
             elif field is not None:
                 if any(isinstance(label, str) for label in self._classes):
                     raise UsageError(
@@ -125,27 +142,43 @@ class PatchStage(ExpandingStage):
         labels = columns.get("label", next(iter(columns.values()))).tolist()
         return centres, np.array([self._classes.get(label, 0) / labels.count(label) for label in labels])
 
-    def _part(self, opened: _Opened, number: int, index: int, draw: SeedKey, runner: Runner) -> Any:
-        rng, cutter = draw.rng(self._salt, index), opened.cutter
-        on_foreground = self._foreground is not None and rng.random() < self._share and bool(opened.weights.any())
-        if not on_foreground and opened.within is None:
-            return cutter.cut([int(rng.integers(last + 1)) for last in cutter.last_corner])
-        # Shifting a patch to lie inside can take its centre out of the mask. Then another is drawn.
+    def _cut(
+        self, opened: _Opened, numbers: np.ndarray, indices: list[int], draw: SeedKey, runner: Runner
+    ) -> SampleBlock:
+        rng, cutter = draw.streams(self._salt, indices), opened.cutter
+        on_foreground = np.zeros(len(indices), bool)
+        if self._foreground is not None:
+            on_foreground = (rng.random() < self._share) & opened.weights.any()
+        anywhere = rng.where(~on_foreground & (opened.within is None))
+        corners = np.array([anywhere.integers(last + 1) for last in cutter.last_corner]).T
+        if not anywhere.acts.all():
+            masks = [index for index in (opened.foreground, opened.within) if isinstance(index, MaskIndex)]
+            cell = largest_shape([(1, 1, 1), *[index.cell for index in masks]])
+            with workspace_for([index.mask for index in masks], runner, cell, more=8) as work:
+                for is_on, chosen in (True, on_foreground), (False, ~on_foreground & (opened.within is not None)):
+                    if drawn := rng.where(chosen).each(functools.partial(self._draw_corner, opened, is_on, work)):
+                        corners[chosen] = drawn
+        return cutter.cut(corners)
+
+    def _draw_corner(
+        self, opened: _Opened, on_foreground: bool, work: Workspace, rng: np.random.Generator
+    ) -> list[int]:
+        """Shifting a patch to lie inside can take its centre out of the mask. Then another is drawn."""
         for _ in range(_TRIES_WITHIN):
-            corner = cutter.corner_around(self._draw_centre(opened, on_foreground, rng, runner))
-            centre = [start + n // 2 for start, n in zip(corner, cutter.size, strict=True)]
-            if opened.within is None or opened.within.mask.contains(centre, runner):
+            corner = opened.cutter.corner_around(self._draw_centre(opened, on_foreground, rng, work))
+            centre = [start + n // 2 for start, n in zip(corner, opened.cutter.size, strict=True)]
+            if opened.within is None or opened.within.mask.contains(centre, work):
                 break
-        return cutter.cut(corner)
+        return corner
 
     @staticmethod
-    def _draw_centre(opened: _Opened, on_foreground: bool, rng: np.random.Generator, runner: Runner) -> list[int]:
+    def _draw_centre(opened: _Opened, on_foreground: bool, rng: np.random.Generator, work: Workspace) -> list[int]:
         source = opened.foreground if on_foreground else opened.within
         choice = 0
         if on_foreground and len(opened.weights) > 1:
             choice = int(rng.choice(len(opened.weights), p=opened.weights / opened.weights.sum()))
         assert source is not None
-        centre = source.draw(choice, rng, runner) if isinstance(source, MaskIndex) else [0, *source[choice].tolist()]
+        centre = source.draw(choice, rng, work) if isinstance(source, MaskIndex) else [0, *source[choice].tolist()]
         if not isinstance(source, MaskIndex) or source.mask.is_planar:
             centre[0] = int(rng.integers(opened.cutter.last_corner[0] + 1)) + opened.cutter.size[0] // 2
         return centre
@@ -159,7 +192,7 @@ def field_of(sample: Mapping[Any, Any], key: Any, argument: str, kind: Any) -> A
     return sample[key]
 
 
-class GridStage(ExpandingStage):
+class GridStage(CuttingStage):
     _tag = Tag("GridStage")
 
     def __init__(self, parent: Stage, size: Any, overlap: Any) -> None:
@@ -178,16 +211,17 @@ class GridStage(ExpandingStage):
     def _counts(self) -> list[int]:
         return self._survey(lambda sample, runner: math.prod(map(len, self._layout(sample)[1])))
 
-    def _open(self, sample: Any, item: int, runner: Runner) -> tuple[Cutter, list[list[int]]]:
+    def _open(self, sample: Any, item: int, runner: Runner) -> _Tiling:
         cutter, corners = self._layout(sample)
         if math.prod(map(len, corners)) != self._count(item):
             raise UsageError(f"{self!r}: the shape of item {item} changes at random. Put such steps after .grid.")
-        return cutter, corners
+        return _Tiling(cutter, [np.array(axis) for axis in corners])
 
-    def _part(self, opened: Any, number: int, index: int, draw: SeedKey, runner: Runner) -> Any:
-        cutter, corners = opened
-        places = np.unravel_index(number, [len(axis) for axis in corners])
-        return cutter.cut([axis[place] for axis, place in zip(corners, places, strict=True)])
+    def _cut(
+        self, opened: _Tiling, numbers: np.ndarray, indices: list[int], draw: SeedKey, runner: Runner
+    ) -> SampleBlock:
+        places = np.unravel_index(numbers, [len(axis) for axis in opened.corners])
+        return opened.cutter.cut(np.array([axis[at] for axis, at in zip(opened.corners, places, strict=True)]).T)
 
     def parameters(self) -> Any:
         return {"_overlap": self._overlap, "_size": self._size}

@@ -8,7 +8,7 @@ import numpy as np
 
 from voxfeed.datasets.fields import RecordStage, column, describe, fields_of
 from voxfeed.datasets.records.columns import Column
-from voxfeed.datasets.stage import FIXED_SEED_KEY, Inputs, Record, SeedKey, Stage
+from voxfeed.datasets.stage import FIXED_SEED_KEY, Inputs, Record, SampleBlock, SeedKey, Stage
 from voxfeed.datasets.stages.classes import require_same_classes
 from voxfeed.datasets.stages.consecutive import ConsecutiveStage
 from voxfeed.datasets.stages.expanding import ExpandingStage, UnbatchStage
@@ -46,6 +46,11 @@ class SubsetStage(RecordStage):
         if self._repeats is not None and (earlier := self._repeats.item(index)):
             draw = draw._replace(repeat=SeedKey(0, 0, draw.repeat).number("select", earlier))
         return self.parents[0].make(self.indices.item(index), draw, runner)
+
+    def make_block(self, indices: list[int], draw: SeedKey, runner: "Runner") -> SampleBlock | None:
+        if self._repeats is not None and self._repeats[indices].any():
+            return None
+        return self.parents[0].make_block(self.indices[indices].tolist(), draw, runner)
 
     def open_group(self, index: int, draw: SeedKey, runner: "Runner") -> None:
         self.parents[0].open_group(self.indices.item(index), draw, runner)
@@ -104,6 +109,10 @@ class ConcatStage(RecordStage):
     def make(self, index: int, draw: SeedKey, runner: "Runner") -> Any:
         parent, index, draw = self._place(index, draw)
         return parent.make(index, draw, runner)
+
+    def make_block(self, indices: list[int], draw: SeedKey, runner: "Runner") -> SampleBlock | None:
+        parent, first, draw = self._place(indices[0], draw)
+        return parent.make_block([index + first - indices[0] for index in indices], draw, runner)
 
     def open_group(self, index: int, draw: SeedKey, runner: "Runner") -> None:
         parent, index, draw = self._place(index, draw)

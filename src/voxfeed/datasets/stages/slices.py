@@ -3,13 +3,13 @@
 import dataclasses
 import numbers
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from voxfeed.datasets.runner import Runner
-from voxfeed.datasets.stage import SeedKey, Stage
-from voxfeed.datasets.stages.expanding import ExpandingStage
+from voxfeed.datasets.stage import SampleBlock, SeedKey, Stage
+from voxfeed.datasets.stages.expanding import CuttingStage
 from voxfeed.datasets.stages.foreground import Mask
 from voxfeed.datasets.stages.patches import field_of
 from voxfeed.errors import UsageError
@@ -39,7 +39,12 @@ def slice_of(volume: Volume, axis: int, position: Any, context: int = 0) -> Volu
     return dataclasses.replace(middle, _plan=plan, _planar=True, _meta=meta)
 
 
-class SliceStage(ExpandingStage):
+class _Opened(NamedTuple):
+    sample: Any
+    positions: Sequence[int]
+
+
+class SliceStage(CuttingStage):
     _tag = Tag("SliceStage")
 
     def __init__(self, parent: Stage, axis: str, context: int, foreground: Any) -> None:
@@ -72,21 +77,22 @@ class SliceStage(ExpandingStage):
     def _counts(self) -> list[int]:
         return self._survey(lambda sample, runner: len(self._positions(sample, runner)))
 
-    def _open(self, sample: Any, item: int, runner: Runner) -> tuple[Any, Sequence[int]]:
+    def _open(self, sample: Any, item: int, runner: Runner) -> _Opened:
         positions = self._positions(sample, runner)
         if len(positions) != self._count(item):
             raise UsageError(f"{self!r}: the slices of item {item} change at random. Put such steps after .slices.")
-        return sample, positions
+        return _Opened(sample, positions)
 
-    def _part(self, opened: Any, number: int, index: int, draw: SeedKey, runner: Runner) -> Any:
-        sample, positions = opened
-        position = int(positions[number])
+    def _cut(
+        self, opened: _Opened, numbers: np.ndarray, indices: list[int], draw: SeedKey, runner: Runner
+    ) -> SampleBlock:
+        positions = [int(opened.positions[number]) for number in numbers.tolist()]
         cut = {
-            key: slice_of(value, self._axis, position, 0 if value._label_map else self._context)
-            for key, value in sample.items()
+            key: slice_of(value, self._axis, positions, 0 if value._label_map else self._context)
+            for key, value in opened.sample.items()
             if isinstance(value, Volume) and not value._planar
         }
-        return {**sample, **cut, "slice": position}
+        return SampleBlock.of({**opened.sample, **cut}, slice=positions)
 
     def parameters(self) -> Any:
         return {"_axis": self._axis, "_context": self._context, "_foreground": self._foreground}

@@ -10,13 +10,13 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import numpy as np
 import torch
 
+from voxfeed.batching.reads import Reads
 from voxfeed.datasets.opening import kinds_of
 from voxfeed.datasets.runner import Runner, array_behind, detached, render_into, whole_reads
 from voxfeed.datasets.stage import SeedKey
 from voxfeed.datasets.stages.user_code import Calls
 from voxfeed.formats.array import ArrayReader, is_tensor
-from voxfeed.formats.chunks import Chunk, ChunkCache
-from voxfeed.formats.reader import Header, Reader
+from voxfeed.formats.chunks import Chunk, ChunkCache, HeldReader
 from voxfeed.loading.pipelines.base import over_budget
 from voxfeed.loading.report import READING, SCRATCH, USER_CODE
 from voxfeed.loading.scheduler import Scheduler
@@ -25,7 +25,7 @@ from voxfeed.memory.buffers import fresh_bytes
 from voxfeed.memory.sizes import KIB, format_size
 from voxfeed.util.once import Once
 from voxfeed.util.tree import leaves, replaced
-from voxfeed.util.windows import Shape, Window, whole
+from voxfeed.util.windows import Shape, whole
 from voxfeed.volume.plan.execute import working_bytes
 from voxfeed.volume.plan.measurement import is_measured, measure
 from voxfeed.volume.plan.sources import Source
@@ -41,16 +41,22 @@ T = TypeVar("T")
 _WORTH_SPILLING = 16 * KIB
 
 
-def scratch_for(scheduler: Scheduler, reads: list[tuple[Volume, Shape]], nbytes: int, what: str) -> tuple[int, int]:
+def scratch_for(
+    scheduler: Scheduler, reads: list[tuple[Volume, Shape]] | Reads, nbytes: int, what: str
+) -> tuple[int, int]:
     """The tile size and scratch with which to read beside `nbytes`. Refuses what the budget could never hold."""
     limit, chunks = scheduler.budget.limit, scheduler.chunks
+
+    def needs(sized: list[tuple[Volume, Shape]]) -> list[int]:
+        return [working_bytes(volume._plan, size, tile_bytes, chunks) for volume, size in sized]
+
     for share in (16, 256):
         tile_bytes = min(max((limit - nbytes) // share, 4 * KIB), LARGEST_TILE)
-        needs = [working_bytes(volume._plan, size, tile_bytes, chunks) for volume, size in reads]
-        if nbytes + max(needs, default=0) <= limit:
-            return tile_bytes, max(needs, default=0)
-    scratch = max(needs, default=0)
-    reading = f" and {format_size(scratch)} to read {reads[needs.index(scratch)][0]._name}" if scratch else ""
+        scratch = reads.scratch(tile_bytes, chunks) if isinstance(reads, Reads) else max(needs(reads), default=0)
+        if nbytes + scratch <= limit:
+            return tile_bytes, scratch
+    sized = whole_reads(reads.volumes) if isinstance(reads, Reads) else reads
+    reading = f" and {format_size(scratch)} to read {sized[np.argmax(needs(sized))][0]._name}" if scratch else ""
     raise over_budget(f"{what} ({format_size(nbytes)}){reading}" if nbytes else reading[5:], nbytes + scratch, limit)
 
 
@@ -112,11 +118,13 @@ class CountingRunner(Runner):
             scope.release()
 
     def keep_open(self, sample: Any) -> None:
-        """Decodes each file that has to be decoded whole, and computes statistics, once for all its windows."""
+        """Maps raw files, decodes those that must be decoded whole, and computes statistics, once for all windows."""
         for volume in volumes_in(sample):
             for source in volume._plan.sources():
                 if source.grain == source.shape:
                     self._own.chunks.append(self._decoded(source))
+                elif layout := source.layout:
+                    self._scheduler.chunks.map(source.kept_as, layout)
             if not is_measured(volume._plan):
                 with self.workspace([(volume, (1, 1, 1, 1))]) as work, self._stats.timing(READING):
                     measure(volume._plan, work)
@@ -222,7 +230,7 @@ class CountingRunner(Runner):
     def _held(self, volume: Volume, array: np.ndarray, paid: Reservation) -> Volume:
         chunks = self._scheduler.chunks
         self._own.chunks.append(chunk := chunks.adopt(array, paid))
-        reader = _HeldReader(volume._name, chunks, chunk, volume.dtype)
+        reader = HeldReader(volume._name, chunks, chunk, volume.dtype)
         return dataclasses.replace(volume, _plan=from_source(Source(reader, None)), _key=None)
 
 
@@ -230,17 +238,6 @@ def run_calls(code: list[Calls], request: tuple[Any, ...]) -> Any:
     number, index, draw, arrays, kinds, place = request
     sample, laps = code[number].run(index, draw, arrays, kinds, seeded=place != "threads")
     return sample if place == "processes" else replaced(sample, detached), laps  # before the next call can start
-
-
-class _HeldReader(Reader):
-    """A volume that exists only in the chunk cache, in memory or spilled."""
-
-    def __init__(self, name: str, chunks: ChunkCache, chunk: Chunk, dtype: np.dtype) -> None:
-        self.name, self.header = name, Header(chunk.shape, dtype)
-        self._chunks, self._chunk = chunks, chunk
-
-    def fill(self, window: Window, out: np.ndarray) -> None:
-        self._chunks.read(self._chunk, window, out)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -1,6 +1,8 @@
 """The pipeline for a voxfeed Dataset: open the volumes, make lazy samples, reserve the batch, and render into it."""
 
+import contextlib
 import functools
+import itertools
 import math
 import threading
 from collections import deque
@@ -13,7 +15,6 @@ from voxfeed.batching.collate import Layout
 from voxfeed.batching.unstacked import Unstacked
 from voxfeed.datasets.cache.stage import CacheStage
 from voxfeed.datasets.context import name_origin
-from voxfeed.datasets.runner import whole_reads
 from voxfeed.datasets.stage import SeedKey, Stage
 from voxfeed.datasets.stages.expanding import ExpandingStage, UnbatchStage
 from voxfeed.datasets.stages.user_code import Calls
@@ -21,21 +22,26 @@ from voxfeed.errors import Cancelled
 from voxfeed.loading.batch_sampler import BatchIndices
 from voxfeed.loading.config import LoaderConfig
 from voxfeed.loading.pipelines.base import Job, Pipeline, SkipPolicy, UserCalls, batch_of
-from voxfeed.loading.pipelines.runner import CountingRunner, Scope, renderer, scratch_for
+from voxfeed.loading.pipelines.blocks import BLOCK_SAMPLES, Blocks
+from voxfeed.loading.pipelines.runner import CountingRunner, Scope, scratch_for
 from voxfeed.loading.report import READING, SCRATCH, Stats
 from voxfeed.memory.budget import Reservation
 from voxfeed.memory.buffers import capacity
+from voxfeed.memory.sizes import MIB
+from voxfeed.volume.plan.workspace import Workspace
 from voxfeed.volume.samples import volumes_in
 
 _MOST_GROUPS_AHEAD = 16
 _MOST_SAMPLES_PLANNED = 16384
+_SAMPLES_AHEAD = 512  # for blocks, and for the chunk cache: knowing more would save it few decodes
+_LEAST_SHARE = MIB  # of a batch that needs no decoding: handing over less costs more than rendering it
 
 
 class _Group:
     """A run of samples that share work, such as one volume's patches. It is opened once an epoch, ahead of need."""
 
-    def __init__(self, scope: Scope) -> None:
-        self.scope = scope
+    def __init__(self, scope: Scope, blocks: Blocks | None) -> None:
+        self.scope, self.blocks = scope, blocks
         self.users = 1  # jobs that are yet to render, and 1 while more may come
         self.is_open = False
         self.cut: dict[int, Any] | None = None  # its samples, where only those are kept
@@ -85,7 +91,9 @@ class VolumePipeline(Pipeline):
         are_windows = _are_windows(self.stage)
         self._may_cut = are_windows and config.has_own_order  # each sample is then used at most once
         # Saying where a window lies is Python alone, which more threads would only take turns at.
-        self._plans_alone = are_windows and not any(isinstance(stage, CacheStage) for stage in self.stage.walk())
+        waits = threads > config.num_workers or any(isinstance(stage, CacheStage) for stage in self.stage.walk())
+        self._plans_alone = are_windows and not waits
+        self._samples_ahead = _SAMPLES_AHEAD if self._plans_alone and config.has_own_order else 0
 
     # One batch
 
@@ -95,10 +103,11 @@ class VolumePipeline(Pipeline):
 
     def _make(self, job: _Job) -> None:
         job.samples = [None] * len(job.plan.indices)
-        todo: Sequence[int] = range(len(job.samples))
+        todo = self._take_planned(job)
         while True:
-            shares = [todo] if self._plans_alone else [[position] for position in todo]
-            self.scheduler.share_out(functools.partial(self._make_lazy_samples, job), shares)
+            if todo:
+                shares = [todo] if self._plans_alone else [[position] for position in todo]
+                self.scheduler.share_out(functools.partial(self._make_lazy_samples, job), shares)
             if job.failures:
                 raise _named_failure(job, min(job.failures))
             self._render(job)
@@ -112,6 +121,23 @@ class VolumePipeline(Pipeline):
                     raise _named_failure(job, position)
             job.failures.clear()
             job.reserved.release()
+
+    def _take_planned(self, job: _Job) -> Sequence[int]:
+        """Takes the samples that blocks have, once the next are planned. Returns the places of the others."""
+        plan, number, head = job.plan, job.batch_number, self.scheduler.head
+        if not (self._plans_alone and plan.groups and job.groups):
+            return range(len(job.samples))
+        horizon = number + _SAMPLES_AHEAD // len(plan.indices) - BLOCK_SAMPLES // len(plan.indices)
+        for group in job.groups.values():
+            blocks, runner = group.blocks, CountingRunner(self, group.scope, job.scope)
+            with contextlib.suppress(IndexError):  # of an empty queue
+                while blocks and not group.cut and blocks.coming[0][1] <= (horizon if blocks.reads_chunks else number):
+                    blocks.make_next(runner, head)
+        made = {key: group.blocks.made if group.blocks else {} for key, group in job.groups.items()}
+        repeats = plan.repeats or itertools.repeat(0)
+        places = zip(plan.groups, plan.indices, repeats, strict=False)
+        job.samples = [None if repeat else made[key].pop(index, None) for key, index, repeat in places]
+        return [position for position, sample in enumerate(job.samples) if sample is None]
 
     def _make_lazy_samples(self, job: _Job, shares: Iterable[Sequence[int]]) -> None:
         plan, places = job.plan, job.places
@@ -140,14 +166,16 @@ class VolumePipeline(Pipeline):
         scheduler, config, indices = self.scheduler, self.config, job.places.indices
         layout = Unstacked(job.samples) if config.collates_late else Layout(job.samples, indices, config.rules)
         nbytes = sum(map(capacity, layout.sizes))
-        tile_bytes, extra = scratch_for(scheduler, whole_reads(job.samples), nbytes, batch_of(indices))
+        tile_bytes, extra = scratch_for(scheduler, layout.reads, nbytes, batch_of(indices))
         scheduler.wait_until(lambda: min(self._without_room) == job.batch_number)
         with Reservation(scheduler.budget, SCRATCH) as scratch:
             buffers = scheduler.reserve_batch(job.reserved, layout.sizes, scratch, extra)
             self._without_room.discard(job.batch_number)
             scheduler.notify()
             assembly = layout.bind(buffers)
-            count = min(scheduler.threads, len(indices)) if nbytes and scheduler.threads else 1
+            count = max(
+                1, min(scheduler.threads, len(indices), nbytes if layout.reads.jobs.decodes else nbytes // _LEAST_SHARE)
+            )
             shares = [range(len(indices) * n // count, len(indices) * (n + 1) // count) for n in range(count)]
             render = functools.partial(self._render_shares, job, assembly, tile_bytes)
             scheduler.share_out(render, shares, extra)
@@ -156,19 +184,10 @@ class VolumePipeline(Pipeline):
 
     def _render_shares(self, job: _Job, assembly: Any, tile_bytes: int, shares: Iterable[range]) -> None:
         """One thread's part of a batch, written straight into its buffers."""
-        scheduler = self.scheduler
-        render = renderer(scheduler, tile_bytes)
+        work = Workspace(self.scheduler.chunks, tile_bytes)
         with self.stats.timing(READING):
             for share in shares:
-                for position in share:
-                    if scheduler.closed:
-                        return
-                    try:
-                        assembly.write(position, render)
-                    except (Cancelled, KeyboardInterrupt):
-                        raise
-                    except BaseException as error:
-                        job.failures[position] = error
+                job.failures.update(assembly.write(share, work))
 
     def _let_go(self, job: _Job) -> None:
         self._without_room.discard(job.batch_number)
@@ -176,6 +195,7 @@ class VolumePipeline(Pipeline):
         job.samples.clear()
         job.failures.clear()
         job.scope.release()
+        self.scheduler.chunks.done(job.batch_number, self.scheduler.head)
         self._leave(groups.values())
 
     def _drop_latest(self) -> bool:
@@ -194,7 +214,9 @@ class VolumePipeline(Pipeline):
         while self._first_uses and self._first_uses[0] < self.scheduler.head:
             self._first_uses.popleft()
         planned = len(self.jobs) * len(self.jobs[-1].plan.indices)
-        return len(self._first_uses) < self._groups_ahead and planned < _MOST_SAMPLES_PLANNED
+        return planned < self._samples_ahead or (
+            len(self._first_uses) < self._groups_ahead and planned < _MOST_SAMPLES_PLANNED
+        )
 
     def _new_job(self, batch_number: int, plan: BatchIndices) -> Job:
         job = _Job(batch_number, plan, self)
@@ -204,11 +226,20 @@ class VolumePipeline(Pipeline):
             self.scheduler.chunks.decoded_before.clear()
         for number in dict.fromkeys(plan.groups or ()):
             if number not in self._groups:
-                self._groups[number] = group = _Group(Scope(self.scheduler))
+                blocks = Blocks(self.stage, plan.draw, self.scheduler.chunks) if self._plans_alone else None
+                self._groups[number] = group = _Group(Scope(self.scheduler), blocks)
                 self._first_uses.append(batch_number)
                 index = plan.indices[plan.groups.index(number)]  # type: ignore[union-attr]
                 self.scheduler.submit(batch_number, functools.partial(self._open, group, number, index, plan.draw))
             job.groups[number] = self._groups[number]
+        coming = {
+            key: group.blocks.coming for key, group in job.groups.items() if group.blocks and group.blocks.is_possible
+        }
+        for key, index, repeat in zip(
+            plan.groups or (), plan.indices, plan.repeats or itertools.repeat(0), strict=False
+        ):
+            if key in coming and not repeat:
+                coming[key].append((index, batch_number))
         with self._counting_users:
             for group in job.groups.values():
                 group.users += 1
@@ -221,7 +252,7 @@ class VolumePipeline(Pipeline):
                 group.users -= 1
                 is_last = not group.users
             if is_last:
-                group.cut = None
+                group.cut = group.blocks = None
                 group.scope.release()
 
     def _open(self, group: _Group, number: int, index: int, draw: SeedKey) -> None:

@@ -66,6 +66,8 @@ class Jobs:
         self.words = b"".join([step._words or step.words() for step in self.steps])
         self.longest = max([len(plan.steps) for plan in numbers], default=0)
         self.outs: list[tuple[Any, np.ndarray]] = []
+        self.sources = {number: step.source for number, step in enumerate(self.steps) if step.source}
+        self.decodes = False  # whether a dry run has found reads that Python would do
         self.arena_bytes: dict[int, int] = {}  # by the size of tiles
 
     def expect(self, which: Any, dtype: np.dtype) -> None:
@@ -88,8 +90,8 @@ class Jobs:
         for number, (step, size) in enumerate(zip(self.steps, largest, strict=True)):
             if source := step.source:
                 reading = max(reading, source.scratch(size, tile_bytes)) if size[0] else reading
-                if source.grain and not chunks.is_held((source.key, 0, 0, 0, 0)):
-                    decoding = max(decoding, source.decode_bytes)
+                if not (source.grain and chunks.is_held(source.kept_as)):
+                    decoding, self.decodes = max(decoding, source.decode_bytes), self.decodes or size[0] > 0
             elif step.function:
                 nbytes = math.prod(size) * step.function.scratch_per_voxel
                 reading = max(
@@ -99,11 +101,13 @@ class Jobs:
                 measuring = max(measuring, step.measurement.scratch(self.input_of(number), tile_bytes, chunks))
         return borrowed_bytes(self.arena_bytes[tile_bytes]) + max(reading + decoding, measuring)
 
-    def reads(self) -> np.ndarray | None:
+    def reads(self) -> np.ndarray:
         """The windows of sources that Python would be asked for, as jobs, each with its own job's number as PATCH."""
-        log = np.empty((4 * len(self.table) * self.longest, rows.JOB_WORDS), np.int64)
-        run = self._dry_run(1 << 60, log)
-        return log[: len(log) - run.state[rows.LOG_ROOM]]
+        count = len(self.table) + 1
+        while True:
+            log = np.empty((count := 4 * count, rows.JOB_WORDS), np.int64)
+            if room := self._dry_run(1 << 60, log).state[rows.LOG_ROOM]:
+                return log[:-room]
 
     def input_of(self, number: int) -> Plan:
         return Plan(tuple(self.steps[number + 1 - self.steps[number].length : number]))
@@ -112,7 +116,15 @@ class Jobs:
         """Runs all, or those of an array of numbers. Returns the error of each that failed. Threads may share this."""
         if work.tile_bytes not in self.arena_bytes:
             self._dry_run(work.tile_bytes)
-        return _Run(self, which, work.tile_bytes).finish(work)
+        run, lent = _Run(self, which, work.tile_bytes), work.chunks.lend([s.kept_as for s in self.sources.values()])
+        try:
+            for (number, source), chunk in zip(self.sources.items(), lent, strict=True):
+                if chunk is not None and (array := chunk.array) is not None:
+                    field, values = (rows.MAPS, ()) if source.layout else (rows.MEMORY, array.strides)
+                    run.steps[number, field : field + 1 + len(values)] = address(array), *values
+            return run.finish(work)
+        finally:
+            work.chunks.unpin([chunk for chunk in lent if chunk is not None])
 
     def _dry_run(self, tile_bytes: int, log: np.ndarray | None = None) -> "_Run":
         run = _Run(self, None, tile_bytes)
@@ -255,7 +267,7 @@ def fill(plan: Plan, window: Window, out: np.ndarray, work: Workspace, patch: in
     """Writes a window that is not empty into an array of any strides and dtype."""
     jobs = Jobs([plan], patch, [window])
     jobs.aim(0, out[None])
-    _raise_first(jobs.run(work))
+    raise_first(jobs.run(work))
 
 
 def fetch(plan: Plan, window: Window, work: Workspace, patch: int = 0) -> np.ndarray:
@@ -263,7 +275,7 @@ def fetch(plan: Plan, window: Window, work: Workspace, patch: int = 0) -> np.nda
     return out
 
 
-def _raise_first(failures: dict[int, BaseException]) -> None:
+def raise_first(failures: dict[int, BaseException]) -> None:
     if failures:
         raise failures.pop(min(failures))
 
@@ -290,7 +302,7 @@ def render(plan: Plan, window: Window, name: str, out: np.ndarray | None, dtype:
         out = np.empty(size, dtype)
     try:
         jobs.aim(0, out[None])
-        _raise_first(jobs.run(work))
+        raise_first(jobs.run(work))
     finally:
         if size == plan.shape:
             chunks.close()

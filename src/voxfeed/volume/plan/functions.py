@@ -13,6 +13,7 @@ class Function(abc.ABC):
     """A voxel's value must not depend on the window that it is part of."""
 
     scratch_per_voxel = 0
+    is_pointwise = False  # whether a voxel's value follows from the input's values there, wherever that is
     mixes_channels = False  # whether a filter needs all the channels of its input
 
     @abc.abstractmethod
@@ -79,6 +80,8 @@ def _polynomial(coefficients: np.ndarray, axes: list[np.ndarray]) -> np.ndarray:
 class ChannelDifference(Function):
     """Each channel minus the one before."""
 
+    is_pointwise = True
+
     def __call__(self, source: np.ndarray, box: Window, out: np.ndarray, window: Window, numbers: np.ndarray) -> None:
         np.subtract(source[1:], source[:-1], out=out, dtype=np.promote_types(source.dtype, np.float32))
 
@@ -91,6 +94,8 @@ def holds(dtype: np.dtype, label: int) -> bool:
 
 class Relabel(Function):
     """Replaces some labels. `dtype` holds the input's values and the new ones."""
+
+    is_pointwise = True
 
     def __init__(self, mapping: Mapping[int, int], dtype: np.dtype) -> None:
         olds = sorted(old for old in mapping if holds(dtype, old))

@@ -16,6 +16,7 @@ from voxfeed.memory.memo import Memo
 from voxfeed.memory.sizes import MIB
 from voxfeed.util.windows import Window, size_of, tiles, whole
 from voxfeed.volume.plan.execute import fetch, fill, working_bytes
+from voxfeed.volume.plan.scanning import Scan
 from voxfeed.volume.plan.statistics import Percentiles, Statistic
 from voxfeed.volume.plan.steps import FLOAT32, Plan, Step
 from voxfeed.volume.plan.workspace import Workspace
@@ -87,6 +88,7 @@ class Measurement:
         if self.statistic == Percentiles(0, 100) and plan.dtype.kind in "iu" and not scope.nonzero and rendered is None:
             return self._integer_extremes(plan, patch, work)
         buffer = np.empty(min(math.prod(plan.shape), _BLOCK_VOXELS), _block_dtype(plan))
+        scan = Scan(plan, _BLOCK_VOXELS, _measuring(plan), patch)
 
         def block(tile: Window) -> np.ndarray:
             if rendered is not None and rendered[tile].flags.c_contiguous and not scope.nonzero:
@@ -100,10 +102,19 @@ class Measurement:
                 flat[flat == 0] = np.nan
             return flat
 
+        def blocks(group: Window) -> Iterator[np.ndarray]:
+            for tile, is_blank in scan.tiles(group):
+                if not is_blank:
+                    yield block(tile)
+                    continue
+                for c in range(tile[0].start, tile[0].stop):
+                    value = block((slice(c, c + 1), *[slice(s.start, s.start + 1) for s in tile[1:]]))
+                    yield np.broadcast_to(value, math.prod(size_of(tile[1:])))
+
         def passes(group: Window) -> Callable[[], Iterator[np.ndarray]]:
             if math.prod(size_of(group)) <= _BLOCK_VOXELS:
                 return functools.partial(iter, [block(group)])
-            return lambda: map(block, tiles(group, _BLOCK_VOXELS, plan.grain))
+            return functools.partial(blocks, group)
 
         every = whole(plan.shape)
         channels = [slice(c, c + 1) for c in range(plan.shape[0])] if scope.per_channel else [every[0]]
@@ -114,12 +125,17 @@ class Measurement:
         """Needs no cast and no order, so it takes several slices at a time, in no more bytes than a block."""
         low, high = np.full(plan.shape[:2], np.inf), np.full(plan.shape[:2], -np.inf)
         most = _BLOCK_VOXELS * _block_dtype(plan).itemsize // plan.dtype.itemsize
-        for tile in tiles(whole(plan.shape), most, plan.grain):
-            values, planes = fetch(plan, tile, work, patch), tile[:2]
+        for tile, is_blank in Scan(plan, most, _measuring(plan), patch).tiles(whole(plan.shape)):
+            read = (tile[0], *[slice(s.start, s.start + 1) for s in tile[1:]]) if is_blank else tile
+            values, planes = fetch(plan, read, work, patch), tile[:2]
             low[planes] = np.minimum(low[planes], values.min(axis=(2, 3)))
             high[planes] = np.maximum(high[planes], values.max(axis=(2, 3)))
         merged = tuple(axis for axis, apart in enumerate(self.scope[:2]) if not apart)
         return np.stack([low.min(axis=merged, keepdims=True), high.max(axis=merged, keepdims=True)], axis=-1)
+
+
+def _measuring(plan: Plan) -> str:
+    return f"Measuring {os.path.basename(plan.sources()[0].reader.name)}"
 
 
 def _block_dtype(plan: Plan) -> np.dtype:

@@ -43,7 +43,7 @@ class RemoteSource(Source):
             with allowing(self._planes_at_once(size_of(target.window), work.tile_bytes)):
                 super().read(target, work)
             return
-        units = list(self._units(target.window))
+        units = list(self.units(target.window))
         present, absent = list[Window](), list[Window]()
         for unit in units:
             (present if len(units) == 1 or work.chunks.is_decoded(self.unit_key(unit)) else absent).append(unit)

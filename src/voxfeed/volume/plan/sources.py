@@ -10,7 +10,7 @@ from typing import Protocol
 import numpy as np
 
 from voxfeed import kernels
-from voxfeed.formats.chunks import Chunk, decode, unit_bytes
+from voxfeed.formats.chunks import Chunk, HeldReader, decode, unit_bytes
 from voxfeed.formats.reader import Reader, SparseReader, naming_errors
 from voxfeed.io.raw import RAW_SCRATCH, RawLayout
 from voxfeed.kernels import rows
@@ -51,12 +51,24 @@ class Source:
         self.shape, self.dtype = tuple(header.shape), np.dtype(header.dtype)
         self.grain = tuple(map(min, header.unit, header.shape)) if header.unit else None
 
+    @property
+    def layout(self) -> RawLayout | None:
+        direct = self.reader._direct
+        return direct if isinstance(direct, RawLayout) and kernels.pread.AVAILABLE else None
+
+    @property
+    def kept_as(self) -> Hashable:
+        """What the chunk cache calls all of it, where it has it: as one decoded unit, or as maps of its files."""
+        if self.grain:
+            return (self.key, 0, 0, 0, 0) if self.grain == self.shape else None
+        return self.reader.chunk if isinstance(self.reader, HeldReader) else (self.key, "maps")
+
     def direct(self) -> tuple[int, Shape]:
         """The address of its raw layout, and the address and strides of its array. Zeros for what it lacks."""
         direct = self.reader._direct
         if isinstance(direct, np.ndarray):
             return 0, (rows.address(direct), *direct.strides)
-        return rows.address(direct.words) if isinstance(direct, RawLayout) and kernels.pread.AVAILABLE else 0, (0,) * 5
+        return rows.address(layout.words) if (layout := self.layout) else 0, (0,) * 5
 
     def unit_key(self, unit: Window) -> Hashable:
         return (self.key, unit[0].start, unit[1].start, unit[2].start, unit[3].start)
@@ -79,9 +91,9 @@ class Source:
         elif isinstance(self.reader, SparseReader) and (value := self._blank(target.window, work)) is not None:
             target.copy([piece(value, target.window)])
         else:
-            self._read_units(self._units(target.window), target, work)
+            self._read_units(self.units(target.window), target, work)
 
-    def _units(self, window: Window) -> Iterable[Window]:
+    def units(self, window: Window) -> Iterable[Window]:
         """Those that a window touches."""
         assert self.grain
         axes = [
@@ -90,10 +102,15 @@ class Source:
         ]
         return itertools.product(*axes)
 
+    def unit_keys(self, window: Window) -> Iterable[Hashable]:
+        assert self.grain
+        starts = [range(s.start - s.start % n, s.stop, n) for s, n in zip(window, self.grain, strict=True)]
+        return itertools.product([self.key], *starts)
+
     def _blank(self, window: Window, work: Workspace) -> np.ndarray | None:
         """The value of all its voxels, if none of them is stored."""
         assert isinstance(self.reader, SparseReader)
-        if not work.chunks.lacks(self.unit_key(next(iter(self._units(window))))):
+        if not work.chunks.lacks(self.unit_key(next(iter(self.units(window))))):
             return None
         value = self.reader.blank_value(window)
         return None if value is None else np.array(value, self.dtype)

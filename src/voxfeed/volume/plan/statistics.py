@@ -2,7 +2,7 @@
 
 import math
 import sys
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -10,12 +10,18 @@ import numpy as np
 from voxfeed import kernels
 from voxfeed.memory.sizes import MIB
 
-# Each call starts a new pass over flat contiguous blocks of one float dtype.
+# Each call starts a new pass over flat contiguous blocks of one float dtype. A block may also be one
+# value many times over, with a stride of 0.
 Blocks = Callable[[], Iterable[np.ndarray]]
 
 _FINITE = sys.float_info.max
 _MOST_BINS = 1 << 17
 HISTOGRAM_SCRATCH = 3 * MIB
+
+
+def _weighted(blocks: Blocks) -> Iterator[tuple[np.ndarray, int]]:
+    """Contiguous blocks, each with how many times it counts."""
+    return ((block, 1) if block.strides[0] else (block[:1].copy(), len(block)) for block in blocks())
 
 
 class _Streamed:
@@ -29,10 +35,10 @@ class _Streamed:
     def moments(self, low: float = -_FINITE, high: float = _FINITE) -> tuple[int, int, float, float]:
         """How many values lie below `low`; then the count, mean and deviation of those from `low` to `high`."""
         below, count, mean, squares = 0, 0, 0.0, 0.0
-        for block in self._blocks():
+        for block, times in _weighted(self._blocks):
             self._dtype = block.dtype
             block_below, block_count, block_mean, block_squares = kernels.statistics.moments(block, low, high)
-            below += block_below
+            below, block_count = below + block_below * times, block_count * times
             if block_count:
                 share, gap = block_count / (count + block_count), block_mean - mean
                 mean += gap * share
@@ -56,8 +62,8 @@ class _Streamed:
     def _count(self, prefix: int, shift: int) -> np.ndarray:
         if self._running_counts.get(shift, (None,))[0] != prefix:
             counts = np.zeros(1 << 16, np.int64)
-            for block in self._blocks():
-                kernels.statistics.count_digits(block, block.view(f"u{block.itemsize}"), prefix, shift, counts)
+            for block, times in _weighted(self._blocks):
+                kernels.statistics.count_digits(block, block.view(f"u{block.itemsize}"), prefix, shift, counts, times)
             self._running_counts[shift] = (prefix, np.cumsum(counts, out=counts))
         return self._running_counts[shift][1]
 
@@ -88,14 +94,14 @@ def _ranked(blocks: Blocks) -> _Streamed | _Tallied:
     low, high = _extremes(blocks)
     if high - low < _MOST_BINS and low.is_integer():
         counts = np.zeros(int(high - low) + 1, np.int64)
-        if all(kernels.statistics.count_whole_numbers(block, low, counts) for block in blocks()):
+        if all(kernels.statistics.count_whole_numbers(block, low, counts, times) for block, times in _weighted(blocks)):
             return _Tallied(low, counts)
     return _Streamed(blocks)
 
 
 def _extremes(blocks: Blocks) -> tuple[float, float]:
     lowest, highest = math.inf, -math.inf
-    for block in blocks():
+    for block, _ in _weighted(blocks):
         low, high = float(np.fmin.reduce(block)), float(np.fmax.reduce(block))
         if not math.isfinite(high - low):
             finite = np.isfinite(block)

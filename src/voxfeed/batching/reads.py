@@ -1,0 +1,48 @@
+"""The Volumes of a batch, as jobs that a thread renders in one call."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from voxfeed.formats.chunks import ChunkCache
+from voxfeed.volume.plan.execute import Jobs
+from voxfeed.volume.plan.workspace import Workspace
+from voxfeed.volume.volume import Volume
+
+
+class Reads:
+    """They are added array by array, before the batch has memory, so that their scratch can be reserved with it."""
+
+    def __init__(self) -> None:
+        self.volumes: list[Volume] = []
+        self._samples: list[int] = []  # of each volume
+        self._arrays: list[tuple[slice, np.dtype, np.ndarray]] = []
+
+    def add(self, volumes: Sequence[Volume], samples: Sequence[int], rows: Sequence[int], dtype: np.dtype) -> None:
+        """Those volumes, of those samples, go to those rows of the next array."""
+        self._arrays.append((slice(len(self.volumes), len(self.volumes) + len(volumes)), dtype, np.array(rows, int)))
+        self.volumes += volumes
+        self._samples += samples
+
+    def close(self) -> None:
+        self.jobs = Jobs([volume._plan for volume in self.volumes], [volume._patch for volume in self.volumes])
+        for which, dtype, _ in self._arrays:
+            self.jobs.expect(which, dtype)
+
+    def scratch(self, tile_bytes: int, chunks: ChunkCache) -> int:
+        return self.jobs.scratch(tile_bytes, chunks) if self.volumes else 0
+
+    def aim(self, arrays: Sequence[np.ndarray]) -> None:
+        for (which, _, rows), array in zip(self._arrays, arrays, strict=True):
+            if len(rows):
+                self.jobs.aim(which, array if array.ndim == 5 else array[:, :, None], rows)
+
+    def render(self, share: range, work: Workspace) -> dict[int, BaseException]:
+        """Renders those samples, one after another. Returns the first error of each that failed."""
+        if not self.volumes:
+            return {}
+        samples = np.array(self._samples)
+        order = samples.argsort(kind="stable")
+        first, stop = samples[order].searchsorted([share.start, share.stop])
+        failures = self.jobs.run(work, order[first:stop])
+        return {self._samples[number]: failures[number] for number in reversed(failures)}
