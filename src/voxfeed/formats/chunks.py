@@ -82,7 +82,7 @@ class ChunkCache:
         self._serial = itertools.count()
         self._uses: dict[Hashable, list[int]] = {}  # by key: the batches that are expected to read it, in order
         self._expected: dict[int, list[Hashable]] = {}  # the same, by batch
-        self._map_count = 0
+        self._map_count = self._different_bytes = 0
         self._held: dict[Chunk, None] = {}  # those in memory
         self._spill = SpillFile()
         budget.evictors.insert(0, self._evict)
@@ -278,12 +278,10 @@ class ChunkCache:
         if (chunk := self._find(key)) is not None:
             return chunk, False
         self.counts["decodes"] += 1
-        if self.counts_requests:
-            self.counts["repeats"] += hash(key) in self.decoded_before
-            if len(self.decoded_before) < _MOST_REMEMBERED:
-                self.decoded_before.add(hash(key))
         shape = size_of(unit)
         nbytes = math.prod(shape) * reader.header.dtype.itemsize
+        if self.counts_requests:
+            self._count_repeat(hash(key), nbytes)
         if paid is not None:
             paid.transfer(self._in_use, nbytes)
         elif self._keeps_oversize or self.budget.obtainable >= nbytes:
@@ -292,6 +290,15 @@ class ChunkCache:
             return None, False
         chunk = self._chunks[key] = Chunk(key, shape, nbytes)
         return chunk, True
+
+    def _count_repeat(self, name: int, nbytes: int) -> None:
+        """Also finds the most bytes of different units that an epoch has decoded, as "wanted bytes"."""
+        if name in self.decoded_before:
+            self.counts["repeats"] += 1
+        elif len(self.decoded_before) < _MOST_REMEMBERED:
+            self._different_bytes = nbytes + (self._different_bytes if self.decoded_before else 0)
+            self.decoded_before.add(name)
+            self.counts["wanted bytes"] = max(self.counts["wanted bytes"], self._different_bytes)
 
     def _finish(self, chunk: Chunk, reader: Reader, unit: Window) -> None:
         array = None

@@ -22,9 +22,9 @@ from voxfeed.formats.axes import Axes
 from voxfeed.formats.fits_tiles import TiledImage
 from voxfeed.formats.keys import choose_a_key, no_such_key
 from voxfeed.formats.length_units import common_unit, parse_length, unit_meta
-from voxfeed.formats.packed import PackedArray, Part, content_head
 from voxfeed.formats.reader import Header, Options, Reader, Source
 from voxfeed.formats.scaling import SCALING_SCRATCH, rescale, room_for_stored
+from voxfeed.formats.stored import Part, StoredArray, content_head
 from voxfeed.io.files import File
 from voxfeed.io.inflate import MOST_DEFLATE_RATIO, inflating
 from voxfeed.memory.sizes import MIB
@@ -80,10 +80,10 @@ class FitsReader(Reader):
             prefix = "Z" if hdu.tiled else ""
             axes = Axes(name, _shape(hdu.cards, f"{prefix}NAXIS"), options.axes)
             stored = np.dtype(_TYPES[hdu.cards[f"{prefix}BITPIX"]])
-            self._data: PackedArray | TiledImage
+            self._data: StoredArray | TiledImage
             if not hdu.tiled:
                 part = _gzipped_part(file, hdu) if gzipped else Part(file, hdu.offset)
-                self._data = PackedArray(name, axes, stored, "gzip" if gzipped else "raw", [part])
+                self._data = StoredArray(name, axes, stored, "gzip" if gzipped else "raw", [part])
             elif gzipped:
                 raise ReadError(f"{name}: is tile-compressed and then gzipped. Run gunzip on it first.")
             else:

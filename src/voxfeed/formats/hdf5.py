@@ -25,8 +25,8 @@ from voxfeed.formats.axis_names import letters_of
 from voxfeed.formats.hdf5_chunks import Chunks, collector_paused, has_plain_type, load_filters
 from voxfeed.formats.keys import choose_a_key, no_such_key
 from voxfeed.formats.length_units import unit_meta
-from voxfeed.formats.packed import PackedArray, Part
 from voxfeed.formats.reader import GridReader, Header, Options, Reader, Source, naming_errors
+from voxfeed.formats.stored import Part, StoredArray
 from voxfeed.formats.units import chunk_bytes, grouped
 from voxfeed.io.files import File
 from voxfeed.memory.sizes import MIB
@@ -66,7 +66,7 @@ class Hdf5Reader(GridReader):
         extent = imaris.extent_of(name, dataset)
         self._axes = axes = Axes(name, extent.size if extent else dataset.shape, options.axes or _letters(dataset))
         is_plain = not sources and axes.stored_shape == dataset.shape and has_plain_type(dataset)
-        self._data: PackedArray | Chunks | _Indirect
+        self._data: StoredArray | Chunks | _Indirect
         if dataset.chunks:
             properties = dataset.id.get_create_plist()
             filters = [properties.get_filter(number)[0] for number in range(properties.get_nfilters())]
@@ -76,8 +76,8 @@ class Hdf5Reader(GridReader):
             scratch = 3 * chunk_bytes(name, dataset.chunks, dtype.itemsize)
         elif is_plain and dataset.id.get_storage_size() and dataset.id.get_offset():
             part = Part(holder, dataset.id.get_offset())
-            self._data = PackedArray(name, axes, dtype if dtype.itemsize == 1 else dataset.dtype, "raw", [part])
-            unit, scratch = None, self._data.scratch
+            self._data = StoredArray(name, axes, dtype if dtype.itemsize == 1 else dataset.dtype, "raw", [part])
+            unit, scratch, self._direct = None, self._data.scratch, self._data.layout
         else:
             self._data = _Indirect(holder, dataset.name)
             unit = grouped((1, 1, 1, 1), axes.shape, dtype.itemsize, _INDIRECT_UNIT)
@@ -88,7 +88,7 @@ class Hdf5Reader(GridReader):
         self.header = Header(axes.shape, dtype, axes.planar, spacing, affine, meta, unit, scratch)
 
     def fill(self, window: Window, out: np.ndarray) -> None:
-        if isinstance(self._data, PackedArray):
+        if isinstance(self._data, StoredArray):
             self._data.fill(window, out)
         else:
             self._read(self._axes.pieces(window, out))
@@ -98,7 +98,7 @@ class Hdf5Reader(GridReader):
         self._read(self._axes.picked_pieces(numbers, space, chunk, out))
 
     def _read(self, pieces: Iterable[tuple[Window, np.ndarray]]) -> None:
-        assert not isinstance(self._data, PackedArray)
+        assert not isinstance(self._data, StoredArray)
         try:
             with naming_errors(self.name):
                 for stored, target in pieces:

@@ -15,9 +15,9 @@ from voxfeed.errors import ReadError
 from voxfeed.formats.affines import NO_ORIENTATION
 from voxfeed.formats.axes import Axes
 from voxfeed.formats.length_units import parse_length, unit_meta
-from voxfeed.formats.packed import PackedArray, Part
 from voxfeed.formats.reader import Header, Options, Reader, Source
 from voxfeed.formats.scaling import SCALING_SCRATCH, rescale, room_for_stored
+from voxfeed.formats.stored import Part, StoredArray
 from voxfeed.formats.text_headers import data_files, geometry, header_lines
 from voxfeed.io.files import File
 from voxfeed.io.inflate import GZIP_MAGIC
@@ -55,7 +55,7 @@ class MetaImageReader(Reader):
         encoding = "raw" if _flag(fields, "BinaryData", default=True) else "text"
         if _flag(fields, "CompressedData") and parts:
             encoding = "gzip" if parts[0].file.read(parts[0].offset, 2) == GZIP_MAGIC else "zlib"
-        self._data = data = PackedArray(name, axes, dtype, encoding, parts)
+        self._data = data = StoredArray(name, axes, dtype, encoding, parts)
         self.files = tuple(dict.fromkeys((file, *data.files)))
         unit, factor = parse_length(fields.get("DistanceUnits")) or (None, 1.0)
         spacing, affine = _geometry(name, fields, axes, factor)
@@ -66,6 +66,8 @@ class MetaImageReader(Reader):
         if (slope or 1, intercept) != (1, 0):
             meta["rescale"] = (slope or 1.0, intercept)
             dtype, scratch = np.result_type(dtype, np.float32), scratch + SCALING_SCRATCH
+        else:
+            self._direct = data.layout
         self.header = Header(axes.shape, dtype, axes.planar, spacing, affine, meta, data.unit, scratch, _doubt(fields))
 
     def fill(self, window: Window, out: np.ndarray) -> None:

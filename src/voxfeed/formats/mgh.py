@@ -8,11 +8,10 @@ import numpy as np
 from voxfeed.errors import ReadError
 from voxfeed.formats.affines import NO_ORIENTATION
 from voxfeed.formats.axes import Axes
-from voxfeed.formats.block import BlockReader, Deflated
 from voxfeed.formats.channel_meta import fourth_axis_meta
 from voxfeed.formats.length_units import unit_meta
-from voxfeed.formats.packed import content_head
 from voxfeed.formats.reader import Options, Reader, Source
+from voxfeed.formats.stored import StoredReader, content_head, in_one_file
 from voxfeed.memory.sizes import MIB
 
 _DATA_START = 284
@@ -41,12 +40,9 @@ def open_mgh(source: Source, options: Options) -> Reader | None:
     header = MGHHeader(head[:_USED_BYTES] if is_placed > 0 else head[:28].ljust(_USED_BYTES, b"\0"), check=False)
     with np.errstate(all="ignore"):  # a damaged geometry is dropped later
         affine = header.get_affine().astype(float)
-    return BlockReader(
-        file,
-        0 if gzipped else _DATA_START,
-        Axes(file.path, sizes[::-1], "CZYX"),
-        dtype,
-        deflated=Deflated("gzip", file.size, _DATA_START, _LONGEST_FOOTER) if gzipped else None,
+    axes = Axes(file.path, sizes[::-1], "CZYX")
+    return StoredReader(
+        in_one_file(file, _DATA_START, axes, dtype, gzipped=gzipped, spare=_LONGEST_FOOTER),
         spacing=tuple(np.abs(header["delta"][::-1]).tolist()),
         affine=affine,
         meta={"format": "mgh", **unit_meta("mm" if is_placed > 0 else None), **fourth_axis_meta(sizes[3])},

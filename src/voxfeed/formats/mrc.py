@@ -16,8 +16,8 @@ import numpy as np
 from voxfeed.errors import ReadError
 from voxfeed.formats.axes import Axes
 from voxfeed.formats.length_units import unit_meta
-from voxfeed.formats.packed import PackedArray, Part, content_head
 from voxfeed.formats.reader import Header, Options, Reader, Source
+from voxfeed.formats.stored import content_head, in_one_file
 from voxfeed.formats.text_headers import geometry
 from voxfeed.io.files import File
 from voxfeed.memory.sizes import KIB
@@ -56,8 +56,8 @@ class MrcReader(Reader):
         dtype = np.dtype(order + ("u1" if unsigned else _MODES[mode]))
         shape, letters = _layout(fields)
         axes = Axes(name, shape, options.axes or letters)
-        part = Part(file, 0, offset, spare=KIB) if gzipped else Part(file, offset)
-        self._data = data = PackedArray(name, axes, dtype, "gzip" if gzipped else "raw", [part])
+        self._data = data = in_one_file(file, offset, axes, dtype, gzipped=gzipped, spare=KIB)
+        self._direct = data.layout
         steps = _steps(fields)
         start = [int(fields[f"n{axis}start"]) for axis in "xyz"]  # the first column, row and section
         origin, doubt = _origin(fields["origin"], np.array(steps), start)

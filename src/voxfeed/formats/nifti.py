@@ -9,11 +9,11 @@ import numpy as np
 
 from voxfeed.errors import MissingFileError, ReadError
 from voxfeed.formats.axes import Axes
-from voxfeed.formats.block import BlockReader, Deflated
 from voxfeed.formats.channel_meta import fourth_axis_meta
 from voxfeed.formats.nifti_geometry import geometry
 from voxfeed.formats.reader import Options, Reader, Source
 from voxfeed.formats.saved_geometry import PLANAR_MARK
+from voxfeed.formats.stored import StoredReader, in_one_file
 from voxfeed.io.files import File
 from voxfeed.io.inflate import GZIP_MAGIC, inflate_head
 from voxfeed.io.paths import is_file, split_mark
@@ -48,15 +48,8 @@ def open_nifti(source: Source, options: Options) -> Reader | None:
     described["meta"]["format"] = "nifti" if hasattr(header, "is_single") else "analyze"
     described["meta"] |= {"rescale": rescale} if rescale else {}
     described["meta"] |= fourth_axis_meta(axes.shape[0]) if axes.letters == "TZYX" else axes.meta()
-    reader = BlockReader(
-        file,
-        0 if gzipped else offset,
-        axes,
-        stored,
-        deflated=Deflated("gzip", file.size, offset, _MOST_PADDING) if gzipped else None,
-        rescale=rescale,
-        **described,
-    )
+    data = in_one_file(file, offset, axes, stored, gzipped=gzipped, spare=_MOST_PADDING)
+    reader = StoredReader(data, rescale=rescale, **described)
     reader.files = tuple(dict.fromkeys([file, described_in]))
     return reader
 

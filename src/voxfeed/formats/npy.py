@@ -12,10 +12,10 @@ import numpy as np
 from voxfeed.errors import ReadError
 from voxfeed.formats.axes import Axes
 from voxfeed.formats.axis_names import warn_of_channels_last
-from voxfeed.formats.block import BlockReader, Deflated
 from voxfeed.formats.keys import choose_a_key, no_such_key
 from voxfeed.formats.reader import Options, Reader, Source
 from voxfeed.formats.saved_geometry import PLANAR_MARK
+from voxfeed.formats.stored import Part, StoredArray, StoredReader
 from voxfeed.io.files import File
 from voxfeed.io.inflate import inflate_head
 from voxfeed.util.windows import Shape
@@ -46,22 +46,23 @@ class _Array(NamedTuple):
         described = (np.lib.format.read_array_header_1_0 if old else np.lib.format.read_array_header_2_0)(stream)
         return cls(*described, head[: stream.tell()])
 
-    def reader(self, file: File, offset: int, options: Options, meta: dict, deflated: Deflated | None = None) -> Reader:
+    def reader(self, part: Part, options: Options, meta: dict) -> Reader:
+        file = part.file
         if self.dtype.hasobject:
             raise ReadError(f"{file.path}: holds pickled Python objects, which are never loaded. Save a plain array.")
         letters = options.axes or ("CYX" if PLANAR_MARK in self.header_bytes else None)
         if not letters:
             warn_of_channels_last(file.path, self.shape)
         axes = Axes(file.path, self.shape, letters)
-        meta = meta | axes.meta()
-        return BlockReader(file, offset, axes, self.dtype, deflated=deflated, fortran=self.fortran, meta=meta)
+        data = StoredArray(file.path, axes, self.dtype, "deflate" if part.crc else "raw", [part], fortran=self.fortran)
+        return StoredReader(data, meta=meta | axes.meta())
 
 
 def open_npy(source: Source, options: Options) -> Reader | None:
     if not source.file or not source.head.startswith(b"\x93NUMPY"):
         return None
     array = _Array.described_by(source.file.read(0, _MOST_HEADER_BYTES))
-    return array.reader(source.file, len(array.header_bytes), options, {"format": "npy"})
+    return array.reader(Part(source.file, len(array.header_bytes)), options, {"format": "npy"})
 
 
 def open_npz(source: Source, options: Options) -> Reader | None:
@@ -76,10 +77,10 @@ def open_npz(source: Source, options: Options) -> Reader | None:
     start, array = _locate(file, info)
     skip = len(array.header_bytes)
     if info.compress_type == zipfile.ZIP_DEFLATED:
-        deflated = Deflated("raw", info.compress_size, skip, crc=(zlib.crc32(array.header_bytes), info.CRC))
-        reader = array.reader(file, start, options, meta, deflated)
+        part = Part(file, start, skip, size=info.compress_size, crc=(zlib.crc32(array.header_bytes), info.CRC))
     else:
-        reader = array.reader(file, start + skip, options, meta)
+        part = Part(file, start + skip)
+    reader = array.reader(part, options, meta)
     if skip + array.dtype.itemsize * np.prod(array.shape, dtype=object) != info.file_size:
         raise ReadError(f"{file.path}: {key!r} is damaged: its shape does not fit its size. Write the file again.")
     return reader

@@ -17,8 +17,8 @@ from voxfeed.errors import ReadError
 from voxfeed.formats.affines import NO_ORIENTATION
 from voxfeed.formats.axes import Axes
 from voxfeed.formats.length_units import common_unit, unit_meta
-from voxfeed.formats.packed import PackedArray, Part
 from voxfeed.formats.reader import Header, Options, Reader, Source
+from voxfeed.formats.stored import Part, StoredArray
 from voxfeed.formats.text_headers import LPS_SIGNS, data_files, geometry, header_lines
 from voxfeed.io.files import File
 from voxfeed.util.extras import require
@@ -53,7 +53,8 @@ class NrrdReader(Reader):
         axes = Axes(name, fields["sizes"][::-1], options.axes or _letters(name, fields))
         part_bytes = math.prod(axes.stored_shape) * dtype.itemsize // max(1, len(starts))
         parts = [_part(name, fields, encoding, *start, part_bytes) for start in starts]
-        self._data = data = PackedArray(name, axes, dtype, encoding, parts)
+        self._data = data = StoredArray(name, axes, dtype, encoding, parts)
+        self._direct = data.layout
         self.files = tuple(dict.fromkeys((file, *data.files)))
         spacing, affine, unit, doubt = _geometry(fields, axes)
         meta = {"format": "nrrd", "encoding": encoding} | {k: fields[k] for k in ("space", "kinds") if k in fields}

@@ -42,7 +42,7 @@ class Stats:
     away: float = 0.0  # seconds that it spent between one batch and asking for the next
     seconds: dict[str, float] = field(default_factory=dict)  # by step, summed over threads
     laps: dict[str, dict[str, float]] = field(default_factory=dict)  # by step that joins several calls: each one's
-    chunks: Counter[str] = field(default_factory=Counter)  # hits, decodes, repeats, spills, spilled bytes
+    chunks: Counter[str] = field(default_factory=Counter)  # hits, decodes, repeats, wanted bytes, spills, spilled bytes
     peak: int = 0
     peak_by_use: dict[str, int] = field(default_factory=dict)
     largest_call: int = 0  # the most bytes that one call of the user's code took
@@ -279,14 +279,26 @@ def _at_once(step: str, runtime: "Runtime") -> int:
     return max(1, runtime.config.num_workers) if is_hosted or step == READING else 1
 
 
+def _decodes_again(stats: Stats) -> bool:
+    return 3 * stats.chunks["repeats"] > stats.chunks["decodes"]
+
+
+def _enough_memory(runtime: "Runtime") -> int:
+    """For the chunks of an epoch beside the work at the peak, rounded up."""
+    stats = runtime.stats
+    work = sum(stats.peak_by_use.get(use, 0) for use in (BATCHES, SCRATCH, USER_CODE))
+    nbytes = max(stats.chunks["wanted bytes"] + 2 * work, runtime.config.memory * 5 // 4)
+    step = 1 << max(nbytes.bit_length() - 4, 0)
+    return -(-nbytes // step) * step
+
+
 def _is_short_of_memory(runtime: "Runtime") -> bool:
     """A full cache is no sign of it; spills, chunks decoded again, and work that takes half of the budget are."""
     stats, executor = runtime.stats, runtime.executor
     calls = executor is not None and 2 * stats.largest_call > runtime.config.memory
-    decodes_again = 2 * stats.chunks["repeats"] > stats.chunks["decodes"]
     return (
         bool(stats.chunks["spills"])
-        or decodes_again
+        or _decodes_again(stats)
         or calls
         or 2 * stats.peak_by_use.get(BATCHES, 0) > runtime.config.memory
     )
@@ -305,6 +317,12 @@ def _remedy(step: str, runtime: "Runtime") -> str:
     ):
         return "it cannot be sent to workers, so make CUDA state, locks and open files on first use, not ahead"
     remedies, chunks = [], runtime.stats.chunks
+    if step == READING and _decodes_again(runtime.stats):
+        times = chunks["decodes"] / (chunks["decodes"] - chunks["repeats"])
+        return (
+            f"each chunk was decoded {times:.1f} times an epoch, so raise memory= to about "
+            f"{format_size(_enough_memory(runtime))}, which holds them all, or lower mix="
+        )
     if _is_short_of_memory(runtime):
         remedies.append("raise memory= or lower mix=" if chunks["spills"] or chunks["repeats"] else "raise memory=")
     if step != READING and runtime.config.workers == "threads":

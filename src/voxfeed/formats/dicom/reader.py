@@ -92,6 +92,8 @@ class DicomReader(Reader):
         unchanged = values.is_identity(*self._rescales) and all(e.dtype == dtype and not e.lut for e in encodings)
         self._identity = unchanged or bool(self._palettes)
         self._in_place = dtype.itemsize >= first.dtype.itemsize and not first.lut
+        if self._raw and unchanged and first.stored == first.allocated:
+            self._direct = self._raw.layout(stack.depth)
         unit, scratch = self._costs(shape)
         photometric = "RGB" if first.photometric.startswith("YBR") else first.photometric
         asked = attribute_meta(self._attributes(options.tags), stack.depth, options.tags) if options.tags else {}
