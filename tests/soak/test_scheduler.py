@@ -13,8 +13,8 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, pr
 import voxfeed as vf
 from tests.soak.length import SECONDS, rounds
 from voxfeed.errors import ReadError, WorkerError
-from voxfeed.formats.chunks import ChunkCache
 from voxfeed.formats.reader import Header
+from voxfeed.io.chunks import ChunkCache
 from voxfeed.memory.budget import Budget
 from voxfeed.util.windows import whole
 from voxfeed.volume.opening import from_reader

@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import voxfeed as vf
-from voxfeed.formats.chunks import ChunkCache
+from voxfeed.io.chunks import ChunkCache
 from voxfeed.memory.budget import Budget
 from voxfeed.util.windows import whole
 from voxfeed.volume.plan.execute import fill, working_bytes

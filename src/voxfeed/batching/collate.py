@@ -214,11 +214,11 @@ class Assembly:
     def __init__(
         self, root: Node, blocks: list[tuple[Block, int | None]], reads: Reads, buffers: Sequence[np.ndarray]
     ) -> None:
-        self._root, self._reads = root, reads
+        self._root = root
         self._targets = [
             (block, only, block.view(buffer)) for (block, only), buffer in zip(blocks, buffers, strict=True)
         ]
-        reads.aim([rows for _, _, rows in self._targets])
+        self._reads = reads.aimed([rows for _, _, rows in self._targets])
         self.batch = root.build(
             [block.tensor(rows if only is None else rows[0, ...]) for block, only, rows in self._targets]
         )

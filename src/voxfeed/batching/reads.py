@@ -1,10 +1,11 @@
 """The Volumes of a batch, as jobs that a thread renders in one call."""
 
+import copy
 from collections.abc import Sequence
 
 import numpy as np
 
-from voxfeed.formats.chunks import ChunkCache
+from voxfeed.io.chunks import ChunkCache
 from voxfeed.volume.plan.execute import Jobs
 from voxfeed.volume.plan.workspace import Workspace
 from voxfeed.volume.volume import Volume
@@ -32,10 +33,15 @@ class Reads:
     def scratch(self, tile_bytes: int, chunks: ChunkCache) -> int:
         return self.jobs.scratch(tile_bytes, chunks) if self.volumes else 0
 
-    def aim(self, arrays: Sequence[np.ndarray]) -> None:
+    def aimed(self, arrays: Sequence[np.ndarray]) -> "Reads":
+        """A copy that writes to those arrays, and keeps them alive."""
+        aimed = copy.copy(self)
+        jobs = aimed.jobs = copy.copy(self.jobs)
+        jobs.table, jobs.outs = jobs.table.copy(), []
         for (which, _, rows), array in zip(self._arrays, arrays, strict=True):
             if len(rows):
-                self.jobs.aim(which, array if array.ndim == 5 else array[:, :, None], rows)
+                jobs.aim(which, array if array.ndim == 5 else array[:, :, None], rows)
+        return aimed
 
     def render(self, share: range, work: Workspace) -> dict[int, BaseException]:
         """Renders those samples, one after another. Returns the first error of each that failed."""

@@ -26,7 +26,7 @@ class Unstacked:
 
     def bind(self, buffers: Sequence[np.ndarray]) -> "Unstacked":
         arrays = [buffer.view(v.dtype).reshape(v.shape) for buffer, v in zip(buffers, self.reads.volumes, strict=True)]
-        self.reads.aim([array[None] for array in arrays])
+        self.reads = self.reads.aimed([array[None] for array in arrays])
         unused = iter(arrays)
         for sample, volumes in zip(self._samples, self._volumes, strict=True):
             own = {id(volume): next(unused) for volume in volumes}

@@ -23,7 +23,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 from voxfeed.errors import Cancelled
-from voxfeed.formats.chunks import ChunkCache
+from voxfeed.io.chunks import ChunkCache
 from voxfeed.loading.report import SCRATCH
 from voxfeed.memory.budget import Budget, Reservation
 from voxfeed.memory.buffers import BufferPool, capacity

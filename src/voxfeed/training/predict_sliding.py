@@ -12,8 +12,8 @@ import torch
 
 from voxfeed.datasets.dataset import Dataset
 from voxfeed.errors import UsageError, VoxfeedWarning
-from voxfeed.formats.chunks import ChunkCache
 from voxfeed.formats.reader import Header
+from voxfeed.io.chunks import ChunkCache
 from voxfeed.loading.loader import DataLoader
 from voxfeed.memory.budget import Budget
 from voxfeed.memory.buffers import capacity

@@ -9,7 +9,7 @@ import torch
 import voxfeed as vf
 from tests.formats.remote import samples
 from voxfeed.errors import VoxfeedError
-from voxfeed.formats.chunks import ChunkCache
+from voxfeed.io.chunks import ChunkCache
 from voxfeed.memory.budget import Budget
 from voxfeed.util.windows import whole
 from voxfeed.volume.plan.execute import fetch, fill, working_bytes

@@ -8,8 +8,8 @@ from voxfeed.cli.inspection.items import Found, Item, open_parts
 from voxfeed.cli.inspection.naming import suffix_of
 from voxfeed.datasets.progress import for_each
 from voxfeed.errors import MemoryBudgetError, ReadError, VoxfeedError
-from voxfeed.formats.chunks import ChunkCache
 from voxfeed.formats.stack import IMAGE_SUFFIXES
+from voxfeed.io.chunks import ChunkCache
 from voxfeed.io.paths import is_url
 from voxfeed.memory.budget import Budget
 from voxfeed.memory.limits import require_memory

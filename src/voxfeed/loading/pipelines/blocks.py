@@ -10,7 +10,7 @@ from typing import Any
 from voxfeed.datasets.runner import Runner
 from voxfeed.datasets.stage import SeedKey, Stage
 from voxfeed.errors import Cancelled
-from voxfeed.formats.chunks import ChunkCache
+from voxfeed.io.chunks import ChunkCache
 from voxfeed.kernels import rows
 from voxfeed.volume.plan.execute import Jobs
 from voxfeed.volume.volume import Volume

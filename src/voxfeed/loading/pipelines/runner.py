@@ -16,7 +16,7 @@ from voxfeed.datasets.runner import Runner, array_behind, detached, render_into,
 from voxfeed.datasets.stage import SeedKey
 from voxfeed.datasets.stages.user_code import Calls
 from voxfeed.formats.array import ArrayReader, is_tensor
-from voxfeed.formats.chunks import Chunk, ChunkCache, HeldReader
+from voxfeed.io.chunks import Chunk, ChunkCache
 from voxfeed.loading.pipelines.base import over_budget
 from voxfeed.loading.report import READING, SCRATCH, USER_CODE
 from voxfeed.loading.scheduler import Scheduler
@@ -28,7 +28,7 @@ from voxfeed.util.tree import leaves, replaced
 from voxfeed.util.windows import Shape, whole
 from voxfeed.volume.plan.execute import working_bytes
 from voxfeed.volume.plan.measurement import is_measured, measure
-from voxfeed.volume.plan.sources import Source
+from voxfeed.volume.plan.sources import HeldReader, Source
 from voxfeed.volume.plan.steps import from_source
 from voxfeed.volume.plan.workspace import LARGEST_TILE, Workspace
 from voxfeed.volume.samples import rendered, volumes_in
@@ -138,7 +138,7 @@ class CountingRunner(Runner):
         if need > scheduler.budget.limit:
             raise over_budget(f"what decoding {source.reader.name} takes", need, scheduler.budget.limit)
         with scheduler.reserve(need, SCRATCH) as reserved, self._stats.timing(READING):
-            return scheduler.chunks.hold(key, source.reader, unit, reserved)
+            return scheduler.chunks.hold(key, source, unit, reserved)
 
     @contextlib.contextmanager
     def workspace(self, reads: list[tuple[Volume, Shape]], nbytes: int = 0) -> Iterator[Workspace]:

@@ -8,7 +8,7 @@ import numpy as np
 
 from voxfeed import kernels
 from voxfeed.errors import Cancelled
-from voxfeed.formats.chunks import ChunkCache
+from voxfeed.io.chunks import ChunkCache
 from voxfeed.kernels import rows
 from voxfeed.kernels.rows import address
 from voxfeed.memory.budget import Budget

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from voxfeed.formats.chunks import ChunkCache
+from voxfeed.io.chunks import ChunkCache
 from voxfeed.kernels import rows
 from voxfeed.memory.memo import Memo
 from voxfeed.memory.sizes import MIB

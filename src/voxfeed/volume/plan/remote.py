@@ -9,8 +9,8 @@ import functools
 from collections import deque
 from collections.abc import Generator, Hashable, Iterator
 
-from voxfeed.formats.chunks import ChunkCache, unit_bytes
 from voxfeed.formats.reader import BackgroundReader, Reader
+from voxfeed.io.chunks import ChunkCache
 from voxfeed.io.files import LONGEST_READ_AHEAD
 from voxfeed.memory.budget import Budget, Reservation
 from voxfeed.memory.sizes import KIB, MIB
@@ -32,7 +32,7 @@ class RemoteSource(Source):
     def __init__(self, reader: Reader, key: Hashable) -> None:
         super().__init__(reader, key)
         largest = max(file.size for file in reader.files)
-        self._buffers = min(largest, _CONNECTION_BYTES) + min(largest, 2 * unit_bytes(reader), LONGEST_READ_AHEAD)
+        self._buffers = min(largest, _CONNECTION_BYTES) + min(largest, 2 * self.unit_bytes, LONGEST_READ_AHEAD)
 
     def scratch(self, size: Shape, tile_bytes: int) -> int:
         more = 0 if self.grain else self._planes_at_once(size, tile_bytes) - 1

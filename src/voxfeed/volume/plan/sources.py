@@ -10,10 +10,11 @@ from typing import Protocol
 import numpy as np
 
 from voxfeed import kernels
-from voxfeed.formats.chunks import Chunk, HeldReader, decode, unit_bytes
-from voxfeed.formats.reader import Reader, SparseReader, naming_errors
+from voxfeed.formats.reader import Header, Reader, SparseReader, naming_errors
+from voxfeed.io.chunks import Chunk, ChunkCache
 from voxfeed.io.raw import RAW_SCRATCH, RawLayout
 from voxfeed.kernels import rows
+from voxfeed.memory.buffers import fresh_bytes
 from voxfeed.memory.scratch import borrow, borrowed_bytes, give_back
 from voxfeed.util.windows import Shape, Window, overlap, relative, size_of, tiles
 from voxfeed.volume.plan.workspace import Workspace, staging_bytes
@@ -38,6 +39,17 @@ def piece(array: np.ndarray, window: Window) -> bytes:
     c, z, y, x = window
     ends = c.start, z.start, y.start, x.start, c.stop, z.stop, y.stop, x.stop
     return _PIECE.pack(array.__array_interface__["data"][0], *(array.strides or (0, 0, 0, 0)), *ends)
+
+
+class HeldReader(Reader):
+    """A volume that exists only in a chunk cache, in memory or spilled."""
+
+    def __init__(self, name: str, chunks: ChunkCache, chunk: Chunk, dtype: np.dtype) -> None:
+        self.name, self.header = name, Header(chunk.shape, dtype)
+        self._chunks, self.chunk = chunks, chunk
+
+    def fill(self, window: Window, out: np.ndarray) -> None:
+        self._chunks.read(self.chunk, window, out)
 
 
 class Source:
@@ -73,9 +85,21 @@ class Source:
     def unit_key(self, unit: Window) -> Hashable:
         return (self.key, unit[0].start, unit[1].start, unit[2].start, unit[3].start)
 
+    @property
+    def unit_bytes(self) -> int:
+        return math.prod(self.grain) * self.dtype.itemsize if self.grain else 0
+
+    def decode(self, unit: Window, out: np.ndarray | None = None) -> np.ndarray:
+        if out is None:
+            shape = size_of(unit)
+            out = fresh_bytes(math.prod(shape) * self.dtype.itemsize).view(self.dtype).reshape(shape)
+        with naming_errors(self.reader.name):
+            self.reader.fill(unit, out)
+        return out
+
     @functools.cached_property
     def decode_bytes(self) -> int:
-        return unit_bytes(self.reader) + self.reader.header.scratch if self.grain else 0
+        return self.unit_bytes + self.reader.header.scratch if self.grain else 0
 
     def scratch(self, size: Shape, tile_bytes: int) -> int:
         """The most that reading a window of this size allocates, decoding aside."""
@@ -139,7 +163,7 @@ class Source:
                 key = self.unit_key(unit)
                 if is_sparse and chunks.lacks(key) and (value := self._blank(unit, work)) is not None:
                     target.copy([piece(value, unit)])
-                elif key == work.key_in_hand or (chunk := chunks.pin(key, self.reader, unit)) is None:
+                elif key == work.key_in_hand or (chunk := chunks.pin(key, self, unit)) is None:
                     self._read_uncached(key, unit, target, work)
                 else:
                     pinned.append(chunk)
@@ -162,9 +186,9 @@ class Source:
     def _read_uncached(self, key: Hashable, unit: Window, target: Target, work: Workspace) -> None:
         if key != work.key_in_hand and unit == target.window and (out := target.as_stored()) is not None:
             work.empty_hand()
-            decode(self.reader, unit, out)
+            self.decode(unit, out)
         else:
-            target.copy([piece(work.unit_in_hand(key, self.reader, unit), unit)])
+            target.copy([piece(work.unit_in_hand(key, self, unit), unit)])
 
     def _read_spilled(self, chunk: Chunk, unit: Window, target: Target, work: Workspace) -> None:
         def fill(tile: Window, out: np.ndarray) -> None:

@@ -6,8 +6,8 @@ from collections.abc import Hashable
 
 import numpy as np
 
-from voxfeed.formats.chunks import ChunkCache, decode
 from voxfeed.formats.reader import Reader
+from voxfeed.io.chunks import ChunkCache, Decoder
 from voxfeed.memory.budget import Budget
 from voxfeed.memory.sizes import MIB
 from voxfeed.util.windows import Window
@@ -25,11 +25,11 @@ class Workspace:
         self.key_in_hand: Hashable = None
         self._in_hand: np.ndarray | None = None
 
-    def unit_in_hand(self, key: Hashable, reader: Reader, unit: Window) -> np.ndarray:
+    def unit_in_hand(self, key: Hashable, source: Decoder, unit: Window) -> np.ndarray:
         """A unit that the cache has no room for stays in hand, as scratch, until the next one."""
         if key != self.key_in_hand:
             self.empty_hand()
-            self._in_hand, self.key_in_hand = decode(reader, unit), key
+            self._in_hand, self.key_in_hand = source.decode(unit), key
         assert self._in_hand is not None
         return self._in_hand
 

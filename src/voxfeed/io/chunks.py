@@ -11,13 +11,12 @@ import itertools
 import math
 from collections import Counter
 from collections.abc import Hashable, Iterable
+from typing import Protocol
 
 import numpy as np
 
-from voxfeed.formats.reader import Header, Reader, naming_errors
 from voxfeed.io.raw import RawLayout
 from voxfeed.memory.budget import Budget, Reservation
-from voxfeed.memory.buffers import fresh_bytes
 from voxfeed.memory.spill import SpillFile
 from voxfeed.util.windows import Shape, Window, size_of
 
@@ -41,29 +40,10 @@ class Chunk:
         self.maps = 0  # if not 0, the array lists so many maps of files, and the bytes are theirs
 
 
-class HeldReader(Reader):
-    """A volume that exists only in a chunk cache, in memory or spilled."""
+class Decoder(Protocol):
+    dtype: np.dtype
 
-    def __init__(self, name: str, chunks: "ChunkCache", chunk: Chunk, dtype: np.dtype) -> None:
-        self.name, self.header = name, Header(chunk.shape, dtype)
-        self._chunks, self.chunk = chunks, chunk
-
-    def fill(self, window: Window, out: np.ndarray) -> None:
-        self._chunks.read(self.chunk, window, out)
-
-
-def unit_bytes(reader: Reader) -> int:
-    header = reader.header
-    return math.prod(map(min, header.unit, header.shape)) * header.dtype.itemsize if header.unit else 0
-
-
-def decode(reader: Reader, unit: Window, out: np.ndarray | None = None) -> np.ndarray:
-    if out is None:
-        shape, dtype = size_of(unit), reader.header.dtype
-        out = fresh_bytes(math.prod(shape) * dtype.itemsize).view(dtype).reshape(shape)
-    with naming_errors(reader.name):
-        reader.fill(unit, out)
-    return out
+    def decode(self, unit: Window) -> np.ndarray: ...
 
 
 class ChunkCache:
@@ -87,16 +67,16 @@ class ChunkCache:
         self._spill = SpillFile()
         budget.evictors.insert(0, self._evict)
 
-    def pin(self, key: Hashable, reader: Reader, unit: Window) -> Chunk | None:
+    def pin(self, key: Hashable, source: Decoder, unit: Window) -> Chunk | None:
         """A unit that stays until `unpin`, decoded once however many threads ask. None if there is no room for it."""
         with self.budget.lock:
-            chunk, new = self._find_or_begin(key, reader, unit)
+            chunk, new = self._find_or_begin(key, source, unit)
             if chunk is None:
                 return None
             self._change(chunk, readers=1)
         if new:
             try:
-                self._finish(chunk, reader, unit)
+                self._finish(chunk, source, unit)
             except BaseException:
                 self._done_reading(chunk)
                 raise
@@ -188,15 +168,15 @@ class ChunkCache:
                 self._change(chunk, holders=1)
             return chunk
 
-    def hold(self, key: Hashable, reader: Reader, unit: Window, paid: Reservation) -> Chunk:
+    def hold(self, key: Hashable, source: Decoder, unit: Window, paid: Reservation) -> Chunk:
         """Decodes a unit and holds it. Its bytes come out of `paid`."""
         with self.budget.lock:
-            chunk, new = self._find_or_begin(key, reader, unit, paid)
+            chunk, new = self._find_or_begin(key, source, unit, paid)
             assert chunk is not None
             self._change(chunk, holders=1)
         if new:
             try:
-                self._finish(chunk, reader, unit)
+                self._finish(chunk, source, unit)
             except BaseException:
                 self.let_go(chunk)
                 raise
@@ -273,13 +253,13 @@ class ChunkCache:
         return chunk
 
     def _find_or_begin(
-        self, key: Hashable, reader: Reader, unit: Window, paid: Reservation | None = None
+        self, key: Hashable, source: Decoder, unit: Window, paid: Reservation | None = None
     ) -> tuple[Chunk | None, bool]:
         if (chunk := self._find(key)) is not None:
             return chunk, False
         self.counts["decodes"] += 1
         shape = size_of(unit)
-        nbytes = math.prod(shape) * reader.header.dtype.itemsize
+        nbytes = math.prod(shape) * source.dtype.itemsize
         if self.counts_requests:
             self._count_repeat(hash(key), nbytes)
         if paid is not None:
@@ -300,10 +280,10 @@ class ChunkCache:
             self.decoded_before.add(name)
             self.counts["wanted bytes"] = max(self.counts["wanted bytes"], self._different_bytes)
 
-    def _finish(self, chunk: Chunk, reader: Reader, unit: Window) -> None:
+    def _finish(self, chunk: Chunk, source: Decoder, unit: Window) -> None:
         array = None
         try:
-            array = decode(reader, unit)
+            array = source.decode(unit)
         finally:
             with self.budget.lock:
                 chunk.array = array
