@@ -39,15 +39,22 @@ class Dataset:
     """Samples of Volumes, Boxes and plain values. Every method returns a new Dataset.
 
     items: any object with `len` and indexing, such as a list of dicts or a torch Dataset.
-    volumes, label_maps: the fields, arrays or paths, to open.
+    volumes, label_maps, targets: the fields, arrays or paths, to open.
     optional: the fields that an item may lack. They are then None.
     options: those of `vf.open`, each for all fields or as a dict by field.
     """
 
     def __init__(
-        self, items: Any, *, volumes: Any = (), label_maps: Any = (), optional: Any = (), **options: Any
+        self,
+        items: Any,
+        *,
+        volumes: Any = (),
+        label_maps: Any = (),
+        targets: Any = (),
+        optional: Any = (),
+        **options: Any,
     ) -> None:
-        opening = Opening.of(volumes, label_maps, _begin_source(options), optional)
+        opening = Opening.of(volumes, label_maps, targets, _begin_source(options), optional)
         if type(items).__name__ == "DataFrame":
             raise UsageError(
                 'Indexing a frame does not give samples. Write vf.from_table(frame, {"image": "{column_of_paths}"}).'
@@ -186,18 +193,18 @@ class Dataset:
         """Runs of `n` neighbours in the natural order of `order`, never across the groups of `by`."""
         return self._of(ConsecutiveStage(self._stage, n, by, order))
 
-    def map(self, *steps: Any, volumes: Any = (), label_maps: Any = ()) -> "Dataset":
+    def map(self, *steps: Any, volumes: Any = (), label_maps: Any = (), targets: Any = ()) -> "Dataset":
         """Adds transforms, or functions `fn(sample)` or `fn(sample, rng)` of a dict with NumPy arrays.
 
-        `volumes` and `label_maps` name new fields to open once the last function has run.
+        `volumes`, `label_maps` and `targets` name new fields to open once the last function has run.
         """
         if bad := [
             step for step in steps if not callable(step) or (isinstance(step, type) and issubclass(step, Transform))
         ]:
             raise UsageError(f"map takes transforms and functions, as in .map(vf.Normalize(), fn), not {bad[0]!r}.")
-        stage, opening = self._stage, Opening.of(volumes, label_maps)
+        stage, opening = self._stage, Opening.of(volumes, label_maps, targets)
         functions = [position for position, step in enumerate(steps) if not isinstance(step, Transform)]
-        if not functions and (opening.volumes or opening.label_maps):
+        if not functions and opening.keys:
             stage = OpenStage(stage, opening)
         for position, step in enumerate(steps):
             if isinstance(step, Transform):
@@ -258,13 +265,15 @@ class Dataset:
         return importlib.import_module("voxfeed.cluster.reading").to_ray(self, seed=seed, epoch=epoch)
 
 
-def from_files(patterns: Any, *, root: Any = ".", label_maps: Any = (), optional: Any = (), **options: Any) -> Dataset:
+def from_files(
+    patterns: Any, *, root: Any = ".", label_maps: Any = (), targets: Any = (), optional: Any = (), **options: Any
+) -> Dataset:
     """One sample for each distinct set of `{fields}` in the first pattern.
 
     `optional` names the patterns whose files a sample may lack. `options` are those of `vf.open`, each for all
     patterns or as a dict by pattern.
     """
-    return Dataset._of(FilesStage(patterns, root, label_maps, optional, _begin_source(options)))
+    return Dataset._of(FilesStage(patterns, root, label_maps, targets, optional, _begin_source(options)))
 
 
 def from_table(
@@ -273,6 +282,7 @@ def from_table(
     *,
     root: Any = None,
     label_maps: Any = (),
+    targets: Any = (),
     optional: Any = (),
     rows: str | None = None,
     text: Any = (),
@@ -283,7 +293,9 @@ def from_table(
     Without `root`, the files are looked for in the current folder and in the table's.
     `rows` names the list inside a JSON file. `text` names columns that stay text, though they look like numbers.
     """
-    return Dataset._of(TableStage(table, patterns, root, label_maps, optional, _begin_source(options), rows, text))
+    return Dataset._of(
+        TableStage(table, patterns, root, label_maps, targets, optional, _begin_source(options), rows, text)
+    )
 
 
 def from_coco(path: Any, root: Any, **options: Any) -> Dataset:
@@ -303,7 +315,7 @@ def _naming_sample(index: int) -> Iterator[None]:
 def _begin_source(options: dict[str, Any]) -> dict[str, Any]:
     """Every source begins here, and sees files as they are now."""
     forget_opened()
-    known = [name for name in inspect.signature(open).parameters if name not in ("source", "label_map")]
+    known = [name for name in inspect.signature(open).parameters if name not in ("source", "label_map", "target")]
     if unknown := [name for name in options if name not in known]:
         raise UsageError(f"{unknown} are not among the options for opening, which are {known}.")
     return options

@@ -16,7 +16,7 @@ from voxfeed.util.tree import entries, refill
 from voxfeed.util.warning import warned_topics
 from voxfeed.volume.boxes import Boxes
 from voxfeed.volume.masks import is_grey_in_colour
-from voxfeed.volume.opening import open, open_remembered
+from voxfeed.volume.opening import as_target, open, open_remembered
 from voxfeed.volume.volume import Volume
 
 
@@ -29,13 +29,14 @@ class Kind(NamedTuple):
     affine: np.ndarray | None
     meta: Mapping[str, Any]
     label_map: bool
+    target: bool
 
     def revive(self, array: Any) -> Volume:
         """The array as such a volume. Its geometry holds only while its size does."""
         shape = tuple(array.shape)
         has_channels = len(self.shape) == 3 or (shape != self.shape[1:] and shape[0] == self.shape[0])
         axes = "CYX" if len(shape) == 3 and has_channels else "CZYX"[-len(shape) :]
-        volume = open(array, label_map=self.label_map, axes=axes)
+        volume = open(array, label_map=self.label_map, target=self.target, axes=axes)
         meta = self.meta if volume.shape[0] == self.shape[0] else without_channel_meta(self.meta)
         volume = dataclasses.replace(volume, _name=self.name, _meta=meta)
         if volume.shape[1:] != self.shape[1:]:
@@ -50,7 +51,8 @@ def kinds_of(sample: Any) -> Kinds:
     kinds: Kinds = {}
     for key, value in _entries(sample):
         if isinstance(value, Volume):
-            kinds[key] = Kind(value._name, value.shape, value._spacing, value._affine, value._meta, value._label_map)
+            role = (value._label_map, value._target)
+            kinds[key] = Kind(value._name, value.shape, value._spacing, value._affine, value._meta, *role)
         elif isinstance(value, Boxes):
             kinds[key] = tuple(value._columns)
     return kinds
@@ -64,21 +66,23 @@ class Opening:
     label_maps: tuple[Any, ...] = ()
     options: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     optional: tuple[Any, ...] = ()
+    targets: tuple[Any, ...] = ()
     _warned: set[str] = dataclasses.field(default_factory=set, init=False, compare=False, repr=False)
     _tag = Tag("Opening", "volumes", "label_maps", "options")
 
     @classmethod
     def of(
-        cls, volumes: Any, label_maps: Any, options: Mapping[str, Any] | None = None, optional: Any = ()
+        cls, volumes: Any, label_maps: Any, targets: Any, options: Mapping[str, Any] | None = None, optional: Any = ()
     ) -> "Opening":
-        volumes, label_maps, optional = (
-            (keys,) if isinstance(keys, str | int) else tuple(keys) for keys in (volumes, label_maps, optional or ())
-        )
-        return cls(volumes, label_maps, checked_options(options or {}, (*volumes, *label_maps)), optional)
+        named = (volumes, label_maps, targets or (), optional or ())
+        volumes, label_maps, targets, optional = ((k,) if isinstance(k, str | int) else tuple(k) for k in named)
+        check_roles(label_maps, targets)
+        options = checked_options(options or {}, (*volumes, *label_maps, *targets))
+        return cls(volumes, label_maps, options, optional, targets)
 
     @property
     def keys(self) -> tuple[Any, ...]:
-        return (*self.volumes, *self.label_maps)
+        return (*self.volumes, *self.label_maps, *self.targets)
 
     def lazy(self, sample: Any, kinds: Kinds | None = None) -> Any:
         """Opens the named fields, and makes arrays under the keys of `kinds` what they were before."""
@@ -94,7 +98,8 @@ class Opening:
             fields |= {key: None for key in self.optional if key not in fields}
         if missing := [key for key in named if key not in fields]:
             raise UsageError(
-                f"volumes= or label_maps= names {missing}, but the sample has the fields {list(fields)}. "
+                f"{'targets=' if missing[0] in self.targets else 'volumes= or label_maps='} names {missing}, but the "
+                f"sample has the fields {list(fields)}. "
                 f"If some samples have none, write optional={missing}."
             )
         for key, kind in (kinds or {}).items():
@@ -113,6 +118,7 @@ class Opening:
                 fields[key] = None
             else:
                 fields[key] = open_field(key, fields[key], key in self.label_maps, self.options, self._warned, fields)
+                fields[key] = as_target(fields[key]) if key in self.targets else fields[key]
         if named:
             check_as_viewed({key: fields[key] for key in named}, self._warned)
         if isinstance(sample, Mapping):
@@ -120,6 +126,14 @@ class Opening:
         if not isinstance(sample, list | tuple):
             return sample
         return refill(sample, list(fields.values()))
+
+
+def check_roles(label_maps: Collection[Any], targets: Collection[Any]) -> None:
+    if both := [key for key in targets if key in label_maps]:
+        raise UsageError(
+            f"{both} are in both label_maps= and targets=. Keep classes in label_maps=, and values that may be "
+            "interpolated in targets=."
+        )
 
 
 def checked_options(options: Mapping[str, Any], keys: Collection[Any]) -> dict[str, Any]:

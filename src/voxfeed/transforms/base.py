@@ -147,7 +147,8 @@ class RandomTransform(Transform):
 
 
 def images_of(fields: Fields) -> dict[Any, Volume]:
-    return {key: value for key, value in fields.items() if isinstance(value, Volume) and not value._label_map}
+    """Neither label maps nor targets."""
+    return {key: v for key, v in fields.items() if isinstance(v, Volume) and not (v._label_map or v._target)}
 
 
 def as_float32(fields: Fields) -> Fields:

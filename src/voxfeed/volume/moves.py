@@ -70,7 +70,8 @@ class Move:
         affine = None if volume._affine is None or plan.count > 1 else volume._affine @ move.matrix[XYZ]
         key = None if step is None or volume._key is None else (volume._key, step, fill)
         spacing = move._spacing(volume._spacing)
-        return Volume(plan, volume._name, volume._planar, spacing, affine, volume._meta, volume._label_map, key)
+        kept = (volume._meta, volume._label_map, key, volume._target)
+        return Volume(plan, volume._name, volume._planar, spacing, affine, *kept)
 
     def _spacing(self, spacing: tuple[Any, ...]) -> tuple[Any, ...]:
         """In a block, an entry may be an array with a value for each patch."""

@@ -39,6 +39,7 @@ def open(
     source: Any,
     *,
     label_map: bool = False,
+    target: bool = False,
     series: str | int | None = None,
     key: str | int | Sequence[str | int] | None = None,
     level: int = 0,
@@ -56,6 +57,7 @@ def open(
     """Opens a file, a folder, a glob, a list of slice files, a URL or an array, reading only headers.
 
     label_map: values are classes, so geometry takes the nearest voxel and intensity steps leave them alone.
+    target: a heat map, dose or clean image, which is interpolated as an image and left alone by intensity steps.
     series, key, level: pick one of several series, datasets or pyramid levels.
     axes: names the stored axes, such as "CYX", "YXC" or "XYZ".
     channels: 3 or 1 converts grey, palette and RGBA pictures.
@@ -66,6 +68,8 @@ def open(
     display: applies DICOM's VOI and MONOCHROME1, which gives 0 to 1, or a picture's EXIF orientation.
     like: the image on whose grid a SEG or RTSTRUCT is given, with one channel for each name in `key`.
     """
+    if label_map and target:
+        raise UsageError("Write label_map=True for classes, or target=True for values to interpolate, but not both.")
     options = Options(
         series,
         _key_of(key),
@@ -91,6 +95,7 @@ def open(
         if label_map:
             _warn_of_fractional_labels(volume)
             warn_of_alpha(volume)
+    volume = as_target(volume) if target else volume
     return volume if spacing is None and affine is None else _with_geometry(volume, spacing, affine)
 
 
@@ -143,7 +148,13 @@ def _warn_of_fractional_labels(volume: Volume) -> None:
 
 def _as_label_map(volume: Volume) -> Volume:
     """Steps treat it differently from now on, so it gets a key of its own."""
-    return dataclasses.replace(volume, _label_map=True, _key=volume._key and (volume._key, "label map"))
+    return dataclasses.replace(volume, _label_map=True, _target=False, _key=volume._key and (volume._key, "label map"))
+
+
+def as_target(volume: Volume) -> Volume:
+    if volume._target:
+        return volume
+    return dataclasses.replace(volume, _label_map=False, _target=True, _key=volume._key and (volume._key, "target"))
 
 
 def open_remembered(source: Any, **options: Any) -> Volume:
@@ -174,7 +185,8 @@ def concat(volumes: Iterable[Volume]) -> Volume:
     parts = list(volumes) if isinstance(volumes, Iterable) else []
     if not parts or not all(isinstance(part, Volume) for part in parts):
         raise UsageError("concat takes a list of Volumes, as in vf.concat([vf.open(a), vf.open(b)]).")
-    for differs, kinds in (("_planar", "a 2D image to a 3D one"), ("_label_map", "a label map to an image")):
+    unlike = {"_planar": "a 2D image to a 3D one", "_label_map": "a label map to an image"}
+    for differs, kinds in (unlike | {"_target": "a target to an image"}).items():
         if len({getattr(part, differs) for part in parts}) > 1:
             raise UsageError(f"concat cannot join {kinds}: {parts}.")
     reference = common_grid(dict(enumerate(parts)), "concat")

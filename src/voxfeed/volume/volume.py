@@ -37,6 +37,7 @@ class Volume:
     _meta: Mapping[str, Any]
     _label_map: bool
     _key: Hashable | None  # equal for volumes with equal voxels; None after a random step
+    _target: bool = False  # interpolated as an image, and left alone by intensity steps
     _patch: ClassVar[int] = 0  # of the plan's block
 
     @property
@@ -73,6 +74,10 @@ class Volume:
     @property
     def label_map(self) -> bool:
         return self._label_map
+
+    @property
+    def target(self) -> bool:
+        return self._target
 
     def read(self, out: np.ndarray | None = None, dtype: Any = None) -> np.ndarray:
         """All voxels, in a new array or in `out`."""
@@ -124,7 +129,7 @@ class Volume:
         return show(self, label=label, **options)
 
     def __repr__(self) -> str:
-        kind = ", label map" if self._label_map else ""
+        kind = ", label map" if self._label_map else ", target" if self._target else ""
         spacing = ", ".join(f"{step:.4g}" for step in self.spacing)
         return (
             f"Volume({self._name!r}, {self.shape} {self.dtype}{kind}, spacing ({spacing}), {format_size(self.nbytes)})"
@@ -136,7 +141,8 @@ class Volume:
     def _changed(self, plan: Plan, step: Hashable | None) -> "Volume":
         """The same geometry with new values. `step` describes the change, or is None for a random one."""
         key = None if step is None or self._key is None else (self._key, step)
-        return Volume(plan, self._name, self._planar, self._spacing, self._affine, self._meta, self._label_map, key)
+        kept = (self._name, self._planar, self._spacing, self._affine, self._meta, self._label_map)
+        return Volume(plan, *kept, key, self._target)
 
     def _select(self, key: tuple[Any, ...]) -> tuple[Window, tuple[Any, ...]]:
         """The window that an index touches, and the index into that window."""

@@ -197,6 +197,7 @@ class Fingerprint:
         self.add((volume._plan.shape, volume.dtype.str, volume._planar, volume._spacing, volume._label_map))
         self._tokens.append(None if volume._affine is None else volume._affine.tolist())
         if volume._key is None:
+            self._tokens.extend(["target"] * volume._target)
             self._add_voxels(volume._plan)
             return
         in_memory: dict[Any, int] = {}  # an array's key is made afresh each time that it is opened

@@ -49,7 +49,7 @@ class Packed:
             self.volumes.append(value)
             number = len(self.volumes) - 1
             fields = (value._name, value._planar, value._spacing, value._affine, value._meta, value._label_map)
-            return ["volume", number, self._pack(fields, where)]
+            return ["target" if value._target else "volume", number, self._pack(fields, where)]
         if isinstance(value, Boxes):
             return ["boxes", self._pack((value._visible()._corners, value.columns), where)]
         if isinstance(value, np.ma.MaskedArray):
@@ -109,10 +109,10 @@ def unpacked(tree: Any, arrays: Sequence[np.ndarray], voxels: Callable[[int, str
         case ["array" | "scalar" as kind, number, dtype, shape]:
             array = np.ndarray(shape, np.lib.format.descr_to_dtype(unpack(dtype)), arrays[number])
             return array if kind == "array" else array[()]
-        case ["volume", number, fields]:
+        case ["volume" | "target" as kind, number, fields]:
             name, *geometry = unpack(fields)
             plan, key = voxels(number, name)
-            return Volume(plan, name, *geometry, key)  # type: ignore[call-arg]
+            return Volume(plan, name, *geometry, key, kind == "target")  # type: ignore[call-arg]
         case ["tensor", number, dtype, shape]:
             import torch
 

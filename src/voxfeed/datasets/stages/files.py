@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from voxfeed.datasets.fields import RecordStage, names_in
-from voxfeed.datasets.opening import checked_options, is_missing, open_field, opening_order
+from voxfeed.datasets.opening import check_roles, checked_options, is_missing, open_field, opening_order
 from voxfeed.datasets.records.columns import Column
 from voxfeed.datasets.records.locating import Columns, Located, Source, as_discovered, discover, locate
 from voxfeed.datasets.records.patterns import Pattern
@@ -36,7 +36,7 @@ from voxfeed.io.paths import is_url
 from voxfeed.util.tags import Tag, unless_default
 from voxfeed.util.threads import overlapped
 from voxfeed.volume.boxes import Boxes
-from voxfeed.volume.opening import concat
+from voxfeed.volume.opening import as_target, concat
 
 if TYPE_CHECKING:
     from voxfeed.datasets.runner import Runner
@@ -56,13 +56,14 @@ class _PatternStage(RecordStage):
     source_name: str
 
     def __init__(
-        self, patterns: Patterns, root: PathLike, label_maps: Any, optional: Any, options: dict[str, Any]
+        self, patterns: Patterns, root: PathLike, label_maps: Any, targets: Any, optional: Any, options: dict[str, Any]
     ) -> None:
         if not isinstance(patterns, Mapping) or not patterns:
             raise UsageError(f"Give the patterns as a dict, such as {{'image': 'scans/{{id}}.nii'}}, not {patterns!r}.")
         self.patterns = _rooted(patterns, root)
-        self.label_maps, self.optional = names_in(label_maps), names_in(optional)
-        for argument, keys in (("label_maps", self.label_maps), ("optional", self.optional)):
+        self.label_maps, self.targets, self.optional = names_in(label_maps), names_in(targets), names_in(optional)
+        check_roles(self.label_maps, self.targets)
+        for argument, keys in (("label_maps", self.label_maps), ("targets", self.targets), ("optional", self.optional)):
             if unknown := [key for key in keys if key not in patterns]:
                 raise UsageError(f"{argument}: there is {unknown_name(unknown[0], patterns, 'pattern')}")
         self.options = checked_options(options, patterns)
@@ -106,7 +107,8 @@ class _PatternStage(RecordStage):
         volumes = [
             open_field(key, source, key in self.label_maps, self.options, self._warned, opened) for source in sources
         ]
-        return volumes[0] if len(volumes) == 1 else concat(volumes)
+        volume = volumes[0] if len(volumes) == 1 else concat(volumes)
+        return as_target(volume) if key in self.targets else volume
 
     def _locate(self, columns: Columns, discovered: Pattern | None = None) -> Problems:
         """Sets the sources of each pattern whose fields are all in `columns`."""
@@ -187,7 +189,7 @@ class _PatternStage(RecordStage):
         return unreadable
 
     def parameters(self) -> Any:
-        options = self.options | unless_default(optional=(self.optional, []))
+        options = self.options | unless_default(optional=(self.optional, []), targets=(self.targets, []))
         return list(self.patterns), self.label_maps, options, self.box_kinds
 
     def trace(self, index: int, inputs: Inputs) -> None:
@@ -201,9 +203,9 @@ class FilesStage(_PatternStage):
     _tag = Tag("FilesStage")
 
     def __init__(
-        self, patterns: Patterns, root: PathLike, label_maps: Any, optional: Any, options: dict[str, Any]
+        self, patterns: Patterns, root: PathLike, label_maps: Any, targets: Any, optional: Any, options: dict[str, Any]
     ) -> None:
-        super().__init__(patterns, root, label_maps, optional, options)
+        super().__init__(patterns, root, label_maps, targets, optional, options)
         if (key := next(iter(self.patterns))) in self.optional:
             raise UsageError(f"optional: the first pattern, {key!r}, finds the samples. Put one that all have first.")
         first, *partners = (pattern for patterns in self.patterns.values() for pattern in patterns)
@@ -257,13 +259,14 @@ class TableStage(_PatternStage):
         patterns: Patterns,
         root: PathLike | None,
         label_maps: Any,
+        targets: Any,
         optional: Any,
         options: dict[str, Any],
         rows: str | None = None,
         text: Any = (),
     ) -> None:
         roots = _likely_roots(table) if root is None else [root]
-        super().__init__(patterns, roots[0], label_maps, optional, options)
+        super().__init__(patterns, roots[0], label_maps, targets, optional, options)
         fields = dict.fromkeys(field for each in self.patterns.values() for one in each for field in one.fields)
         table = read_table(table, Wanted.all_of(fields), rows, names_in(text))
         self.count = len(table.lines)

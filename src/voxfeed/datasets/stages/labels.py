@@ -35,7 +35,7 @@ class CocoStage(RecordStage):
         self.coco = coco = Coco(os.path.expanduser(path))
         images = {"id": list(coco.ids), "file_name": list(coco.file_names)}
         try:
-            self.parents = (TableStage(images, {"image": "{file_name}"}, root, (), (), options),)
+            self.parents = (TableStage(images, {"image": "{file_name}"}, root, (), (), (), options),)
         except MissingFileError as error:
             raise MissingFileError(f'{coco.name}: some of its "images" are not under {root}. {error}') from None
 

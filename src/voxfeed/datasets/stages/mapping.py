@@ -55,7 +55,8 @@ class OpenStage(Stage):
         return self.opening.lazy(self.parents[0].make(index, draw, runner))
 
     def __repr__(self) -> str:
-        return f"map(volumes={list(self.opening.volumes)}, label_maps={list(self.opening.label_maps)})"
+        targets = f", targets={list(self.opening.targets)}" * bool(self.opening.targets)
+        return f"map(volumes={list(self.opening.volumes)}, label_maps={list(self.opening.label_maps)}{targets})"
 
     def parameters(self) -> Any:
         return {"opening": self.opening}

@@ -88,7 +88,7 @@ class SliceStage(CuttingStage):
     ) -> SampleBlock:
         positions = [int(opened.positions[number]) for number in numbers.tolist()]
         cut = {
-            key: slice_of(value, self._axis, positions, 0 if value._label_map else self._context)
+            key: slice_of(value, self._axis, positions, 0 if value._label_map or value._target else self._context)
             for key, value in opened.sample.items()
             if isinstance(value, Volume) and not value._planar
         }
