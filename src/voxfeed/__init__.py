@@ -30,8 +30,8 @@ from voxfeed.transforms.random_intensity import (
     RandomNoise,
 )
 from voxfeed.transforms.resample import Resample
+from voxfeed.viz import show
 from voxfeed.volume.boxes import Boxes
-from voxfeed.volume.drawing import show
 from voxfeed.volume.label_maps import from_rle, rasterize, to_rle
 from voxfeed.volume.opening import concat, open
 from voxfeed.volume.volume import Volume

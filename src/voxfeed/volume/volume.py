@@ -124,7 +124,7 @@ class Volume:
 
     def show(self, label: Any = None, **options: Any) -> "Image":
         """Its middle slices as a Pillow image, with a label map on top. `options` are those of `vf.show`."""
-        from voxfeed.volume.drawing import show
+        from voxfeed.viz import show
 
         return show(self, label=label, **options)
 

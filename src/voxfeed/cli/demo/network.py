@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from voxfeed.volume.drawing.planes import label_codes
+from voxfeed.viz.planes import label_codes
 
 UNKNOWN = -100  # cross_entropy leaves these voxels out
 _MOST_CLASSES = 16

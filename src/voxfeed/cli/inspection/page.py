@@ -19,8 +19,8 @@ from voxfeed.errors import MemoryBudgetError, ReadError
 from voxfeed.memory.sizes import MIB, format_size
 from voxfeed.util.progress import with_progress
 from voxfeed.util.windows import tiles, whole
-from voxfeed.volume.drawing.scenes import Scene
-from voxfeed.volume.drawing.views import Panel, View, colour_of, panels_of
+from voxfeed.viz.scenes import Scene
+from voxfeed.viz.views import Panel, View, colour_of, panels_of
 from voxfeed.volume.volume import Volume
 
 _MOST_ROWS = 2000

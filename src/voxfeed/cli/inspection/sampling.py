@@ -7,7 +7,7 @@ import numpy as np
 
 from voxfeed.memory.sizes import MIB
 from voxfeed.util.windows import whole
-from voxfeed.volume.drawing.planes import read_window
+from voxfeed.viz.planes import read_window
 from voxfeed.volume.volume import Volume
 
 _VOXELS = 1 << 21

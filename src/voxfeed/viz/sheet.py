@@ -2,7 +2,7 @@
 
 from PIL import Image, ImageDraw, ImageFont
 
-from voxfeed.volume.drawing.views import Panel, legible
+from voxfeed.viz.views import Panel, legible
 
 _COLUMNS = 4
 _GAP = 6

@@ -13,8 +13,8 @@ from PIL import Image, ImageDraw
 from voxfeed.errors import OutOfRangeError, UsageError
 from voxfeed.memory.sizes import MIB
 from voxfeed.util.windows import whole
-from voxfeed.volume.drawing.planes import label_codes, read_plane, read_window
-from voxfeed.volume.drawing.scenes import Scene
+from voxfeed.viz.planes import label_codes, read_plane, read_window
+from voxfeed.viz.scenes import Scene
 from voxfeed.volume.volume import Volume
 
 _AXES = "zyx"

@@ -5,9 +5,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import voxfeed as vf
-from voxfeed.volume.drawing.planes import read_plane
-from voxfeed.volume.drawing.scenes import scenes_of
-from voxfeed.volume.drawing.views import colour_of
+from voxfeed.viz.planes import read_plane
+from voxfeed.viz.scenes import scenes_of
+from voxfeed.viz.views import colour_of
 
 
 def extent(picture, colour):

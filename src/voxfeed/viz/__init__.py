@@ -31,9 +31,9 @@ def show(
     batched: whether a first axis counts samples. By default this follows from the shapes and the other fields.
     limit: the most samples drawn. size: the longer side of a panel, in pixels.
     """
-    from voxfeed.volume.drawing.scenes import scenes_of
-    from voxfeed.volume.drawing.sheet import sheet
-    from voxfeed.volume.drawing.views import View, panels_of
+    from voxfeed.viz.scenes import scenes_of
+    from voxfeed.viz.sheet import sheet
+    from voxfeed.viz.views import View, panels_of
 
     view = View(axis, index, channel, window, size)
     scenes = scenes_of(data, label, boxes, spacing, batched, limit)
