@@ -5,8 +5,6 @@ import os
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from voxfeed.datasets.viewing import check_as_viewed
 from voxfeed.errors import MissingFileError, UsageError
 from voxfeed.formats.channel_meta import without_channel_meta
@@ -15,6 +13,7 @@ from voxfeed.util.tags import Tag
 from voxfeed.util.tree import entries, refill
 from voxfeed.util.warning import warned_topics
 from voxfeed.volume.boxes import Boxes
+from voxfeed.volume.geometry import Geometry
 from voxfeed.volume.masks import is_grey_in_colour
 from voxfeed.volume.opening import as_target, open, open_remembered
 from voxfeed.volume.volume import Volume
@@ -25,8 +24,7 @@ class Kind(NamedTuple):
 
     name: str
     shape: tuple[int, ...]
-    spacing: tuple[float, ...]
-    affine: np.ndarray | None
+    geometry: Geometry
     meta: Mapping[str, Any]
     label_map: bool
     target: bool
@@ -41,7 +39,7 @@ class Kind(NamedTuple):
         volume = dataclasses.replace(volume, _name=self.name, _meta=meta)
         if volume.shape[1:] != self.shape[1:]:
             return volume
-        return dataclasses.replace(volume, _spacing=self.spacing, _affine=self.affine)
+        return dataclasses.replace(volume, _geometry=self.geometry)
 
 
 Kinds = dict[Any, Kind | tuple[str, ...]]  # a tuple names the columns of Boxes
@@ -51,8 +49,7 @@ def kinds_of(sample: Any) -> Kinds:
     kinds: Kinds = {}
     for key, value in _entries(sample):
         if isinstance(value, Volume):
-            role = (value._label_map, value._target)
-            kinds[key] = Kind(value._name, value.shape, value._spacing, value._affine, value._meta, *role)
+            kinds[key] = Kind(value._name, value.shape, value._geometry, value._meta, value._label_map, value._target)
         elif isinstance(value, Boxes):
             kinds[key] = tuple(value._columns)
     return kinds

@@ -19,6 +19,7 @@ from voxfeed.formats.writers import write
 from voxfeed.memory.limits import require_memory
 from voxfeed.memory.spill import scratch_folder
 from voxfeed.util.windows import Shape, Window, overlap, relative, size_of
+from voxfeed.volume.geometry import Geometry
 from voxfeed.volume.opening import open as open_volume
 from voxfeed.volume.volume import Volume
 
@@ -157,8 +158,7 @@ def described(volume: Volume, header: Header, name: str) -> Volume:
             **{key: value for key, value in header.meta.items() if key == "unit"},
         },
         _planar=header.planar,
-        _spacing=header.spacing,
-        _affine=header.affine,
+        _geometry=Geometry.of(header, volume._key),
         _label_map=header.meta["label_map"],
         _key=(volume._key, "prediction", header.spacing, affine),
     )

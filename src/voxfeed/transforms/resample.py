@@ -11,8 +11,9 @@ from voxfeed.errors import VoxfeedWarning
 from voxfeed.transforms.base import Fields, as_float32, is_number, per_axis
 from voxfeed.transforms.geometry import Geometry, scaling
 from voxfeed.util.tags import Tag
+from voxfeed.volume.geometry import XYZ
 from voxfeed.volume.grids import TOLERANCE, Grid, common_grid
-from voxfeed.volume.moves import XYZ, Move
+from voxfeed.volume.moves import Move
 from voxfeed.volume.volume import Volume
 
 
@@ -68,7 +69,9 @@ class Resample(Geometry):
     def _moved(self, chosen: Fields, grid: Volume, move: Move) -> Fields:
         spacing = self._spacing_for(grid)  # exactly, rather than as the matrix rounds it
         return {
-            key: dataclasses.replace(value, _spacing=spacing) if isinstance(value, Volume) else value
+            key: dataclasses.replace(value, _geometry=value._geometry.but(spacing=spacing))
+            if isinstance(value, Volume)
+            else value
             for key, value in super()._moved(chosen, grid, move).items()
         }
 
@@ -102,11 +105,15 @@ class Resample(Geometry):
         if move := self._move_onto(guide, target, is_flat=volume._planar or target.planar):
             volume = move.volume(volume, fill, (self, target, Grid.of(guide)))
         if volume._planar != target.planar:
-            return dataclasses.replace(volume, _spacing=(volume._spacing[0], *target.spacing[1:]))
+            return dataclasses.replace(
+                volume, _geometry=volume._geometry.but(spacing=(volume._spacing[0], *target.spacing[1:]))
+            )
         if Grid.of(volume) == target:
             return volume
         key = volume._key and (volume._key, target)
-        return dataclasses.replace(volume, _spacing=target.spacing, _affine=target.matrix, _key=key)
+        return dataclasses.replace(
+            volume, _geometry=volume._geometry.but(spacing=target.spacing, affine=target.matrix), _key=key
+        )
 
     def _move_onto(self, volume: Volume, target: Grid, is_flat: bool) -> Move | None:
         """None for a volume that is on the grid already."""

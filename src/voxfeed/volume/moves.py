@@ -1,7 +1,6 @@
 """A geometric step with its parameters drawn, and how it moves volumes and boxes."""
 
 import dataclasses
-import math
 from collections.abc import Hashable, Sequence
 from functools import cached_property
 from typing import Any
@@ -15,8 +14,6 @@ from voxfeed.volume.boxes import Boxes
 from voxfeed.volume.displacement import DisplacementField
 from voxfeed.volume.plan.steps import FLOAT32, Plan, numbers_of
 from voxfeed.volume.volume import Volume
-
-XYZ = np.ix_([2, 1, 0, 3], [2, 1, 0, 3])
 
 
 @dataclasses.dataclass(frozen=True)
@@ -67,21 +64,10 @@ class Move:
         """`step` describes the move for the volume's key, or is None for a random one."""
         move = self.in_plane if volume._planar else self
         plan = move._shifted(volume, fill) if move.exact else move._warped(volume, fill)
-        affine = None if volume._affine is None or plan.count > 1 else volume._affine @ move.matrix[XYZ]
         key = None if step is None or volume._key is None else (volume._key, step, fill)
-        spacing = move._spacing(volume._spacing)
+        geometry = volume._geometry.moved(move.matrices, plan.count > 1)
         kept = (volume._meta, volume._label_map, key, volume._target)
-        return Volume(plan, volume._name, volume._planar, spacing, affine, *kept)
-
-    def _spacing(self, spacing: tuple[Any, ...]) -> tuple[Any, ...]:
-        """In a block, an entry may be an array with a value for each patch."""
-        lines = self._rows if len(self.matrices) == 1 else self.matrices[:, :3].transpose(1, 2, 0)
-        lengths = []
-        for axis in range(3):
-            z, y, x = lines[0][axis] * spacing[0], lines[1][axis] * spacing[1], lines[2][axis] * spacing[2]
-            square = z * z + y * y + x * x
-            lengths.append(np.sqrt(square) if isinstance(square, np.ndarray) else math.sqrt(square))
-        return tuple(lengths)
+        return Volume(plan, volume._name, volume._planar, geometry, *kept)
 
     def _grain(self, plan: Plan) -> Shape | None:
         """A random move keeps it, so that sums over a patch are rounded alike in any block."""

@@ -23,6 +23,7 @@ from voxfeed.io.paths import absolute
 from voxfeed.memory.memo import Memo
 from voxfeed.memory.sizes import MIB
 from voxfeed.util.tags import tag_name
+from voxfeed.volume.geometry import Geometry
 from voxfeed.volume.grids import common_grid
 from voxfeed.volume.masks import warn_of_alpha
 from voxfeed.volume.plan.remote import RemoteSource
@@ -129,9 +130,8 @@ def from_reader(reader: Reader, key: Hashable, label_map: bool) -> Volume:
     header = reader.header
     if header.unit:
         common_cache.forget_with(reader, key)
-    spacing = tuple(float(step) for step in header.spacing)
     plan = from_source((RemoteSource if any_remote(reader.files) else Source)(reader, key))
-    volume = Volume(plan, reader.name, header.planar, spacing, header.affine, header.meta, False, key)
+    volume = Volume(plan, reader.name, header.planar, Geometry.of(header, key), header.meta, False, key)
     return _as_label_map(volume) if label_map else volume
 
 
@@ -256,4 +256,5 @@ def _with_geometry(volume: Volume, spacing: Any, affine: Any) -> Volume:
         if matrix is not None and affine is None:
             matrix = matrix * [*(steps / before)[::-1], 1]
     key = volume._key and (volume._key, "geometry", steps.tobytes(), None if matrix is None else matrix.tobytes())
-    return dataclasses.replace(volume, _spacing=tuple(steps.tolist()), _affine=matrix, _key=key)
+    geometry = volume._geometry.but(spacing=tuple(steps.tolist()), affine=matrix)
+    return dataclasses.replace(volume, _geometry=geometry, _key=key)

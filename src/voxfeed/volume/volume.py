@@ -14,6 +14,7 @@ from voxfeed.formats.array import is_tensor
 from voxfeed.formats.reader import Header
 from voxfeed.memory.sizes import format_size
 from voxfeed.util.windows import Window, whole
+from voxfeed.volume.geometry import Geometry
 from voxfeed.volume.plan.execute import render
 from voxfeed.volume.plan.steps import Plan
 
@@ -32,8 +33,7 @@ class Volume:
     _plan: Plan
     _name: str
     _planar: bool
-    _spacing: tuple[float, ...]  # (z, y, x), in 2D too
-    _affine: np.ndarray | None
+    _geometry: Geometry
     _meta: Mapping[str, Any]
     _label_map: bool
     _key: Hashable | None  # equal for volumes with equal voxels; None after a random step
@@ -135,14 +135,22 @@ class Volume:
             f"Volume({self._name!r}, {self.shape} {self.dtype}{kind}, spacing ({spacing}), {format_size(self.nbytes)})"
         )
 
+    @property
+    def _spacing(self) -> tuple[float, ...]:
+        """(z, y, x), in 2D too."""
+        return self._geometry.spacing
+
+    @property
+    def _affine(self) -> np.ndarray | None:
+        return self._geometry.affine
+
     def _with_z(self, array: np.ndarray) -> np.ndarray:
         return array[:, None] if self._planar else array
 
     def _changed(self, plan: Plan, step: Hashable | None) -> "Volume":
         """The same geometry with new values. `step` describes the change, or is None for a random one."""
         key = None if step is None or self._key is None else (self._key, step)
-        kept = (self._name, self._planar, self._spacing, self._affine, self._meta, self._label_map)
-        return Volume(plan, *kept, key, self._target)
+        return Volume(plan, self._name, self._planar, self._geometry, self._meta, self._label_map, key, self._target)
 
     def _select(self, key: tuple[Any, ...]) -> tuple[Window, tuple[Any, ...]]:
         """The window that an index touches, and the index into that window."""

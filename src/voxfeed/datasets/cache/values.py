@@ -14,6 +14,7 @@ import numpy as np
 from voxfeed.errors import UsageError
 from voxfeed.formats.array import is_tensor
 from voxfeed.volume.boxes import Boxes
+from voxfeed.volume.geometry import Geometry
 from voxfeed.volume.plan.steps import Plan, sealed
 from voxfeed.volume.volume import Volume
 
@@ -110,9 +111,9 @@ def unpacked(tree: Any, arrays: Sequence[np.ndarray], voxels: Callable[[int, str
             array = np.ndarray(shape, np.lib.format.descr_to_dtype(unpack(dtype)), arrays[number])
             return array if kind == "array" else array[()]
         case ["volume" | "target" as kind, number, fields]:
-            name, *geometry = unpack(fields)
+            name, planar, spacing, affine, meta, label_map = unpack(fields)
             plan, key = voxels(number, name)
-            return Volume(plan, name, *geometry, key, kind == "target")  # type: ignore[call-arg]
+            return Volume(plan, name, planar, Geometry(spacing, affine), meta, label_map, key, kind == "target")
         case ["tensor", number, dtype, shape]:
             import torch
 
