@@ -18,10 +18,11 @@ from voxfeed.datasets.stages.classes import ClassesStage, encoded
 from voxfeed.datasets.stages.consecutive import ConsecutiveStage
 from voxfeed.datasets.stages.expanding import UnbatchStage
 from voxfeed.datasets.stages.files import FilesStage, TableStage
+from voxfeed.datasets.stages.grid import GridStage
 from voxfeed.datasets.stages.join import JoinStage
 from voxfeed.datasets.stages.labels import CocoStage, RunsStage
 from voxfeed.datasets.stages.mapping import ListStage, OpenStage, TransformStage
-from voxfeed.datasets.stages.patches import GridStage, PatchStage
+from voxfeed.datasets.stages.patches import PatchStage
 from voxfeed.datasets.stages.selection import concatenated, filtered, selected
 from voxfeed.datasets.stages.slices import SliceStage
 from voxfeed.datasets.stages.splitting import folds, split
@@ -222,17 +223,23 @@ class Dataset:
         foreground_share: float = 1.0,
         classes: Mapping[Any, float] | Sequence[Any] | None = None,
         within: Any = None,
+        jitter: Any = 0,
     ) -> "Dataset":
         """Random patches, each with its `"corner"`. A volume smaller than the patch is padded at the end.
 
         `foreground_share` of them are centred on a voxel or box of the field `foreground`, whose labels `classes`
         weighs, and then shifted to lie inside. `within` names a mask that the centres stay in.
+        `jitter` lets that voxel lie off the centre: at 1, anywhere in the patch.
         """
-        return self._of(PatchStage(self._stage, size, per_volume, foreground, foreground_share, classes, within))
+        placing = foreground, foreground_share, classes, within, jitter
+        return self._of(PatchStage(self._stage, size, per_volume, *placing))
 
-    def grid(self, size: Any, overlap: Any = 0) -> "Dataset":
-        """Patches that cover each volume, each with its `"corner"`. `overlap` is in voxels, or a share if below 1."""
-        return self._of(GridStage(self._stage, size, overlap))
+    def grid(self, size: Any, overlap: Any = 0, *, within: Any = None, cover: float = 0) -> "Dataset":
+        """Patches that cover each volume, each with its `"corner"`. `overlap` is in voxels, or a share if below 1.
+
+        `within` keeps the tiles that touch that mask, and have at least the share `cover` inside it.
+        """
+        return self._of(GridStage(self._stage, size, overlap, within, cover))
 
     def slices(self, axis: str = "z", context: int = 0, foreground: Any = None) -> "Dataset":
         """2D samples, each with its `"slice"`. Images get `context` neighbours to each side in C.

@@ -23,7 +23,7 @@ from voxfeed.volume.plan.workspace import Workspace
 from voxfeed.volume.volume import Volume
 
 _MOST_CELLS = 1 << 17
-_BLOCK_VOXELS = 1 << 18
+BLOCK_VOXELS = 1 << 18
 _remembered = Memo(24 * MIB)
 
 
@@ -45,21 +45,32 @@ class Mask:
         for label in labels:
             yield _has(values, label) if allowed is None else _has(values, label) & allowed
 
-    def scan(self, labels: Sequence[Any], runner: Runner, visit: Callable[[Window, int, np.ndarray], None]) -> None:
-        """Calls `visit(block, label number, marked)` over the mask, but for blank stretches in which none is marked."""
+    def scan(
+        self,
+        labels: Sequence[Any],
+        runner: Runner,
+        visit: Callable[[Window, int, np.ndarray], None],
+        window: Window | None = None,
+        nbytes: int = 0,
+    ) -> None:
+        """Calls `visit(block, label number, marked)` over the mask, but for blank stretches in which none is marked.
+
+        `window` limits it to a part. `nbytes` is what `visit` needs.
+        """
         plan, description = self._volume._plan, f"Finding the foreground of {os.path.basename(self._volume._name)}"
         grain = plan.grain and plan.grain[1:]
-        blocks: Iterable[tuple[Window, bool]] = [(whole(plan.shape[:1] + self.size), True)]
+        window = (slice(0, plan.shape[0]), *(window or whole(self.size)))
+        blocks: Iterable[tuple[Window, bool]] = [(window, True)]
         if is_own := plan.shape[1:] == self.size:
-            blocks = Scan(plan, _BLOCK_VOXELS, description, channels_apart=True).tiles(whole(plan.shape))
-        largest = size_of(next(tiles(whole(self.size), _BLOCK_VOXELS, grain)))
-        with workspace_for([self], runner, largest) as work:
+            blocks = Scan(plan, BLOCK_VOXELS, description, channels_apart=True).tiles(window)
+        largest = size_of(next(tiles(whole(size_of(window[1:])), BLOCK_VOXELS, grain)))
+        with workspace_for([self], runner, largest, nbytes) as work:
             for (_, *space), is_blank in blocks:
                 if is_blank and is_own:
                     values = _fetch(self._volume, tuple([slice(s.start, s.start + 1) for s in space]), work)
                     if not any(_has(values, label).any() for label in labels):
                         continue
-                for block in tiles(tuple(space), _BLOCK_VOXELS, grain):
+                for block in tiles(tuple(space), BLOCK_VOXELS, grain):
                     for number, marked in enumerate(self.marked(block, labels, work)):
                         visit(block, number, marked)
 
@@ -119,11 +130,12 @@ class MaskIndex:
         return [(np.flatnonzero(row).astype(np.int32), np.cumsum(row[row > 0], dtype=np.int64)) for row in flat]
 
 
-def workspace_for(masks: list[Mask], runner: Runner, size: Shape, more: int = 0) -> AbstractContextManager[Workspace]:
-    """Room to mark windows of that size in any of the masks, with `more` bytes a voxel."""
+def workspace_for(masks: list[Mask], runner: Runner, size: Shape, nbytes: int) -> AbstractContextManager[Workspace]:
+    """Room to mark windows of that size in any of the masks, and `nbytes` more."""
     volumes = list(dict.fromkeys(volume for mask in masks for volume in mask._volumes))
-    bytes_a_voxel = 3 + more + sum(volume.shape[0] * (volume.dtype.itemsize + 1) for volume in volumes)
-    return runner.workspace([(volume, (volume.shape[0], *size)) for volume in volumes], math.prod(size) * bytes_a_voxel)
+    bytes_a_voxel = 3 + sum(volume.shape[0] * (volume.dtype.itemsize + 1) for volume in volumes)
+    reads = [(volume, (volume.shape[0], *size)) for volume in volumes]
+    return runner.workspace(reads, math.prod(size) * bytes_a_voxel + nbytes)
 
 
 def _unravelled(number: int, shape: Shape) -> Shape:

@@ -1,4 +1,4 @@
-"""Random patches, and patches on a grid."""
+"""Random patches."""
 
 import functools
 import math
@@ -15,7 +15,6 @@ from voxfeed.datasets.stages.expanding import CuttingStage
 from voxfeed.datasets.stages.foreground import Mask, MaskIndex, workspace_for
 from voxfeed.errors import UsageError
 from voxfeed.transforms.base import checked_size, is_number, per_axis, size_for
-from voxfeed.util.tags import Tag
 from voxfeed.util.windows import Shape, largest_shape
 from voxfeed.volume.boxes import Boxes
 from voxfeed.volume.moves import shift
@@ -36,8 +35,18 @@ class Cutter:
             self.sample, self.grid = pad.fields(self.sample, grid), pad.volume(grid)
         self.last_corner = [n - m for n, m in zip(padded, size, strict=True)]
 
-    def corner_around(self, centre: Sequence[int]) -> list[int]:
-        return [min(max(c - n // 2, 0), last) for c, n, last in zip(centre, self.size, self.last_corner, strict=True)]
+    def corner_around(
+        self, voxel: Sequence[int | None], jitter: Sequence[float], rng: np.random.Generator
+    ) -> list[int]:
+        """Of a patch that lies inside, with that voxel near its centre. Along an axis that is None it lies anywhere."""
+        corner = []
+        for at, share, n, last in zip(voxel, jitter, self.size, self.last_corner, strict=True):
+            low, high = 0, last
+            if at is not None:
+                low = min(max(at - n // 2 - round(share * ((n - 1) // 2)), 0), last)
+                high = min(max(at - n // 2 + round(share * (n // 2)), 0), last)
+            corner.append(low + int(rng.integers(high - low + 1)) if high > low else low)
+        return corner
 
     def cut(self, corners: Any) -> SampleBlock:
         """A patch at each (z, y, x)."""
@@ -47,24 +56,16 @@ class Cutter:
 
 
 @dataclass
-class _Cutting:
+class _Opened:
     cutter: Cutter
+    jitter: tuple[float, ...]  # along each axis
+    within: MaskIndex | None
+    foreground: MaskIndex | np.ndarray | None  # an array holds the (y, x) centres of boxes
+    weights: np.ndarray  # of the mask's labels, or of the boxes
 
     @property
     def sample(self) -> dict[Any, Any]:
         return self.cutter.sample
-
-
-@dataclass
-class _Tiling(_Cutting):
-    corners: list[np.ndarray]  # along each axis
-
-
-@dataclass
-class _Opened(_Cutting):
-    within: MaskIndex | None
-    foreground: MaskIndex | np.ndarray | None  # an array holds the (y, x) centres of boxes
-    weights: np.ndarray  # of the mask's labels, or of the boxes
 
 
 class PatchStage(CuttingStage):
@@ -80,6 +81,7 @@ class PatchStage(CuttingStage):
         foreground_share: float,
         classes: Mapping[Any, float] | Sequence[Any] | None,
         within: Any,
+        jitter: Any,
     ) -> None:
         self.parents, self._salt = (parent,), parent.draws_so_far()
         self._size = checked_size(size, "patches")
@@ -87,6 +89,12 @@ class PatchStage(CuttingStage):
         self._foreground, self._share, self._within = foreground, foreground_share, within
         if not is_number(foreground_share) or not 0 <= foreground_share <= 1:
             raise UsageError(f"foreground_share={foreground_share!r} must lie between 0 and 1.")
+        self._jitter = np.array(jitter, object).tolist()
+        if not all(is_number(share) and 0 <= share <= 1 for share in np.array(jitter, object).flat):
+            raise UsageError(
+                f"jitter={jitter!r} must be a share of the patch from 0 to 1, or one for each axis. With jitter=1 the "
+                "chosen voxel may lie anywhere in the patch."
+            )
         if classes is not None and foreground is None:
             raise UsageError('classes= weighs the labels of a field. Name it, as in foreground="label".')
         self._classes = (
@@ -104,7 +112,8 @@ class PatchStage(CuttingStage):
 
     def _open(self, sample: Any, item: int, runner: Runner) -> _Opened:
         grid = self._grid(sample)
-        opened = _Opened(Cutter(sample, grid, size_for(self._size, grid, self)), None, None, np.zeros(0))
+        jitter = tuple(share or 0 for share in per_axis(self._jitter, grid, self, "jitter"))
+        opened = _Opened(Cutter(sample, grid, size_for(self._size, grid, self)), jitter, None, None, np.zeros(0))
         within = None if self._within is None else field_of(sample, self._within, "within", Volume)
         if within is not None:
             opened.within = MaskIndex(Mask(within), [None], runner)
@@ -118,7 +127,7 @@ class PatchStage(CuttingStage):
             if isinstance(field, Boxes):
                 opened.foreground, opened.weights = self._box_centres(field, grid)
                 if within is not None and within._planar:
-                    with workspace_for([mask := Mask(within)], runner, (1, 1, 1)) as work:
+                    with workspace_for([mask := Mask(within)], runner, (1, 1, 1), 0) as work:
                         opened.weights *= [mask.contains([0, y, x], work) for y, x in opened.foreground]
             elif field is not None:
                 if any(isinstance(label, str) for label in self._classes):
@@ -154,7 +163,7 @@ class PatchStage(CuttingStage):
         if not anywhere.acts.all():
             masks = [index for index in (opened.foreground, opened.within) if isinstance(index, MaskIndex)]
             cell = largest_shape([(1, 1, 1), *[index.cell for index in masks]])
-            with workspace_for([index.mask for index in masks], runner, cell, more=8) as work:
+            with workspace_for([index.mask for index in masks], runner, cell, 8 * math.prod(cell)) as work:
                 for is_on, chosen in (True, on_foreground), (False, ~on_foreground & (opened.within is not None)):
                     if drawn := rng.where(chosen).each(functools.partial(self._draw_corner, opened, is_on, work)):
                         corners[chosen] = drawn
@@ -163,25 +172,27 @@ class PatchStage(CuttingStage):
     def _draw_corner(
         self, opened: _Opened, on_foreground: bool, work: Workspace, rng: np.random.Generator
     ) -> list[int]:
-        """Shifting a patch to lie inside can take its centre out of the mask. Then another is drawn."""
-        for _ in range(_TRIES_WITHIN):
-            corner = opened.cutter.corner_around(self._draw_centre(opened, on_foreground, rng, work))
-            centre = [start + n // 2 for start, n in zip(corner, opened.cutter.size, strict=True)]
+        """Jitter, or shifting a patch to lie inside, can take its centre out of the mask. Then another is drawn."""
+        cutter, is_jittered = opened.cutter, on_foreground and any(opened.jitter)
+        for jitter in [opened.jitter] * _TRIES_WITHIN * is_jittered + [(0, 0, 0)] * _TRIES_WITHIN:
+            corner = cutter.corner_around(self._draw_voxel(opened, on_foreground, rng, work), jitter, rng)
+            centre = [start + n // 2 for start, n in zip(corner, cutter.size, strict=True)]
             if opened.within is None or opened.within.mask.contains(centre, work):
                 break
         return corner
 
     @staticmethod
-    def _draw_centre(opened: _Opened, on_foreground: bool, rng: np.random.Generator, work: Workspace) -> list[int]:
+    def _draw_voxel(opened: _Opened, on_foreground: bool, rng: np.random.Generator, work: Workspace) -> list[Any]:
+        """Z is None where a 2D field leaves it open."""
         source = opened.foreground if on_foreground else opened.within
         choice = 0
         if on_foreground and len(opened.weights) > 1:
             choice = int(rng.choice(len(opened.weights), p=opened.weights / opened.weights.sum()))
         assert source is not None
-        centre = source.draw(choice, rng, work) if isinstance(source, MaskIndex) else [0, *source[choice].tolist()]
-        if not isinstance(source, MaskIndex) or source.mask.is_planar:
-            centre[0] = int(rng.integers(opened.cutter.last_corner[0] + 1)) + opened.cutter.size[0] // 2
-        return centre
+        if not isinstance(source, MaskIndex):
+            return [None, *source[choice].tolist()]
+        voxel = source.draw(choice, rng, work)
+        return [None, *voxel[1:]] if source.mask.is_planar else voxel
 
 
 def field_of(sample: Mapping[Any, Any], key: Any, argument: str, kind: Any) -> Any:
@@ -190,47 +201,3 @@ def field_of(sample: Mapping[Any, Any], key: Any, argument: str, kind: Any) -> A
         suitable = [name for name, value in sample.items() if isinstance(value, kind)]
         raise UsageError(f"{argument}={key!r} must be the name of one of the fields {suitable}.")
     return sample[key]
-
-
-class GridStage(CuttingStage):
-    _tag = Tag("GridStage")
-
-    def __init__(self, parent: Stage, size: Any, overlap: Any) -> None:
-        self.parents = (parent,)
-        self._size, self._overlap = checked_size(size, "grid"), np.array(overlap, object).tolist()
-
-    def __repr__(self) -> str:
-        return f"grid({self._size}, overlap={self._overlap})"
-
-    def _layout(self, sample: Any) -> tuple[Cutter, list[list[int]]]:
-        grid = self._grid(sample)
-        cutter = Cutter(sample, grid, size_for(self._size, grid, self))
-        overlaps = per_axis(self._overlap, grid, self, "overlap")
-        return cutter, [grid_corners(*axis) for axis in zip(cutter.last_corner, cutter.size, overlaps, strict=True)]
-
-    def _counts(self) -> list[int]:
-        return self._survey(lambda sample, runner: math.prod(map(len, self._layout(sample)[1])))
-
-    def _open(self, sample: Any, item: int, runner: Runner) -> _Tiling:
-        cutter, corners = self._layout(sample)
-        if math.prod(map(len, corners)) != self._count(item):
-            raise UsageError(f"{self!r}: the shape of item {item} changes at random. Put such steps after .grid.")
-        return _Tiling(cutter, [np.array(axis) for axis in corners])
-
-    def _cut(
-        self, opened: _Tiling, numbers: np.ndarray, indices: list[int], draw: SeedKey, runner: Runner
-    ) -> SampleBlock:
-        places = np.unravel_index(numbers, [len(axis) for axis in opened.corners])
-        return opened.cutter.cut(np.array([axis[at] for axis, at in zip(opened.corners, places, strict=True)]).T)
-
-    def parameters(self) -> Any:
-        return {"_overlap": self._overlap, "_size": self._size}
-
-
-def grid_corners(last: int, size: int, overlap: float | None) -> list[int]:
-    """Corners from 0 to `last` along one axis. `overlap` is in voxels, or a share of the patch if below 1."""
-    overlap = overlap or 0
-    if not is_number(overlap) or overlap < 0 or (overlap >= 1 and overlap % 1) or (last and overlap >= size):
-        raise UsageError(f"overlap={overlap!r} must be a share below 1, or fewer voxels than the patch's {size}.")
-    step = max(1, size - int(overlap * size if overlap < 1 else overlap))
-    return [*range(0, last, step), last]
