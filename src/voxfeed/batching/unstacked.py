@@ -22,11 +22,10 @@ class Unstacked:
             for volume in volumes:
                 self.reads.add([volume], [k], [0], volume.dtype)
         self.reads.close()
-        self.write = self.reads.render
 
     def bind(self, buffers: Sequence[np.ndarray]) -> "Unstacked":
         arrays = [buffer.view(v.dtype).reshape(v.shape) for buffer, v in zip(buffers, self.reads.volumes, strict=True)]
-        self.reads = self.reads.aimed([array[None] for array in arrays])
+        self.write = self.reads.aimed([array[None] for array in arrays]).render
         unused = iter(arrays)
         for sample, volumes in zip(self._samples, self._volumes, strict=True):
             own = {id(volume): next(unused) for volume in volumes}
