@@ -1,5 +1,7 @@
 """Small made-up data sets, laid out and saved as the real ones are."""
 
+import json
+import zlib
 from pathlib import Path
 
 import nibabel
@@ -71,6 +73,40 @@ def _save_nifti(path: Path, values: np.ndarray, spacing: tuple[float, ...]) -> N
     affine = np.diag([-spacing[0], -spacing[1], spacing[2], 1])
     affine[:3, 3] = (30, 40, -20)
     nibabel.save(nibabel.Nifti1Image(values, affine), _new(path))
+
+
+def _save_ome_zarr(path: Path, values: np.ndarray, **attributes: object) -> None:
+    """(T, C, Z, Y, X), with a chunk for each channel of each time point."""
+    axes = [{"name": name, "type": {"t": "time", "c": "channel"}.get(name, "space")} for name in "tczyx"]
+    level = {"path": "0", "coordinateTransformations": [{"type": "scale", "scale": [1, 1, 2, 0.5, 0.5]}]}
+    array = {"shape": values.shape, "chunks": (1, 1, *values.shape[2:]), "dtype": values.dtype.str, "order": "C"}
+    for name, content in {
+        ".zgroup": {"zarr_format": 2},
+        ".zattrs": {"multiscales": [{"version": "0.4", "axes": axes, "datasets": [level]}], **attributes},
+        "0/.zarray": {"zarr_format": 2, "compressor": {"id": "zlib"}, "filters": None, "fill_value": 0, **array},
+    }.items():
+        _new(path / name).write_text(json.dumps(content))
+    for t, c in np.ndindex(values.shape[:2]):
+        (path / f"0/{t}.{c}.0.0.0").write_bytes(zlib.compress(values[t, c].tobytes()))
+
+
+def movies(folder: Path) -> None:
+    """Time-lapses of three channels, in which nuclei drift and bleach, with their labels in the same store."""
+    places = np.moveaxis(np.mgrid[:8, :64, :64], 0, -1)
+    channels = [{"label": name} for name in ("brightfield", "tubulin", "H2B")]
+    for number in range(3):
+        label = np.zeros((4 + number, 1, 8, 64, 64), np.uint16)
+        centres = rng.uniform((2, 8, 8), (6, 56, 56), (5, 3))
+        for frame in label:
+            centres += rng.normal(0, (0.2, 1.5, 1.5), centres.shape)
+            for nucleus, centre in enumerate(centres, 1):
+                frame[0, np.linalg.norm((places - centre) * (3, 1, 1), axis=-1) < 7] = nucleus
+        bleaching = 0.8 ** np.arange(len(label)).reshape(-1, 1, 1, 1, 1)
+        image = rng.poisson(bleaching * (100 + (label > 0) * np.reshape([0, -30, 80], (3, 1, 1, 1))))
+        _save_ome_zarr(store := folder / f"movie{number}.zarr", image.astype(np.uint16), omero={"channels": channels})
+        _save_ome_zarr(store / "labels/nuclei", label)
+        (store / "labels/.zgroup").write_text('{"zarr_format": 2}')
+        (store / "labels/.zattrs").write_text('{"labels": ["nuclei"]}')
 
 
 def sarcomas(folder: Path) -> None:

@@ -8,6 +8,7 @@ import nibabel
 import numpy as np
 import pytest
 import torch
+import zarr
 from PIL import Image
 
 EXAMPLES = Path(__file__).resolve().parents[1] / "examples"
@@ -62,6 +63,17 @@ def test_frames(run):
     sample = variables["changes"].sample(9)
     left, arrived = (sample["image"][0, y1:y2, x1:x2] for x1, y1, x2, y2 in sample["boxes"].astype(int))
     assert (left == sample["image"].min()).all() and (arrived == sample["image"].max()).all()
+
+
+def test_timelapse(run):
+    printed, variables = run("timelapse.py", "--epochs", 3)
+    assert "15 time points of (2, 8, 64, 64)" in printed and numbers_after("held out: Dice", printed)[0] > 0.8
+    sample = variables["frames"].sample(6)
+    store = zarr.open(variables["options"].folder / "movie1.zarr")
+    stored = store["0"][2][[2, 1]].astype(float)
+    expected = (stored - stored.mean((1, 2, 3), keepdims=True)) / stored.std((1, 2, 3), keepdims=True)
+    np.testing.assert_allclose(sample["image"], expected, atol=1e-4)
+    np.testing.assert_array_equal(sample["label"], store["labels/nuclei/0"][2])
 
 
 def test_slow_patches(run):

@@ -26,6 +26,7 @@ from voxfeed.datasets.stages.patches import PatchStage
 from voxfeed.datasets.stages.selection import concatenated, filtered, selected
 from voxfeed.datasets.stages.slices import SliceStage
 from voxfeed.datasets.stages.splitting import folds, split
+from voxfeed.datasets.stages.time_points import TimePointStage
 from voxfeed.datasets.stages.user_code import Call, UserStage
 from voxfeed.errors import OutOfRangeError, UsageError, VoxfeedError
 from voxfeed.transforms.base import Transform
@@ -89,7 +90,10 @@ class Dataset:
         while len(chain[-1].parents) == 1:
             chain.append(chain[-1].parents[0])
         # Counting grids and slices reads files and may run the user's code, which printing must not.
-        uncounted = any(isinstance(s, GridStage | SliceStage) and "_starts" not in vars(s) for s in self._stage.walk())
+        uncounted = any(
+            isinstance(s, GridStage | SliceStage | TimePointStage) and "_starts" not in vars(s)
+            for s in self._stage.walk()
+        )
         length = "not counted yet" if uncounted else f"{len(self)} sample{'s' * (len(self) != 1)}"
         return f"<Dataset, {length}: {'.'.join(map(repr, reversed(chain)))}>"
 
@@ -244,8 +248,10 @@ class Dataset:
     def slices(self, axis: str = "z", context: int = 0, foreground: Any = None) -> "Dataset":
         """2D samples, each with its `"slice"`. Images get `context` neighbours to each side in C.
 
-        `foreground` keeps only the slices in which that field is not all 0.
+        `foreground` keeps only the slices in which that field is not all 0. `axis="t"` gives time points instead.
         """
+        if axis == "t":
+            return self._of(TimePointStage(self._stage, context, foreground))
         return self._of(SliceStage(self._stage, axis, context, foreground))
 
     def unbatch(self, count: Count) -> "Dataset":

@@ -49,7 +49,7 @@ class SliceStage(CuttingStage):
 
     def __init__(self, parent: Stage, axis: str, context: int, foreground: Any) -> None:
         if axis not in ("z", "y", "x"):
-            raise UsageError(f'slices: axis={axis!r} must be "z", "y" or "x".')
+            raise UsageError(f'slices: axis={axis!r} must be "z", "y", "x" or "t".')
         if not isinstance(context, numbers.Integral) or context < 0:
             raise UsageError(f"slices: context={context!r} must be an int from 0 up.")
         self.parents = (parent,)
