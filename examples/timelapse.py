@@ -27,7 +27,7 @@ print(f"{len(frames)} time points of {frames.sample(0)['image'].shape}")
 
 model = common.network(3, channels=2, classes=2)
 common.train(
-    model, loader, lambda batch: common.segmentation_loss(model(batch["image"]), batch["label"] > 0), options.epochs
+    model, loader, lambda batch: common.segmentation_loss(model(batch["image"]), batch["label"].bool()), options.epochs
 )
 
 last = held_out.lazy(len(held_out) - 1)

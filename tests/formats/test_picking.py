@@ -18,7 +18,6 @@ from tests.formats import dicom_files
 from tests.formats.conformance import check_reader, read_all
 from tests.formats.samples import noise, opened, refusal
 from voxfeed.errors import ReadError, UsageError
-from voxfeed.formats.planes import PlanesReader
 from voxfeed.util.windows import cells, whole
 
 MOVIE = noise((4, 3, 2, 18, 20))  # T, C, Z, Y, X
@@ -89,9 +88,11 @@ def test_any_picks_give_what_numpy_does(tmp_path, name):
         np.testing.assert_array_equal(vf.open(source, t=t, c=c).read(), picked(t, c), f"t={t}, c={c}")
 
 
-def test_raw_planes_stay_raw_planes(tmp_path):
-    ome_tiff(path := tmp_path / "movie.tif")
-    assert type(opened(path, c="GFP", t=[2, 0])) is PlanesReader
+@pytest.mark.parametrize("name", ["raw.ome.tif", "bare.npy", "array"])
+def test_the_engine_still_reads_raw_data_itself(tmp_path, name):
+    source = MOVIE if name == "array" else tmp_path / name
+    WRITERS.get(name, id)(source)
+    assert opened(source, c=1, t=[0, 2])._direct is not None
 
 
 @pytest.mark.parametrize("times", [1, 3])

@@ -13,6 +13,7 @@ from voxfeed.formats.array import ArrayReader
 from voxfeed.formats.channel_meta import Picked, pick_channels
 from voxfeed.formats.planes import PlanesReader
 from voxfeed.formats.reader import BackgroundReader, GridReader, Header, Reader, SparseReader
+from voxfeed.io.raw import RawLayout
 from voxfeed.memory.scratch import borrow, borrowed_bytes, give_back
 from voxfeed.util.tags import Tag
 from voxfeed.util.windows import Window, size_of
@@ -56,6 +57,8 @@ class _Picked(Reader):
             scratch += borrowed_bytes(math.prod(unit) * header.dtype.itemsize) if unit[0] > 1 else 0
             unit = (max([len(list(run)) for _, run in runs]), *unit[1:])
         self.header = dataclasses.replace(_described(header, picked), unit=unit, scratch=scratch)
+        if isinstance(whole._direct, RawLayout):
+            self._direct = whole._direct.picked(picked.numbers)
 
     def fill(self, window: Window, out: np.ndarray) -> None:
         done = 0
@@ -92,9 +95,15 @@ class _Picked(Reader):
 class _PickedArray(_Picked, ArrayReader):
     """Still an array in memory, which the loader counts."""
 
-    _direct = None  # type: ignore[assignment]
-
     _array = None  # no one array holds just these channels
+
+    @property
+    def _direct(self) -> np.ndarray | None:
+        """A view, if the channels are evenly spaced."""
+        array, first, count = self._whole._direct, self._numbers[0], len(self._numbers)
+        step = self._numbers[1] - first if count > 1 else 1
+        is_even = step > 0 and self._numbers == list(range(first, first + step * count, step))
+        return array[first::step][:count] if is_even and array is not None else None
 
 
 class _PickedStore(_Picked, BackgroundReader, SparseReader):

@@ -35,6 +35,12 @@ class RawPlanes:
         """As an array whose channels have so many planes each."""
         return self._table.layout(self._blocks, (depth, 1), (0, 0, self._row_bytes, self._dtype.itemsize), self._dtype)
 
+    def interleaved_layout(self, lags: Sequence[int], pixel_bytes: int, dtype: np.dtype) -> "RawLayout | None":
+        """As an array with a channel for each of `lags`, which is where its value lies within a pixel."""
+        depth = len(self._blocks) // len(lags)
+        blocks = self._blocks + np.outer(np.repeat(lags, depth), (0, 1))
+        return self._table.layout(blocks, (depth, 1), (0, 0, self._row_bytes, pixel_bytes), dtype)
+
     def read(self, planes: slice | np.ndarray, lines: slice, columns: slice, out: np.ndarray) -> None:
         """Fills a C-contiguous array of the native dtype."""
         blocks = self._blocks[planes] + [0, lines.start * self._row_bytes + columns.start * self._dtype.itemsize]
@@ -93,6 +99,13 @@ class RawLayout:
 
     def __reduce__(self) -> tuple:
         return RawLayout, (self.table, self._blocks, self._block_steps, self._strides)
+
+    def picked(self, channels: Sequence[int]) -> "RawLayout":
+        count = self._block_steps[0]  # of a channel's blocks; 0 if all channels share one
+        starts = np.array(channels)[:, None]
+        blocks = self._blocks[starts * count + np.arange(count or 1)]
+        blocks[..., 1] += starts * self._strides[0]
+        return RawLayout(self.table, blocks.reshape(-1, 2), (count or 1, self._block_steps[1]), (0, *self._strides[1:]))
 
     @functools.cached_property
     def words(self) -> np.ndarray:

@@ -50,6 +50,7 @@ class InterleavedReader(Reader):
         self._numbers = np.arange(starts.size).reshape(starts.shape)
         shape = (header.shape[2], row_bytes)
         self._planes = RawPlanes([file] * starts.size, starts.ravel().tolist(), shape, np.dtype(np.uint8))
+        self._direct = self._planes.interleaved_layout(self._lags, pixel_bytes, self._stored)
 
     def fill(self, window: Window, out: np.ndarray) -> None:
         sharing: dict[int, list[int]] = {}
