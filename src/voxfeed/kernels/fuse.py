@@ -36,7 +36,7 @@ def fuse(last: Any, patch: int) -> None:
             ends, length = shift(step, EXTENT + 2 * axis), step[SHAPE + 1 + axis]
             if not is_view:
                 ends[0], ends[1] = 0, length
-            elif kind == WARP_STEP:
+            elif kind in (WARP_STEP, EXTEND_STEP):
                 ends[0], ends[1] = -_FAR, _FAR
             elif kind == JOIN_STEP:
                 other = shift(before, EXTENT + 2 * axis - before[LENGTH] * STEP_WORDS)
@@ -58,7 +58,7 @@ def fuse(last: Any, patch: int) -> None:
             step[IS_BENT], link = step[FLAGS] & BENDS, 1
             while passes_through(before):
                 before, link = shift(before, -STEP_WORDS), link + 1
-            alone = (step[FLAGS] | before[FLAGS]) & ANTIALIAS or (step[IS_BENT] and before[IS_BENT])
+            alone = (step[FLAGS] | before[FLAGS]) & (ANTIALIAS | BY_ORDER) or (step[IS_BENT] and before[IS_BENT])
             if before[KIND] == WARP_STEP and not alone:
                 step[LINK] = link
                 step[IS_BENT] |= before[IS_BENT]

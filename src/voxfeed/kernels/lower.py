@@ -9,7 +9,7 @@ from typing import Any
 
 from voxfeed.kernels.fuse import passes_through
 from voxfeed.kernels.jit import subroutine
-from voxfeed.kernels.pointers import address_of, copy_items, local_reals, reals, shift, words
+from voxfeed.kernels.pointers import address_of, call, copy_items, local_reals, reals, shift, words
 from voxfeed.kernels.rows import *
 
 _CACHED_BYTES = 2 << 20  # a buffer that is written and at once read again should stay in the processor's cache
@@ -19,14 +19,14 @@ _ROUNDING = 1e-6  # of a voxel: how far an operation's position may lie from one
 
 
 @subroutine
-def _pushed(row: Any) -> Any:
+def pushed(row: Any) -> Any:
     copy_items(shift(row, ROW_WORDS), row, ROW_WORDS)
     return shift(row, ROW_WORDS)
 
 
 @subroutine
-def _split(row: Any, axis: int, at: int) -> Any:
-    first = _pushed(row)
+def split(row: Any, axis: int, at: int) -> Any:
+    first = pushed(row)
     row[OUT] += (at - row[START + axis]) * row[OUT_STRIDES + axis]
     first[STOP + axis] = row[START + axis] = at
     return first
@@ -35,7 +35,7 @@ def _split(row: Any, axis: int, at: int) -> Any:
 @subroutine
 def _then_in_place(row: Any, operation: int) -> Any:
     """Leaves an operation on the row's result, with its gain, and returns the row without that."""
-    rest = _pushed(row)
+    rest = pushed(row)
     rest[GAIN] = rest[NEEDS] = 0
     row[OPERATION] = operation
     copy_items(shift(row, SOURCE), shift(row, OUT), 6)
@@ -177,6 +177,11 @@ def _lower_warp(steps: Any, row: Any) -> Any:
         row[SIZE + axis] = top[SHAPE + 1 + axis] if flags & RESIZE else 0
         if flags & ANTIALIAS and real[MATRIX + 5 * axis] > 1:
             real[MARGIN + axis] = real[MATRIX + 5 * axis]
+        if flags & BY_ORDER and top[DETAIL + 1] >> 2 * axis & 3 == 3:
+            real[MARGIN + axis] = SPLINE_REACH
+    if flags & BY_ORDER:
+        row[THEN], row[NUMBERS] = top[DETAIL], top[DETAIL + 1]
+        return row
     if flags & NEAREST_VOXEL:
         row[THEN] = SEPARABLE_NEAREST if is_separable else NEAREST
         return row
@@ -205,8 +210,8 @@ def _lower_move(row: Any, step: Any) -> Any:
                 row[SOURCE_STRIDES + along] = 0
             return row
         if low > row[START + axis] or high < row[STOP + axis]:
-            return _split(row, axis, low if low > row[START + axis] else high)
-    old, matrix = _pushed(row), reals(step[OWN] + 8 * PARAMETERS)
+            return split(row, axis, low if low > row[START + axis] else high)
+    old, matrix = pushed(row), reals(step[OWN] + 8 * PARAMETERS)
     for entry in range(9):
         source, axis = entry // 3 + 1, entry % 3 + 1
         sign, start = matrix[4 * source + axis - 5], int(matrix[4 * source - 1])
@@ -248,12 +253,15 @@ def lower_step(steps: Any, row: Any) -> Any:
             voxels *= length
             if voxels > _LONGEST_COPY and row[OPERATION] != READ:
                 row[OPERATION] = ASK
-                return _split(row, axis, row[START + axis] + length // 2)
+                return split(row, axis, row[START + axis] + length // 2)
         return row
     if kind == MOVE_STEP:
         return _lower_move(row, step)
     if kind == WARP_STEP:
         return _lower_warp(steps, row)
+    if kind == EXTEND_STEP:
+        row[NUMBERS] = address_of(step)
+        return words(call(step[DETAIL], row))
     if kind == FILTER_STEP:
         row = _staged(row, step[DETAIL], before, number - 1)
         row[SOURCE_TYPE], row[NUMBERS], row[OPTIONS] = step[DETAIL + 1], step[OWN], step[FLAGS]
@@ -264,7 +272,7 @@ def lower_step(steps: Any, row: Any) -> Any:
         channel = row[START]
         boundary = channel + 1 if kind == PICK_STEP else step[SHAPE] - before[SHAPE]
         if channel < boundary < row[STOP]:
-            return _split(row, 0, boundary)
+            return split(row, 0, boundary)
         if kind == PICK_STEP:
             gap = channel - int(numbers[PARAMETERS + 2 * channel])
             if step[DETAIL]:
@@ -306,7 +314,7 @@ def _set_box(steps: Any, row: Any) -> tuple[int, int]:
     for axis in range(2, -1, -1):
         start, stop, margin = row[START + 1 + axis], row[STOP + 1 + axis], real[MARGIN + axis]
         low, high = _window_reach(row, axis)
-        if operation in (SEPARABLE, SEPARABLE_NEAREST):
+        if operation in (SEPARABLE, SEPARABLE_NEAREST, RESIZE_BY_ORDER, BLEND_LABELS):
             tables += (stop - start) * (8 * int(2 * margin) + 32)
             if start < row[SIZE + axis] and stop > 0:  # those in the frame are held to it
                 low = min(low, real[FRAME + 2 * axis + 1] - margin)
@@ -322,8 +330,8 @@ def _set_box(steps: Any, row: Any) -> tuple[int, int]:
         row[SOURCE_STRIDES + 1 + axis], plane = nbytes, nbytes
         nbytes *= length
     row[SOURCE_STRIDES] = nbytes
-    if operation == BLUR or (operation == TRILINEAR and nbytes > plane):  # a plane to work in, or to read past the end
-        tables += plane
+    if operation == BLUR or (operation in (TRILINEAR, RESIZE_BY_ORDER) and nbytes > plane):
+        tables += plane  # to work in, or to read past the end
     nbytes = (nbytes * (row[BOX_STOP] - row[BOX_START]) + 63) // 64 * 64 if row[CHILD] >= 0 else 0
     return nbytes, nbytes + (tables + 63) // 64 * 64
 
@@ -337,29 +345,30 @@ def lower_staged(state: Any, row: Any) -> Any:
     buffer, needed = _set_box(steps, row)
     if needed > limit:
         if row[STOP] - row[START] > 1 and not row[OPTIONS] & ALL_CHANNELS:
-            return _split(row, 0, (row[START] + row[STOP]) // 2)
+            return split(row, 0, (row[START] + row[STOP]) // 2)
         best, least = 0, math.inf
         for axis in range(1, 4):  # whichever saves most, sparing X, since long rows are the cheapest to read
-            half, length = _pushed(row), row[STOP + axis] - row[START + axis]
+            half, length = pushed(row), row[STOP + axis] - row[START + axis]
             shortest = _SHORTEST_WITH_MARGIN if row[WAVES] else 1
-            if row[THEN] >= BLUR and reals(row)[MARGIN + axis - 1]:
+            if row[THEN] >= BLUR and reals(row)[MARGIN + axis - 1] >= 1:
                 shortest = max(_SHORTEST_WITH_MARGIN, 2 * int(reals(row)[MARGIN + axis - 1]))
+                shortest = math.ceil(shortest / reals(row)[MATRIX + 5 * axis - 5])
             half[START + axis] += length // 4
             half[STOP + axis] = half[START + axis] + (length + 1) // 2
             cost = _set_box(steps, half)[1] * (1 + 0.1 * (axis - 1) ** 2)
             if length > shortest and cost < least:
                 best, least = axis, cost
         if best:
-            return _split(row, best, (row[START + best] + row[STOP + best]) // 2)
+            return split(row, best, (row[START + best] + row[STOP + best]) // 2)
     row[OPERATION], row[SOURCE] = row[THEN], state[ARENA] + row[TOP]
     row[SPACE] = row[SOURCE] + buffer
     row[TOP] += needed
     state[NEEDED] = max(state[NEEDED], row[TOP])
     if row[WAVES]:
-        row = _pushed(row)
+        row = pushed(row)
         row[OPERATION] = PHASES
     if row[CHILD] >= 0:
-        row = _pushed(row)
+        row = pushed(row)
         row[OPERATION], row[STEP], row[GAIN], row[NEEDS] = ASK, row[CHILD], 0, 0
         copy_items(shift(row, START), shift(row, BOX_START), 8)
         copy_items(shift(row, OUT), shift(row, SOURCE), 6)

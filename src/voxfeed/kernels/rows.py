@@ -26,10 +26,12 @@ FLOAT16, FLOAT32, OTHER_TYPE = 9, 10, 12
 SOURCE_STEP, PASS_STEP, SEAL_STEP, JOIN_STEP, PICK_STEP, MOVE_STEP, WARP_STEP, GAIN_STEP, EDIT_STEP, FILTER_STEP = (
     range(10)
 )
+EXTEND_STEP = 10  # its DETAIL is the address of the operation that lowers it
 # Flags of a step.
 VIEW, PADS, LINEAR, RESIZE, ANTIALIAS, NEAREST_VOXEL, BENDS, ROUNDS, LARGE_TILES, ALL_CHANNELS, PLAIN_RESIZE = (
     1 << bit for bit in range(11)
 )
+BY_ORDER = 1 << 11  # a resize whose DETAIL is its operation, and the order of each axis in two bits
 
 # A step: what the plan says of it. LENGTH counts it and all the steps beneath it. DETAIL depends on the kind.
 KIND, TYPE, SHAPE, LENGTH, FLAGS, FILL, TABLE, TABLE_STRIDE, DETAIL, _PLANNED = _offsets(1, 1, 4, 1, 1, 1, 1, 1, 2)
@@ -40,11 +42,12 @@ MEMORY, MEMORY_STRIDES, MAPS, OWN, EXTENT, INSIDE, LINK, IS_BENT, LARGEST, STEP_
 )
 # A step's numbers for one patch, which are float64: whether it acts, whether it is measured, and its parameters.
 ACTS, KNOWN, PARAMETERS = range(3)
+SPLINE_REACH = 13  # how many voxels to each side a cubic B-spline draws on
 WAVE_COUNT = 8  # of a bend. Each has a vector and three complex amplitudes, which follow the warp's matrix.
 
 # Operations. The first two are lowered, and those from READ on are run by Python.
 ASK, STAGE, COPY, CONVERT, READ_RAW, PHASES, TRILINEAR, NEAREST, SEPARABLE, SEPARABLE_NEAREST = range(10)
-PAINT, PAINT_BENT, NOISE, BLUR, READ, CALL, CAST, MEASURE = range(10, 18)
+PAINT, PAINT_BENT, NOISE, BLUR, COARSEN, RESIZE_BY_ORDER, BLEND_LABELS, READ, CALL, CAST, MEASURE = range(10, 21)
 
 # A row begins as a job: the last step of a plan, and the array to fill, whose address is that of the voxel START.
 STEP, PATCH, START, STOP, OUT, OUT_STRIDES, OUT_TYPE, JOB_WORDS = _offsets(1, 1, 4, 4, 1, 4, 1)

@@ -14,6 +14,12 @@ _RUN, _PAIRS = 256, 512
 
 
 @subroutine
+def _nearest_exact(index: int, step: float) -> float:
+    """Rounded as by torch's `nearest-exact`."""
+    return float(np.floor(np.float32((index + 0.5) * np.float32(step) - 0.5) + np.float32(0.5)))
+
+
+@subroutine
 def _taps(row: Any, axis: int, address: int) -> tuple[Any, Any, int, int]:
     """Writes at that address, for each result along an axis, its first voxel of the box and a weight for each tap.
 
@@ -28,8 +34,8 @@ def _taps(row: Any, axis: int, address: int) -> tuple[Any, Any, int, int]:
     for i in range(count):
         bounds = shift(real, (FRAME if 0 <= start + i < row[SIZE + axis] else BOUNDS) + 2 * axis)
         position = step * (start + i) + real[MATRIX + 4 * axis + 3]
-        if row[OPTIONS] & NEAREST_VOXEL and row[OPTIONS] & PLAIN_RESIZE:  # rounded as by torch's nearest-exact
-            position = np.floor(np.float32((start + i + 0.5) * np.float32(step) - 0.5) + np.float32(0.5))
+        if row[OPTIONS] & NEAREST_VOXEL and row[OPTIONS] & PLAIN_RESIZE:
+            position = _nearest_exact(start + i, step) if real[MATRIX + 4 * axis + 3] == (step - 1) / 2 else position
         position = min(max(position, bounds[0]), bounds[1])
         first = np.floor(position + HALF if row[OPTIONS] & NEAREST_VOXEL else position)
         share = np.float32(position - first)
@@ -111,4 +117,49 @@ def separable_nearest(row: Any, kind: Any) -> int:
                 out = row[OUT] + c * row[OUT_STRIDES] + z * row[OUT_STRIDES + 1] + y * row[OUT_STRIDES + 2]
                 for x in range(row[STOP + 3] - row[START + 3]):
                     like(kind, out + x * across)[0] = source[xs[x]]
+    return 0
+
+
+@subroutine
+def _coarse_pair(row: Any, axis: int, channel: int, index: int) -> tuple[int, int, np.float32]:
+    """The two voxels of the box that a coarse grid keeps around an index, and the share of the second."""
+    numbers = reals(row[NUMBERS] + 8 * (PARAMETERS + 3))
+    size, coarse, origin = numbers[axis], numbers[3 * channel + 3 + axis], row[BOX_START + 1 + axis]
+    position, low, high = (index + 0.5) * (coarse / size) - 0.5, float(origin), row[BOX_STOP + 1 + axis] - 1.0
+    if 0 <= index < size:  # a patch's own voxels do not depend on its surroundings
+        position, high = min(max(position, 0.0), coarse - 1), min(high, size - 1)
+    whole = math.floor(position)
+    first = min(max(_nearest_exact(whole, size / coarse), low), high)
+    second = min(max(_nearest_exact(whole + (position > whole), size / coarse), low), high)
+    return int(first) - origin, int(second) - origin, np.float32(position - whole)
+
+
+@Operation
+def coarsen(row: Any, _: Any) -> int:
+    """Shrinks float32 by the nearest voxel and enlarges it linearly, in one pass.
+
+    Its numbers are three margins, the size of the frame, and the coarse size for each channel.
+    """
+    width, length, across = row[STOP + 3] - row[START + 3], row[SOURCE_STRIDES + 2] // 4, row[OUT_STRIDES + 3]
+    lefts, rights, shares = ints(row[SPACE]), ints(row[SPACE] + 4 * width), floats(row[SPACE] + 8 * width)
+    line, result = shift(shares, width), local_floats(_RUN)
+    for c in range(row[STOP] - row[START]):
+        for x in range(width):
+            lefts[x], rights[x], shares[x] = _coarse_pair(row, 2, row[START] + c, row[START + 3] + x)
+        for z in range(row[STOP + 1] - row[START + 1]):
+            front, back, z_share = _coarse_pair(row, 0, row[START] + c, row[START + 1] + z)
+            plane = row[SOURCE] + c * row[SOURCE_STRIDES] + front * row[SOURCE_STRIDES + 1]
+            behind = (back - front) * row[SOURCE_STRIDES + 1] // 4
+            for y in range(row[STOP + 2] - row[START + 2]):
+                top, bottom, y_share = _coarse_pair(row, 1, row[START] + c, row[START + 2] + y)
+                upper, lower = floats(plane + 4 * top * length), floats(plane + 4 * bottom * length)
+                for x in range(length):
+                    near = upper[x] + y_share * (lower[x] - upper[x])
+                    far = upper[behind + x] + y_share * (lower[behind + x] - upper[behind + x])
+                    line[x] = near + z_share * (far - near)
+                out = row[OUT] + c * row[OUT_STRIDES] + z * row[OUT_STRIDES + 1] + y * row[OUT_STRIDES + 2]
+                for first in range(0, width, _RUN):
+                    for x in range(first, min(first + _RUN, width)):
+                        result[x - first] = line[lefts[x]] + shares[x] * (line[rights[x]] - line[lefts[x]])
+                    store(result, min(_RUN, width - first), out + first * across, across)
     return 0

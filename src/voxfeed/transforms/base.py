@@ -199,6 +199,12 @@ def size_for(size: Any, grid: Volume, step: object) -> tuple[int, ...]:
     return tuple([n or kept for n, kept in zip(per_axis(size, grid, step), grid._plan.shape[1:], strict=True)])
 
 
+def by_name(value: Any) -> dict[Any, Any] | None:
+    """A parameter that was given as a dict, which a transform holds as its pairs. None for any other."""
+    is_pairs = isinstance(value, tuple) and all(isinstance(pair, tuple) and len(pair) == 2 for pair in value)
+    return dict(value) if is_pairs else None
+
+
 def _hashable(value: Any) -> Any:
     if isinstance(value, np.ndarray | np.generic) or type(value).__name__ == "Tensor":
         value = value.tolist()

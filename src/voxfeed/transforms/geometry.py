@@ -18,6 +18,7 @@ from voxfeed.transforms.base import (
     per_axis,
     size_for,
 )
+from voxfeed.transforms.fills import checked_fills, fills_for
 from voxfeed.util.tags import Tag
 from voxfeed.util.windows import Shape
 from voxfeed.volume.grids import common_grid
@@ -27,16 +28,18 @@ from voxfeed.volume.volume import Volume
 
 @dataclass(frozen=True, repr=False)
 class Geometry(Transform):
-    """`fill` lies outside images. Outside label maps lies `label_fill`: by default 0 beside an image, else `fill`."""
+    """`fill` lies outside images: a number, "edge", "reflect", or a dict of those by field.
 
-    fill: float = field(default=0, kw_only=True)
-    label_fill: float | None = field(default=None, kw_only=True)
+    Outside label maps lies `label_fill`. By default that is `fill`, but 0 where that is an image's number.
+    """
+
+    fill: Any = field(default=0, kw_only=True)
+    label_fill: float | str | None = field(default=None, kw_only=True)
     _interpolates: ClassVar[bool] = False  # if so, images that `p` spares become float32 like the others
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if not all(isinstance(fill, int | float) for fill in (self.fill, self.label_fill or 0)):
-            self._refuse("fill and label_fill must be numbers")
+        checked_fills(self.fill, self.label_fill, self)
 
     @abc.abstractmethod
     def _move(self, grid: Volume, rng: Any) -> Move | None:
@@ -60,10 +63,11 @@ class Geometry(Transform):
             self._refuse(f'it would tilt the plane that the 2D fields {flat} lie in. Use axes="yx"')
         if self.keys is None:
             self._warn_of_arrays(sample, grid)
+        fills = fills_for(volumes, self.fill, self.label_fill, self, sample)
         move = self._move(grid, rng)
         if move is None:
             return as_float32(chosen) if self._interpolates else {}
-        return self._moved(chosen, grid, move)
+        return self._moved(chosen, grid, move, fills)
 
     def _warn_of_arrays(self, sample: Fields, grid: Volume) -> None:
         """A mask left as a plain array would no longer line up. A 4 x 4 array is more likely an affine."""
@@ -74,20 +78,9 @@ class Geometry(Transform):
                     "in volumes= or label_maps=, or leave it out with keys="
                 )
 
-    def _fills(self, chosen: Fields) -> tuple[float, float]:
-        """For images and for label maps."""
-        label_fill = self.label_fill
-        if label_fill is None:
-            has_image = any(isinstance(value, Volume) and not value._label_map for value in chosen.values())
-            label_fill = 0 if has_image else self.fill
-        return self.fill, label_fill
-
-    def _moved(self, chosen: Fields, grid: Volume, move: Move) -> Fields:
-        fills = self._fills(chosen)
+    def _moved(self, chosen: Fields, grid: Volume, move: Move, fills: Fields) -> Fields:
         return {
-            key: move.volume(value, fills[value._label_map], self._step)
-            if isinstance(value, Volume)
-            else move.boxes(value, grid)
+            key: move.volume(value, fills[key], self._step) if isinstance(value, Volume) else move.boxes(value, grid)
             for key, value in chosen.items()
         }
 

@@ -9,6 +9,7 @@ import numpy as np
 
 from voxfeed.errors import VoxfeedWarning
 from voxfeed.transforms.base import Fields, as_float32, is_number, per_axis
+from voxfeed.transforms.fills import fills_for
 from voxfeed.transforms.geometry import Geometry, scaling
 from voxfeed.util.tags import Tag
 from voxfeed.volume.geometry import XYZ
@@ -66,13 +67,13 @@ class Resample(Geometry):
         size = tuple([max(1, round(n / step)) for n, step in zip(grid._plan.shape[1:], steps, strict=True)])
         return Move(scaling(steps), size, resize=True, antialias=self.antialias and max(steps) > 1)
 
-    def _moved(self, chosen: Fields, grid: Volume, move: Move) -> Fields:
+    def _moved(self, chosen: Fields, grid: Volume, move: Move, fills: Fields) -> Fields:
         spacing = self._spacing_for(grid)  # exactly, rather than as the matrix rounds it
         return {
             key: dataclasses.replace(value, _geometry=value._geometry.but(spacing=spacing))
             if isinstance(value, Volume)
             else value
-            for key, value in super()._moved(chosen, grid, move).items()
+            for key, value in super()._moved(chosen, grid, move, fills).items()
         }
 
     def _changes(self, chosen: Fields, sample: Fields, rng: Any) -> Fields:
@@ -87,8 +88,8 @@ class Resample(Geometry):
                     f"{target!r} is not among the sample's volumes, {names}. For a file, use like=vf.open(path)"
                 )
             target, guides = Grid.of(sample[target]), [sample[target], *guides]
-        fills = self._fills(chosen)
-        changes: Fields = {key: self._onto(v, guides, target, fills[v._label_map]) for key, v in volumes.items()}
+        fills = fills_for(volumes, self.fill, self.label_fill, self, sample)
+        changes: Fields = {key: self._onto(v, guides, target, fills[key]) for key, v in volumes.items()}
         if boxes := [key for key in chosen if key not in volumes]:
             if not volumes:
                 self._refuse("boxes move with their image, so keys= must name it too")
@@ -97,7 +98,7 @@ class Resample(Geometry):
                 changes.update({key: move.boxes(chosen[key], grid) for key in boxes})
         return changes | as_float32(changes)
 
-    def _onto(self, volume: Volume, guides: list[Volume], target: Grid, fill: float) -> Volume:
+    def _onto(self, volume: Volume, guides: list[Volume], target: Grid, fill: Any) -> Volume:
         guide = volume
         if not Grid.of(volume).is_measured:  # it lies where a field of its own shape does
             alike = (v for v in guides if v.shape[1 - volume.ndim :] == volume.shape[1:] and Grid.of(v).is_measured)

@@ -1,7 +1,7 @@
 """A geometric step with its parameters drawn, and how it moves volumes and boxes."""
 
 import dataclasses
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -12,8 +12,11 @@ from voxfeed.kernels import rows
 from voxfeed.util.windows import Shape
 from voxfeed.volume.boxes import Boxes
 from voxfeed.volume.displacement import DisplacementField
-from voxfeed.volume.plan.steps import FLOAT32, Plan, numbers_of
+from voxfeed.volume.plan.steps import FLOAT32, Plan, extended, numbers_of, sealed
 from voxfeed.volume.volume import Volume
+
+Fill = float | str
+FILL_MODES = ("edge", "reflect")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -25,6 +28,7 @@ class Move:
     ("kept"), or the rest of the input ("view").
     bend: displaces the index first.
     acts: for a random move, whether it acts on each patch. Where it does not, its matrix is the identity.
+    orders, label_orders: for a resize, of the interpolation along each axis. None is linear, and nearest for labels.
     """
 
     matrices: np.ndarray
@@ -35,6 +39,8 @@ class Move:
     antialias: bool = False
     bend: DisplacementField | None = None
     acts: np.ndarray | None = None
+    orders: Shape | None = None
+    label_orders: Shape | None = None
 
     @property
     def matrix(self) -> np.ndarray:
@@ -46,7 +52,7 @@ class Move:
         matrices = self.matrices.copy()
         matrices[:, 0] = (1, 0, 0, 0)
         bend = self.bend and self.bend.in_plane
-        return Move(matrices, (1, *self.size[1:]), self.exact, self.edge, self.resize, self.antialias, bend, self.acts)
+        return dataclasses.replace(self, matrices=matrices, size=(1, *self.size[1:]), bend=bend)
 
     @cached_property
     def _numbers(self) -> np.ndarray:
@@ -60,7 +66,7 @@ class Move:
         """Of the first matrix. Plain Python is quicker than NumPy for so few numbers, and this holds the GIL."""
         return self.matrices[0, :3].tolist()
 
-    def volume(self, volume: Volume, fill: float = 0, step: Hashable | None = None) -> Volume:
+    def volume(self, volume: Volume, fill: Fill = 0, step: Hashable | None = None) -> Volume:
         """`step` describes the move for the volume's key, or is None for a random one."""
         move = self.in_plane if volume._planar else self
         plan = move._shifted(volume, fill) if move.exact else move._warped(volume, fill)
@@ -78,13 +84,16 @@ class Move:
             return (plan.grain[0], *[plan.grain[1 + column.index(1)] for column in zip(*slopes, strict=True)])
         return (plan.grain[0], *[max(1, round(n / max(s))) for n, *s in zip(plan.grain[1:], *slopes, strict=True)])
 
-    def _shifted(self, volume: Volume, fill: float) -> Plan:
+    def _shifted(self, volume: Volume, fill: Fill) -> Plan:
         plan = volume._plan
         view, pads, is_whole = self.edge == "view" or (self.edge == "kept" and plan.is_view), False, True
         for (*signs, start), length in zip(self._rows, plan.shape[1:], strict=True):
             end = start + signs[0] * (self.size[0] - 1) + signs[1] * (self.size[1] - 1) + signs[2] * (self.size[2] - 1)
             pads |= not view and (min(start, end) < 0 or max(start, end) >= length)
             is_whole &= abs(end - start) + 1 == length
+        if pads and isinstance(fill, str):
+            plan, shape = extended(sealed(plan), fill == "reflect"), (plan.shape[0], *self.size)
+            return sealed(plan.then(rows.MOVE_STEP, self._numbers, shape=shape, grain=self._grain(plan)))
         # Whether a wall pads can differ by sample, and the dtype must not.
         dtype = _dtype_holding(volume, fill) if pads or (fill and self.edge == "wall") else plan.dtype
         return plan.then(
@@ -98,9 +107,20 @@ class Move:
             fill=fill if pads else 0,
         )
 
-    def _warped(self, volume: Volume, fill: float) -> Plan:
+    def _warped(self, volume: Volume, fill: Fill) -> Plan:
         plan, is_nearest = volume._plan, volume._label_map
         flags = rows.NEAREST_VOXEL if is_nearest else rows.ANTIALIAS * self.antialias
+        is_view, detail = plan.is_view, (0, 0)
+        if isinstance(fill, str):  # which a resize shows only around a patch
+            plan, fill = extended(plan, fill == "reflect", self.acts) if is_view or not self.resize else plan, 0
+        if orders := self.label_orders if is_nearest else self.orders:
+            packed = sum(
+                order << 2 * axis
+                for axis, (order, line) in enumerate(zip(orders, self._rows, strict=True))
+                if line[axis] != 1 or line[3] % 1  # other axes keep their values exactly
+            )
+            flags = rows.BY_ORDER | rows.LARGE_TILES * (3 in orders)
+            detail = rows.BLEND_LABELS if is_nearest else rows.RESIZE_BY_ORDER, packed
         return plan.then(
             rows.WARP_STEP,
             self._numbers,
@@ -108,6 +128,8 @@ class Move:
             shape=(plan.shape[0], *self.size),
             dtype=_dtype_holding(volume, fill) if is_nearest else FLOAT32,
             grain=self._grain(plan),
+            is_view=is_view,
+            detail=detail,
             fill=fill,
         )
 
@@ -115,12 +137,12 @@ class Move:
         view = self.edge == "view" or (self.edge == "kept" and grid._plan.is_view)
         return boxes._moved(self.matrix[1:, 1:], self.bend, grid.shape[-2:], self.size[1:], view)
 
-    def fields(self, sample: dict[Any, Any], grid: Volume) -> dict[Any, Any]:
-        """Moves every Volume and Boxes of a sample, with 0 as the fill."""
+    def fields(self, sample: dict[Any, Any], grid: Volume, fills: Mapping[Any, Fill] | None = None) -> dict[Any, Any]:
+        """Moves every Volume and Boxes of a sample, with its entry of `fills` or else 0 as the fill."""
         moved = dict(sample)
         for key, value in sample.items():
             if isinstance(value, Volume):
-                moved[key] = self.volume(value)
+                moved[key] = self.volume(value, fills.get(key, 0) if fills else 0)
             elif isinstance(value, Boxes):
                 moved[key] = self.boxes(value, grid)
         return moved
@@ -137,11 +159,12 @@ def shift(starts: Any, size: Shape, edge: str = "kept", signs: Any = 1, axes: Se
     return Move(matrices, size, True, edge)
 
 
-def _dtype_holding(volume: Volume, fill: float) -> np.dtype:
+def _dtype_holding(volume: Volume, fill: Fill) -> np.dtype:
     """An image becomes float32 rather than have its fill wrap around."""
     dtype = volume.dtype
     if (
         not fill
+        or isinstance(fill, str)
         or dtype.kind == "f"
         or (float(fill).is_integer() and np.iinfo(dtype).min <= fill <= np.iinfo(dtype).max)
     ):

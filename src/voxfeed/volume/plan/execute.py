@@ -41,6 +41,9 @@ def _compiled(entry: int) -> int:
         rows.PAINT_BENT: ("resample", "paint_bent"),
         rows.SEPARABLE: ("separable", "separable"),
         rows.SEPARABLE_NEAREST: ("separable", "separable_nearest"),
+        rows.COARSEN: ("separable", "coarsen"),
+        rows.RESIZE_BY_ORDER: ("orders", "resize_by_order"),
+        rows.BLEND_LABELS: ("orders", "blend_labels"),
         rows.NOISE: ("voxels", "add_noise"),
         rows.BLUR: ("voxels", "blur"),
     }[operation]

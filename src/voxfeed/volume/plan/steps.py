@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from voxfeed import kernels
 from voxfeed.kernels import rows
 from voxfeed.util.windows import Shape
 from voxfeed.volume.plan.functions import Function
@@ -54,6 +55,8 @@ class Step:
         """As the kernels take it."""
         if not self._words:
             raw, memory = self.source.direct() if self.source else (self.detail[0], (0,) * 5)
+            if self.kind == rows.EXTEND_STEP:
+                raw = kernels.extend.lower_extend.address()
             fill = np.array(self.fill, self.dtype).tobytes() if self.fill else b""
             table = rows.address(self.numbers), self.numbers.strides[0] if len(self.numbers) > 1 else 0
             described = self.kind, rows.TYPES[self.dtype], *self.shape, self.length, self.flags
@@ -122,6 +125,11 @@ def as_float32(plan: Plan) -> Plan:
 def sealed(plan: Plan) -> Plan:
     """Later steps neither fuse with it nor see past its frame."""
     return plan.then(rows.SEAL_STEP, is_view=False)
+
+
+def extended(plan: Plan, mirrors: bool, acts: np.ndarray | None = None) -> Plan:
+    """A view that goes on for ever past what the plan can read, as by NumPy's `pad` with "reflect" or "edge"."""
+    return plan.then(rows.EXTEND_STEP, numbers_of(np.array([[mirrors]]), acts), is_view=True)
 
 
 def joined(plans: Sequence[Plan]) -> Plan:
@@ -201,6 +209,15 @@ def blurred(plan: Plan, sigmas: np.ndarray, acts: np.ndarray | None = None) -> P
     """As `scipy.ndimage.gaussian_filter`, with a row of three sigmas for each patch, which sees its surroundings."""
     numbers = numbers_of(np.hstack([np.floor(4 * sigmas + 0.5), sigmas]), acts)
     return plan.then(rows.FILTER_STEP, numbers, dtype=FLOAT32, detail=(rows.BLUR, rows.FLOAT32))
+
+
+def coarsened(plan: Plan, sizes: np.ndarray, acts: np.ndarray | None = None) -> Plan:
+    """Shrunk by the nearest voxel to `sizes`, of shape (patches, C, 3), and enlarged again linearly."""
+    frame = np.broadcast_to(plan.shape[1:], (len(sizes), 3))
+    steps = frame / sizes.min(axis=1)
+    margins = np.where(steps > 1, np.ceil(steps) + 1, 0)
+    numbers = numbers_of(np.hstack([margins, frame, sizes.reshape(len(sizes), -1)]), acts)
+    return plan.then(rows.FILTER_STEP, numbers, dtype=FLOAT32, detail=(rows.COARSEN, rows.FLOAT32))
 
 
 def noisy(plan: Plan, deviations: np.ndarray, seeds: np.ndarray, acts: np.ndarray | None = None) -> Plan:
