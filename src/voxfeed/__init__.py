@@ -34,6 +34,7 @@ from voxfeed.viz import show
 from voxfeed.volume.boxes import Boxes
 from voxfeed.volume.label_maps import from_rle, rasterize, to_rle
 from voxfeed.volume.opening import concat, open
+from voxfeed.volume.points import Points
 from voxfeed.volume.volume import Volume
 
 if TYPE_CHECKING:
@@ -56,6 +57,7 @@ __all__ = [
     "MemoryBudgetError",
     "Normalize",
     "Pad",
+    "Points",
     "RandomAffine",
     "RandomBiasField",
     "RandomBlur",

@@ -73,7 +73,7 @@ def test_batches_and_samples(shape, batch_size, ragged):
         scenes = scenes_of(data, None, None, None, None, 16)
         assert len(scenes) == count
         assert {key: v.shape[-3:] for key, v in scenes[0].images.items()} == {"image": shape[-3:], "t2": shape[-3:]}
-        assert list(scenes[0].labels) == ["tumour"] and scenes[0].boxes[0][1] == ["cell"]
+        assert list(scenes[0].labels) == ["tumour"] and scenes[0].annotations[0][1] == ["cell"]
         assert (np.asarray(vf.show(data, size=48)) == colour_of(1)).all(axis=-1).any()
 
 

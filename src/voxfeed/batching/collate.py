@@ -28,7 +28,7 @@ from voxfeed.errors import UsageError
 from voxfeed.memory.sizes import KIB
 from voxfeed.util.tree import contents, is_container, is_named_tuple, is_sequence
 from voxfeed.util.windows import Shape, largest_shape
-from voxfeed.volume.boxes import Boxes
+from voxfeed.volume.annotations import Annotations
 from voxfeed.volume.plan.execute import raise_first
 from voxfeed.volume.plan.workspace import Workspace, common_cache
 from voxfeed.volume.samples import leaves
@@ -115,8 +115,8 @@ class Layout:
         keys = first if even else dict.fromkeys(key for value in values for key in value)
         for key in keys:
             column = [value[key] if even or key in value else None for value in values]
-            if isinstance(next((entry for entry in column if entry is not None), None), Boxes):
-                for name, entries in _box_fields(column, key, keys).items():
+            if isinstance(next((entry for entry in column if entry is not None), None), Annotations):
+                for name, entries in _annotation_fields(column, key, keys).items():
                     children[name] = self._plan_list(entries, self._rules.child(field, name))
             else:
                 children[key] = self._plan(column, self._rules.child(field, key))
@@ -158,9 +158,9 @@ class Layout:
 
     def _plan_entry(self, value: Any, k: int, field: Field) -> Node:
         """Sample `k`'s value on its own. Arrays are copied, so that editing a batch never edits the dataset."""
-        if isinstance(value, Boxes):
-            fields = value.fields("boxes")
-            value = fields if len(fields) > 1 else fields["boxes"]  # With no key to put them under, columns stay here.
+        if isinstance(value, Annotations):
+            fields = value.fields(value._kind)
+            value = fields if len(fields) > 1 else fields[value._kind]  # With no key to put them under, columns stay.
         if is_numeric(value):
             shapes = [tuple(value.shape)]
             return (
@@ -261,17 +261,18 @@ def _padded(tensor: torch.Tensor, shape: Shape, field: Field) -> torch.Tensor:
     return torch.nn.functional.pad(tensor, ends, value=checked_pad_value(field, tensor.dtype))
 
 
-def _box_fields(column: Sequence[Any], key: Any, taken: Any) -> dict[Any, list[Any]]:
-    """For the corners and for each column of some Boxes, one entry a sample: an array of numbers, or a list."""
-    samples = [boxes.fields(key) if isinstance(boxes, Boxes) else {key: boxes} for boxes in column]
+def _annotation_fields(column: Sequence[Any], key: Any, taken: Any) -> dict[Any, list[Any]]:
+    """For the coordinates and each column of annotations, one entry a sample: an array of numbers, or a list."""
+    samples = [boxes.fields(key) if isinstance(boxes, Annotations) else {key: boxes} for boxes in column]
     fields: dict[Any, list[Any]] = {}
     for name in dict.fromkeys(name for sample in samples for name in sample):
         if name != key and name in taken:
-            raise UsageError(f"The field {name!r} has the same name as a column of the boxes in {key!r}. Rename one.")
+            raise UsageError(f"The field {name!r} has the same name as a column of {key!r}. Rename one.")
         entries = [sample.get(name) for sample in samples]
         # A table without rows tells nothing of its columns' types, and an empty file not even their names.
         empty = [
-            isinstance(boxes, Boxes) and not len(sample[key]) for boxes, sample in zip(column, samples, strict=True)
+            isinstance(boxes, Annotations) and not len(sample[key])
+            for boxes, sample in zip(column, samples, strict=True)
         ]
         known = [
             (is_empty, entry) for is_empty, entry in zip(empty, entries, strict=True) if isinstance(entry, np.ndarray)

@@ -20,7 +20,7 @@ from voxfeed.datasets.stage import SeedKey, Stage
 from voxfeed.formats.array import as_numpy, is_tensor
 from voxfeed.memory.sizes import MIB
 from voxfeed.util.tree import leaves, replaced
-from voxfeed.volume.boxes import Boxes
+from voxfeed.volume.annotations import Annotations
 from voxfeed.volume.samples import rendered
 
 _BLOCK_BYTES = 32 * MIB
@@ -88,8 +88,8 @@ def _large_groups_split(bounds: np.ndarray, sample_bytes: np.ndarray) -> tuple[n
 def _nbytes(sample: Any) -> int:
     total = 0
     for value in leaves(sample):
-        if isinstance(value, Boxes):
-            total += _nbytes(value.fields("boxes"))
+        if isinstance(value, Annotations):
+            total += _nbytes(value.fields(""))
         else:
             total += len(value) if isinstance(value, str | bytes) else getattr(value, "nbytes", 8)
     return max(1, total)

@@ -38,7 +38,7 @@ Count = int | Callable[[Record], int]
 
 
 class Dataset:
-    """Samples of Volumes, Boxes and plain values. Every method returns a new Dataset.
+    """Samples of Volumes, Boxes, Points and plain values. Every method returns a new Dataset.
 
     items: any object with `len` and indexing, such as a list of dicts or a torch Dataset.
     volumes, label_maps, targets: the fields, arrays or paths, to open.
@@ -231,7 +231,7 @@ class Dataset:
     ) -> "Dataset":
         """Random patches, each with its `"corner"`. A volume smaller than the patch is padded at the end.
 
-        `foreground_share` of them are centred on a voxel or box of the field `foreground`, whose labels `classes`
+        `foreground_share` of them are centred on a voxel, box or point of `foreground`, whose labels `classes`
         weighs, and then shifted to lie inside. `within` names a mask that the centres stay in.
         `jitter` lets that voxel lie off the centre: at 1, anywhere in the patch.
         """

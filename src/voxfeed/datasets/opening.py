@@ -1,4 +1,4 @@
-"""Making Volumes and Boxes of a sample's arrays and paths, at a source and after the user's code."""
+"""Making Volumes and annotations of a sample's arrays and paths, at a source and after the user's code."""
 
 import dataclasses
 import os
@@ -12,7 +12,7 @@ from voxfeed.formats.sources import source_at
 from voxfeed.util.tags import Tag
 from voxfeed.util.tree import entries, refill
 from voxfeed.util.warning import warned_topics
-from voxfeed.volume.boxes import Boxes
+from voxfeed.volume.annotations import Annotations
 from voxfeed.volume.geometry import Geometry
 from voxfeed.volume.masks import is_grey_in_colour
 from voxfeed.volume.opening import as_target, open, open_remembered
@@ -42,7 +42,7 @@ class Kind(NamedTuple):
         return dataclasses.replace(volume, _geometry=self.geometry)
 
 
-Kinds = dict[Any, Kind | tuple[str, ...]]  # a tuple names the columns of Boxes
+Kinds = dict[Any, Kind | Annotations]  # annotations without their rows
 
 
 def kinds_of(sample: Any) -> Kinds:
@@ -50,8 +50,8 @@ def kinds_of(sample: Any) -> Kinds:
     for key, value in _entries(sample):
         if isinstance(value, Volume):
             kinds[key] = Kind(value._name, value.shape, value._geometry, value._meta, value._label_map, value._target)
-        elif isinstance(value, Boxes):
-            kinds[key] = tuple(value._columns)
+        elif isinstance(value, Annotations):
+            kinds[key] = value._emptied()
     return kinds
 
 
@@ -108,8 +108,9 @@ class Opening:
                     and not isinstance(value, Volume)
                 ):
                     fields[key] = kind.revive(value)
-            elif value is not None and not isinstance(value, Boxes):
-                fields[key] = Boxes(value, **{c: fields.pop(f"{key}_{c}") for c in kind if f"{key}_{c}" in fields})
+            elif value is not None and not isinstance(value, Annotations):
+                columns = {name: fields.pop(f"{key}_{name}") for name in kind._columns if f"{key}_{name}" in fields}
+                fields[key] = kind._like(value, columns)
         for key in opening_order(named, self.label_maps, self.options):
             if key in self.optional and is_missing(fields[key]):
                 fields[key] = None
@@ -215,11 +216,11 @@ def is_missing(source: Any) -> bool:
 
 
 def with_no_boxes(items: Sequence[Any], optional: Sequence[Any]) -> Sequence[Any]:
-    """Where an optional field holds Boxes, the items that lack it get empty ones with the same columns."""
+    """Where an optional field holds annotations, the items that lack it get empty ones with the same columns."""
     for key in optional:
         values = (item.get(key) for item in items if isinstance(item, Mapping))
-        if isinstance(model := next((value for value in values if value is not None), None), Boxes):
-            empty = Boxes(model.xyxy[:0], **{name: column[:0] for name, column in model.columns.items()})
+        if isinstance(model := next((value for value in values if value is not None), None), Annotations):
+            empty = model._emptied()
             items = [{**item, key: empty} if item.get(key) is None else item for item in items]
     return items
 

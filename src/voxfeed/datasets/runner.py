@@ -14,7 +14,7 @@ from voxfeed.memory.limits import require_memory
 from voxfeed.util.once import Once
 from voxfeed.util.tree import replaced
 from voxfeed.util.windows import Shape, whole
-from voxfeed.volume.boxes import Boxes
+from voxfeed.volume.annotations import Annotations
 from voxfeed.volume.plan.execute import fill, working_bytes
 from voxfeed.volume.plan.sources import Source
 from voxfeed.volume.plan.steps import from_source
@@ -102,7 +102,7 @@ def detached(value: Any) -> Any:
     if array_behind(value):
         copy = ArrayReader(value._with_z(value.read()))
         return dataclasses.replace(value, _plan=from_source(Source(copy, None)), _key=None)
-    return value if isinstance(value, Volume | Boxes) else rendered(value)
+    return value if isinstance(value, Volume | Annotations) else rendered(value)
 
 
 def array_behind(value: Any) -> ArrayReader | None:

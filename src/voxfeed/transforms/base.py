@@ -13,7 +13,7 @@ import numpy as np
 
 from voxfeed.errors import UsageError, VoxfeedWarning
 from voxfeed.transforms.streams import Streams
-from voxfeed.volume.boxes import Boxes
+from voxfeed.volume.annotations import Annotations
 from voxfeed.volume.plan import steps
 from voxfeed.volume.samples import refuse_nested
 from voxfeed.volume.volume import Volume
@@ -64,7 +64,7 @@ class Transform(abc.ABC):
 
     @abc.abstractmethod
     def _changes(self, chosen: Fields, sample: Fields, rng: Any) -> Fields:
-        """New values for some of the chosen Volumes and Boxes. A random step gets Streams."""
+        """New values for some of the chosen Volumes and annotations. A random step gets Streams."""
 
     def _takes_blocks(self, sample: Fields) -> bool:
         """Whether it can act on a block of patches at once, which it must leave with one shape and on one grid."""
@@ -79,7 +79,7 @@ class Transform(abc.ABC):
         return None if self.is_random else self
 
     def _chosen(self, sample: Fields) -> Fields:
-        chosen = {key: value for key, value in sample.items() if isinstance(value, Volume | Boxes)}
+        chosen = {key: value for key, value in sample.items() if isinstance(value, Volume | Annotations)}
         if self.keys is not None:
             keys = [key for key in self.keys if key not in sample or sample[key] is not None]  # optional fields
             if unknown := [key for key in keys if key not in chosen]:

@@ -1,4 +1,4 @@
-"""Transforms that move images, label maps and boxes together."""
+"""Transforms that move images, label maps, boxes and points together."""
 
 import abc
 import functools
@@ -56,9 +56,9 @@ class Geometry(Transform):
     def _changes(self, chosen: Fields, sample: Fields, rng: Any) -> Fields:
         volumes = {key: value for key, value in chosen.items() if isinstance(value, Volume)}
         if not volumes:
-            self._refuse("boxes move with their image, so keys= must name it too")
+            self._refuse("points and boxes move with their image, so keys= must name it too")
         grid = common_grid(volumes, self)
-        flat = [key for key in chosen if key not in volumes or volumes[key]._planar]
+        flat = [key for key in chosen if chosen[key]._planar]
         if flat and not grid._planar and self._tilts:
             self._refuse(f'it would tilt the plane that the 2D fields {flat} lie in. Use axes="yx"')
         if self.keys is None:
@@ -80,7 +80,9 @@ class Geometry(Transform):
 
     def _moved(self, chosen: Fields, grid: Volume, move: Move, fills: Fields) -> Fields:
         return {
-            key: move.volume(value, fills[key], self._step) if isinstance(value, Volume) else move.boxes(value, grid)
+            key: move.volume(value, fills[key], self._step)
+            if isinstance(value, Volume)
+            else move.annotations(value, grid)
             for key, value in chosen.items()
         }
 

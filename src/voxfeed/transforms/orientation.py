@@ -36,7 +36,7 @@ class Reorient(Geometry):
         return {key: self._move(volume, rng).volume(volume, 0, self._step) for key, volume in placed.items()}
 
     def _moved(self, chosen: Fields, grid: Volume, move: Move, fills: Fields) -> Fields:
-        flat = [key for key, value in chosen.items() if not isinstance(value, Volume) or value._planar]
+        flat = [key for key, value in chosen.items() if value._planar]
         if flat and not move.matrix[0, 0]:
             self._refuse(f"it would turn Z into the plane that the 2D fields {flat} lie in")
         return super()._moved(chosen, grid, move, fills)

@@ -92,10 +92,10 @@ class Resample(Geometry):
         changes: Fields = {key: self._onto(v, guides, target, fills[key]) for key, v in volumes.items()}
         if boxes := [key for key in chosen if key not in volumes]:
             if not volumes:
-                self._refuse("boxes move with their image, so keys= must name it too")
+                self._refuse("points and boxes move with their image, so keys= must name it too")
             grid = common_grid(volumes, f"{self}, to move {boxes} (keys= can name them with just their image),")
-            if move := self._move_onto(grid, target, is_flat=True):
-                changes.update({key: move.boxes(chosen[key], grid) for key in boxes})
+            if move := self._move_onto(grid, target, is_flat=any(chosen[key]._planar for key in boxes)):
+                changes.update({key: move.annotations(chosen[key], grid) for key in boxes})
         return changes | as_float32(changes)
 
     def _onto(self, volume: Volume, guides: list[Volume], target: Grid, fill: Any) -> Volume:

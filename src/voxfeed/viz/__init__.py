@@ -11,6 +11,7 @@ def show(
     *,
     label: Any = None,
     boxes: Any = None,
+    points: Any = None,
     axis: str | None = None,
     index: Any = None,
     channel: int | None = None,
@@ -22,7 +23,7 @@ def show(
 ) -> "Image":
     """Slices of a Volume, a sample or a batch, as a Pillow image: a notebook displays it, and it has `.save(path)`.
 
-    label, boxes: what to draw on top: a field's name or the thing itself. By default the fields that look the part.
+    label, boxes, points: what to draw on top: a field's name or the thing itself. By default what looks the part.
     axis: "z", "y", "x" or several, as in "zy". By default all three for one volume, and "z" for a batch.
     index: one slice or several. By default the middle one; where labels are in memory, the most labelled one.
     channel: by default RGB is drawn in colour, and otherwise the first four channels each in a panel.
@@ -36,5 +37,5 @@ def show(
     from voxfeed.viz.views import View, panels_of
 
     view = View(axis, index, channel, window, size)
-    scenes = scenes_of(data, label, boxes, spacing, batched, limit)
+    scenes = scenes_of(data, label, boxes, spacing, batched, limit, points)
     return sheet([panels_of(scene, view, alone=len(scenes) == 1) for scene in scenes], size)

@@ -1,4 +1,4 @@
-"""From a Volume, a sample or a batch to what is drawn: images, the label maps on them, and boxes."""
+"""From a Volume, a sample or a batch to what is drawn: images, the label maps on them, and annotations."""
 
 import re
 from collections.abc import Mapping
@@ -9,8 +9,10 @@ import numpy as np
 
 from voxfeed.errors import UsageError
 from voxfeed.formats.array import is_tensor
+from voxfeed.volume.annotations import Annotations
 from voxfeed.volume.boxes import Boxes
 from voxfeed.volume.opening import open
+from voxfeed.volume.points import Points
 from voxfeed.volume.volume import Volume
 
 _LABEL_NAME = re.compile("label|mask|seg|ink|target|truth|^gt$|^y$|pred", re.IGNORECASE)
@@ -23,19 +25,22 @@ class Scene:
     title: str
     images: dict[Any, Volume] = field(default_factory=dict)
     labels: dict[Any, Volume] = field(default_factory=dict)
-    boxes: list[tuple[np.ndarray, list[str]]] = field(default_factory=list)  # corners, and a name for each box
+    annotations: list[tuple[Annotations, list[str]]] = field(default_factory=list)  # with a name for each row
 
 
-def scenes_of(data: Any, label: Any, boxes: Any, spacing: Any, batched: bool | None, limit: int) -> list[Scene]:
+def scenes_of(
+    data: Any, label: Any, boxes: Any, spacing: Any, batched: bool | None, limit: int, points: Any = None
+) -> list[Scene]:
     if not isinstance(limit, int) or limit < 1:
         raise UsageError(f"show: limit={limit!r} must be a positive int.")
     is_list = isinstance(data, list) and bool(data) and all(isinstance(each, Mapping) for each in data)
     samples = [_fields(each) for each in (data[:limit] if is_list else [data])]
-    label_keys, box_keys = _chosen(samples, label, "label"), _chosen(samples, boxes, "boxes")
+    label_keys = _chosen(samples, label, "label")
+    marked = {Boxes: _chosen(samples, boxes, "boxes"), Points: _chosen(samples, points, "points")}
     if not is_list and (_is_batch(samples[0]) if batched is None else batched):
         samples = _unbatched(samples[0], limit)
     return [
-        _scene(str(number) if len(samples) > 1 else "", sample, label_keys, box_keys, spacing)
+        _scene(str(number) if len(samples) > 1 else "", sample, label_keys, marked, spacing)
         for number, sample in enumerate(samples)
     ]
 
@@ -54,7 +59,7 @@ def _fields(data: Any) -> Fields:
 
 
 def _chosen(samples: list[Fields], choice: Any, argument: str) -> list[Any] | None:
-    """The keys that `label=` or `boxes=` picks. A value given there becomes a field."""
+    """The keys that `label=`, `boxes=` or `points=` picks. A value given there becomes a field."""
     if choice is None:
         return None
     if choice is False:
@@ -72,19 +77,23 @@ def _is_array(value: Any) -> bool:
     return is_tensor(value) or (isinstance(value, np.ndarray) and value.dtype.kind in "biuf")
 
 
-def _is_boxes(key: Any, value: Any) -> bool:
-    if isinstance(value, Boxes):
-        return True
-    is_table = _is_array(value) and value.ndim == 2 and value.shape[1] == 4
-    return is_table and ("box" in str(key).lower() or "float" in str(value.dtype))
+def _annotation_kind(key: Any, value: Any) -> type[Annotations] | None:
+    if isinstance(value, Annotations):
+        return type(value)
+    if not (_is_array(value) and value.ndim == 2):
+        return None
+    is_float = "float" in str(value.dtype) and (value.shape[1] == 4 or key not in ("", 0, "image"))
+    for kind, word, widths in (Boxes, "box", (4, 6)), (Points, "point", (2, 3)):
+        if value.shape[1] in widths and (word in str(key).lower() or is_float):
+            return kind
+    return None
 
 
 def _is_picture(key: Any, value: Any) -> bool:
     if isinstance(value, Volume):
         return True
-    return (
-        _is_array(value) and value.ndim >= 2 and min(value.shape) > 0 and key != "corner" and not _is_boxes(key, value)
-    )
+    is_filled = _is_array(value) and value.ndim >= 2 and min(value.shape) > 0
+    return is_filled and key != "corner" and not _annotation_kind(key, value)
 
 
 def _is_batch(fields: Fields) -> bool:
@@ -144,13 +153,16 @@ def _as_volume(value: Any, image: Volume | None, spacing: Any) -> Volume:
     return open(volume, spacing=tuple(spacing)[1 - volume.ndim :] if np.ndim(spacing) else spacing)
 
 
-def _scene(title: str, sample: Fields, label_keys: list | None, box_keys: list | None, spacing: Any) -> Scene:
-    if box_keys is None:
-        box_keys = [key for key, value in sample.items() if _is_boxes(key, value)]
+def _scene(title: str, sample: Fields, label_keys: list | None, marked: dict[Any, list | None], spacing: Any) -> Scene:
+    kinds = {
+        key: kind
+        for kind, keys in marked.items()
+        for key in ([k for k, v in sample.items() if _annotation_kind(k, v) is kind] if keys is None else keys)
+    }
     pictures = {
         key: value if isinstance(value, Volume) else _numpy(value)
         for key, value in sample.items()
-        if key not in box_keys and _is_picture(key, value)
+        if key not in kinds and _is_picture(key, value)
     }
     if not pictures or any(key not in pictures for key in label_keys or ()):
         found = {key: type(value).__name__ for key, value in sample.items()}
@@ -174,7 +186,7 @@ def _scene(title: str, sample: Fields, label_keys: list | None, box_keys: list |
             )
         else:
             scene.images[key] = volume
-    scene.boxes = [_boxes(key, sample) for key in box_keys]
+    scene.annotations = [_named(kind, key, sample) for key, kind in kinds.items()]
     return scene
 
 
@@ -193,10 +205,16 @@ def _captions(sample: Fields) -> list[str]:
     return list(plain)[:1]
 
 
-def _boxes(key: Any, sample: Fields) -> tuple[np.ndarray, list[str]]:
+def _named(kind: Any, key: Any, sample: Fields) -> tuple[Annotations, list[str]]:
+    """The rows that can be seen, and their names."""
     value = sample[key]
-    boxes = value if isinstance(value, Boxes) else Boxes(_numpy(value))
-    names = boxes.columns.get("label", sample.get(f"{key}_label", sample.get("labels")))
-    if names is None or np.shape(names) != (len(boxes),):
-        return boxes.xyxy, [""] * len(boxes)
-    return boxes.xyxy, [str(name) for name in _numpy(names).tolist()]
+    rows = value._visible() if isinstance(value, Annotations) else kind(_numpy(value))
+
+    def column(name: str, default: Any, other: Any = None) -> np.ndarray:
+        values = rows._columns.get(name, sample.get(f"{key}_{name}", other))
+        return (
+            _numpy(values) if values is not None and np.shape(values) == (len(rows),) else np.full(len(rows), default)
+        )
+
+    seen = column("visible", True).astype(bool) | (kind is Boxes)
+    return rows._taken(seen, rows._coordinates[seen]), list(map(str, column("label", "", sample.get("labels"))[seen]))

@@ -22,6 +22,7 @@ _MOST_CHANNELS = 4
 _LARGEST_SIZE = 4096
 _MOST_DECODED = 512 * MIB
 _TINT = 0.3
+_POINT_RADIUS = 3
 _COLOURS = [(255, 69, 58), (48, 209, 88), (64, 156, 255), (255, 214, 10), (191, 90, 242), (90, 220, 230)]
 
 
@@ -65,7 +66,7 @@ def panels_of(scene: Scene, view: View, alone: bool) -> list[Panel]:
         groups = _channel_groups(volume, view.channel) if scene.images else [None]
         # Several label maps each get a panel, as they would hide one another.
         layers: list[tuple[Any, Volume | None]] = [*(overlays if position == 0 else overlays[:1])] or [("", None)]
-        for axis, index in _slices(volume, [label for _, label in overlays], view, alone):
+        for axis, index in _slices(volume, [label for _, label in overlays], scene, view, alone):
             for channels in groups:
                 for name, label in layers:
                     is_one_of_several = channels and channels.stop - channels.start == 1 < volume.shape[0]
@@ -77,8 +78,7 @@ def panels_of(scene: Scene, view: View, alone: bool) -> list[Panel]:
                         f"{_AXES[axis]}={index}" if volume.ndim == 4 else "",
                     ]
                     picture = _draw(volume, channels, label, axis, index, view)
-                    if axis == 0:
-                        _draw_boxes(picture, scene, volume)
+                    _draw_annotations(picture, scene, volume, axis, index)
                     panels.append(Panel(picture, "  ".join(str(part) for part in parts if part != "")))
     return panels
 
@@ -94,7 +94,7 @@ def _channel_groups(volume: Volume, channel: int | None) -> list[slice | None]:
     return [slice(c, c + 1) for c in range(min(count, _MOST_CHANNELS))]
 
 
-def _slices(volume: Volume, labels: list[Volume], view: View, alone: bool) -> list[tuple[int, int]]:
+def _slices(volume: Volume, labels: list[Volume], scene: Scene, view: View, alone: bool) -> list[tuple[int, int]]:
     lengths, grain = volume._plan.shape[1:], volume._plan.grain
     if volume.ndim == 3:
         return [(0, 0)]
@@ -104,20 +104,23 @@ def _slices(volume: Volume, labels: list[Volume], view: View, alone: bool) -> li
     chosen = []
     for axis in map(_AXES.index, letters):
         length = lengths[axis]
-        for index in [_telling(labels, axis, length)] if view.index is None else np.ravel(view.index).tolist():
+        for index in [_telling(labels, scene, axis, length)] if view.index is None else np.ravel(view.index).tolist():
             if not -length <= index < length:
                 raise OutOfRangeError(f"{volume._name}: there is no slice {index} among {length} along {_AXES[axis]}.")
             chosen.append((axis, index % length))
     return chosen
 
 
-def _telling(labels: list[Volume], axis: int, length: int) -> int:
+def _telling(labels: list[Volume], scene: Scene, axis: int, length: int) -> int:
     """The most labelled slice, where finding it reads no file. Of equals, the one nearest the middle."""
     label = next((label for label in labels if label._plan.shape[1 + axis] == length), None)
     if label is None or label.nbytes > 64 * MIB or label._meta.get("format") != "array":
-        return length // 2
-    codes = label_codes(read_window(label, whole(label._plan.shape)))
-    counts = np.count_nonzero(codes, axis=tuple(other for other in range(3) if other != axis))
+        centres = [rows._centre_voxels()[:, axis] for rows, _ in scene.annotations if rows._axes == 3]
+        slices = np.concatenate([np.zeros(0, int), *centres])
+        counts = np.bincount(slices[(slices >= 0) & (slices < length)], minlength=length)
+    else:
+        codes = label_codes(read_window(label, whole(label._plan.shape)))
+        counts = np.count_nonzero(codes, axis=tuple(other for other in range(3) if other != axis))
     best = np.flatnonzero(counts == counts.max())
     return int(best[np.abs(best - length // 2).argmin()])
 
@@ -169,16 +172,25 @@ def _overlay(pixels: np.ndarray, codes: np.ndarray, tint: float) -> None:
     pixels += (np.where(rim, 1.0, tint) * (codes != 0))[..., None] * (colours - pixels)
 
 
-def _draw_boxes(picture: Image.Image, scene: Scene, volume: Volume) -> None:
-    pen = ImageDraw.Draw(picture)
-    scale = [picture.width / volume.shape[-1], picture.height / volume.shape[-2]] * 2
-    for corners, names in scene.boxes:
-        for (x1, y1, x2, y2), name in zip(
-            (corners * scale).clip(-9, 2 * _LARGEST_SIZE).round().tolist(), names, strict=True
-        ):
+def _draw_annotations(picture: Image.Image, scene: Scene, volume: Volume, axis: int, index: int) -> None:
+    """Those that reach into the slice. A row without extent is a ring, and has only its name's colour."""
+    pen, across = ImageDraw.Draw(picture), [other for other in (2, 1, 0) if other != axis]
+    scale = np.divide(picture.size, [volume._plan.shape[1 + other] for other in across])
+    for rows, names in scene.annotations:
+        firsts, lasts = (ends + 0.5 for ends in rows._extents())
+        if rows._axes == 2:
+            firsts, lasts = (np.insert(ends, 0, index, axis=1) for ends in (firsts, lasts))
+        reaches = (firsts[:, axis] < index + 1) & ((lasts[:, axis] > index) | (firsts[:, axis] == index))
+        corners = np.hstack([firsts[:, across] * scale, lasts[:, across] * scale]).clip(-9, 2 * _LARGEST_SIZE).round()
+        for row in np.flatnonzero(reaches & (rows._axes == 3 or axis == 0)).tolist():
+            (x1, y1, x2, y2), name = corners[row].tolist(), names[row]
             colour = colour_of(1 + zlib.crc32(ascii(name).encode()) % 24) if name else _COLOURS[3]
-            pen.rectangle((x1, y1, max(x1, x2 - 1), max(y1, y2 - 1)), outline=colour)
-            pen.text((x1 + 2, y1), legible(name[:24]), fill=colour)
+            if (firsts[row] == lasts[row]).all():
+                ring = (x1 - _POINT_RADIUS, y1 - _POINT_RADIUS, x1 + _POINT_RADIUS - 1, y1 + _POINT_RADIUS - 1)
+                pen.ellipse(ring, outline=colour)
+            else:
+                pen.rectangle((x1, y1, max(x1, x2 - 1), max(y1, y2 - 1)), outline=colour)
+                pen.text((x1 + 2, y1), legible(name[:24]), fill=colour)
 
 
 def legible(text: str) -> str:

@@ -1,1 +1,1 @@
-"""Volume, its plan, Boxes, and rendering a plan into a buffer."""
+"""Volume, its plan, boxes and points, and rendering a plan into a buffer."""

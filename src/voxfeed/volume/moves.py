@@ -1,4 +1,4 @@
-"""A geometric step with its parameters drawn, and how it moves volumes and boxes."""
+"""A geometric step with its parameters drawn, and how it moves volumes and annotations."""
 
 import dataclasses
 from collections.abc import Hashable, Mapping, Sequence
@@ -10,7 +10,7 @@ import numpy as np
 from voxfeed.errors import UsageError
 from voxfeed.kernels import rows
 from voxfeed.util.windows import Shape
-from voxfeed.volume.boxes import Boxes
+from voxfeed.volume.annotations import Annotations, Motion
 from voxfeed.volume.displacement import DisplacementField
 from voxfeed.volume.plan.steps import FLOAT32, Plan, extended, numbers_of, sealed
 from voxfeed.volume.volume import Volume
@@ -133,18 +133,21 @@ class Move:
             fill=fill,
         )
 
-    def boxes(self, boxes: Boxes, grid: Volume) -> Boxes:
+    def annotations(self, annotations: Annotations, grid: Volume) -> Annotations:
+        if grid._planar and annotations._axes == 3 and len(annotations._coordinates):
+            raise UsageError(f"{annotations} are 3D, but {grid._name} is a 2D image. Give only their x and y.")
         view = self.edge == "view" or (self.edge == "kept" and grid._plan.is_view)
-        return boxes._moved(self.matrix[1:, 1:], self.bend, grid.shape[-2:], self.size[1:], view)
+        motion = Motion(self.matrix[3 - annotations._axes :, 3 - annotations._axes :], self.bend)
+        return annotations._moved(motion, grid._plan.shape[1:], self.size, view)
 
     def fields(self, sample: dict[Any, Any], grid: Volume, fills: Mapping[Any, Fill] | None = None) -> dict[Any, Any]:
-        """Moves every Volume and Boxes of a sample, with its entry of `fills` or else 0 as the fill."""
+        """Moves the Volumes and annotations of a sample, with an entry of `fills` or else 0 as the fill."""
         moved = dict(sample)
         for key, value in sample.items():
             if isinstance(value, Volume):
                 moved[key] = self.volume(value, fills.get(key, 0) if fills else 0)
-            elif isinstance(value, Boxes):
-                moved[key] = self.boxes(value, grid)
+            elif isinstance(value, Annotations):
+                moved[key] = self.annotations(value, grid)
         return moved
 
 

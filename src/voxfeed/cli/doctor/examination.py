@@ -17,7 +17,7 @@ from voxfeed.cli.doctor.script import described
 from voxfeed.cli.meter import private_bytes, settle
 from voxfeed.datasets.dataset import Dataset
 from voxfeed.loading.loader import DataLoader
-from voxfeed.volume.boxes import Boxes
+from voxfeed.volume.annotations import Annotations
 
 _FEWEST_SAMPLES = 3
 _FEWEST_FOR_GROWTH = 8
@@ -41,7 +41,7 @@ class Exam:
     length: int | None
     collates_itself: bool
     may_differ_in_shape: bool  # since its loader pads, or takes one sample at a time
-    listed: set[str]  # the fields of Boxes, which are never stacked
+    listed: set[str]  # the fields of annotations, which are never stacked
     fields: dict[str, Field] = field(default_factory=dict)
     taken: set[int] = field(default_factory=set)
     errors: dict[int, str] = field(default_factory=dict)
@@ -71,7 +71,7 @@ def examine(source: Any, most: int, seconds: float) -> Exam:
     collates_itself |= isinstance(source, DataLoader) and isinstance(source._arguments["ragged"], Mapping)
     is_indexed = not isinstance(dataset, torch.utils.data.IterableDataset) and hasattr(dataset, "__getitem__")
     length = len(dataset) if is_indexed and hasattr(dataset, "__len__") else None
-    exam = Exam(length, collates_itself, is_loader and _takes_any_shape(source), _fields_of_boxes(dataset))
+    exam = Exam(length, collates_itself, is_loader and _takes_any_shape(source), _fields_of_annotations(dataset))
     deadline = time.monotonic() + seconds
     for index, take in _takers(dataset, is_indexed, exam.length, most):
         if len(exam.seconds) >= _FEWEST_SAMPLES and time.monotonic() > deadline:
@@ -101,11 +101,11 @@ def _takes_any_shape(loader: Any) -> bool:
     return loader.batch_size == 1 or (loader.batch_size is None and loader.batch_sampler is None)
 
 
-def _fields_of_boxes(dataset: Any) -> set[str]:
+def _fields_of_annotations(dataset: Any) -> set[str]:
     if not isinstance(dataset, Dataset):
         return set()
     try:
-        boxes = {key: value for key, value in dataset.lazy(0).items() if isinstance(value, Boxes)}
+        boxes = {key: value for key, value in dataset.lazy(0).items() if isinstance(value, Annotations)}
     except Exception:  # taking the sample reports it
         return set()
     return {f"sample[{name!r}]" for key, value in boxes.items() for name in value.fields(key)}

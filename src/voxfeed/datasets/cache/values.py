@@ -13,9 +13,11 @@ import numpy as np
 
 from voxfeed.errors import UsageError
 from voxfeed.formats.array import is_tensor
+from voxfeed.volume.annotations import Annotations
 from voxfeed.volume.boxes import Boxes
 from voxfeed.volume.geometry import Geometry
 from voxfeed.volume.plan.steps import Plan, sealed
+from voxfeed.volume.points import Points
 from voxfeed.volume.volume import Volume
 
 # A kind's type, how it is written, and how it is read. A subclass comes before its base.
@@ -32,6 +34,7 @@ _AS_TEXT: dict[str, tuple[type, Callable[[Any], Any], Callable[[Any], Any]]] = {
     "bytes": (bytes, bytes.hex, bytes.fromhex),
 }
 _SEQUENCES = {"list": list, "tuple": tuple, "set": set, "frozenset": frozenset}
+_ANNOTATIONS: dict[str, type[Annotations]] = {kind._kind: kind for kind in (Boxes, Points)}
 _PLAIN = (type(None), bool, int, float, str)
 
 
@@ -51,8 +54,8 @@ class Packed:
             number = len(self.volumes) - 1
             fields = (value._name, value._planar, value._spacing, value._affine, value._meta, value._label_map)
             return ["target" if value._target else "volume", number, self._pack(fields, where)]
-        if isinstance(value, Boxes):
-            return ["boxes", self._pack((value._visible()._corners, value.columns), where)]
+        if isinstance(value, Annotations):
+            return [value._kind, self._pack(value._state(), where)]
         if isinstance(value, np.ma.MaskedArray):
             return ["masked", self._pack((value.data, np.ma.getmaskarray(value)), where)]
         if isinstance(value, np.ndarray | np.generic):
@@ -75,9 +78,9 @@ class Packed:
         if isinstance(value, int | float | str):
             return str.__str__(value) if isinstance(value, str) else (int if isinstance(value, int) else float)(value)
         raise UsageError(
-            f"cache cannot store {where}, a {type(value).__name__}. It stores volumes, boxes, dense arrays and "
-            "tensors, numbers, text, paths, dates and None, in dicts, lists and tuples. Convert it before .cache, "
-            "or add it after."
+            f"cache cannot store {where}, a {type(value).__name__}. It stores volumes, boxes, points, dense "
+            "arrays and tensors, numbers, text, paths, dates and None, in dicts, lists and tuples. Convert it "
+            "before .cache, or add it after."
         )
 
     def _pack_array(self, value: Any, where: str) -> Any:
@@ -120,9 +123,8 @@ def unpacked(tree: Any, arrays: Sequence[np.ndarray], voxels: Callable[[int, str
             tensor = torch.empty(shape, dtype=getattr(torch, dtype), device="cpu")
             tensor.view(-1).view(torch.uint8).numpy()[:] = arrays[number]
             return tensor
-        case ["boxes", fields]:
-            corners, columns = unpack(fields)
-            return Boxes(corners, **columns)
+        case [kind, fields] if kind in _ANNOTATIONS:
+            return _ANNOTATIONS[kind]._from_state(*unpack(fields))
         case ["masked", fields]:
             return np.ma.MaskedArray(*unpack(fields))
         case ["objects", items, shape]:

@@ -1,5 +1,6 @@
 """Turns a field's values into class numbers, and notices classes that are asked for and never there."""
 
+import functools
 import itertools
 from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
@@ -24,7 +25,7 @@ from voxfeed.datasets.stage import Record, SeedKey, Stage
 from voxfeed.datasets.wording import listed, warn
 from voxfeed.errors import UsageError
 from voxfeed.util.tags import Tag
-from voxfeed.volume.boxes import Boxes
+from voxfeed.volume.annotations import Annotations
 from voxfeed.volume.volume import Volume
 
 if TYPE_CHECKING:
@@ -98,8 +99,8 @@ class ClassesStage(RecordStage):
         return self.names, self.classes
 
 
-class BoxClassesStage(ClassesStage):
-    """The same for a column of boxes, such as "boxes_label". Files of boxes are all read once, but no image."""
+class AnnotationClassesStage(ClassesStage):
+    """The same for a column of boxes or points, such as "boxes_label". Files of boxes are all read, but no image."""
 
     _tag = Tag("BoxClassesStage")
 
@@ -112,15 +113,16 @@ class BoxClassesStage(ClassesStage):
         samples = np.repeat(np.arange(len(each)), list(map(len, each))).tolist()
         if values.empty.any():
             raise UsageError(
-                f"encode_classes: a box of {describe(parent, samples[values.empty.argmax()])} has no {name!r}. "
-                "Fill it in, or name a column that the boxes have."
+                f"encode_classes: a row of {describe(parent, samples[values.empty.argmax()])} has no {name!r}. "
+                "Fill it in, or name a column that they have."
             )
         # A file whose labels all look like numbers gives them as text in the end, if another's are text.
         self._find_classes(Column.of(map(str, values)) if values.kind is object else values, samples, classes)
 
     def _encoded(self, fields: Record, index: int) -> Record:
-        if isinstance(boxes := fields.get(self.key), Boxes):
-            fields[self.key] = boxes._with_column(self.name, lambda label: self._number_of(label, index), np.int64)
+        if isinstance(annotations := fields.get(self.key), Annotations):
+            number_of = functools.partial(self._number_of, index=index)
+            fields[self.key] = annotations._with_classes(self.name, number_of, len(self.classes))
         return fields
 
     def column(self, name: str) -> Column:
@@ -135,7 +137,7 @@ def encoded(parent: Stage, field: str, classes: Iterable[Any] | None) -> Classes
         if names[0].startswith(f"{key}_"):
             name = lower_name(names[0].removeprefix(f"{key}_"))
             if box_values(next((each for each in column(parent, key) if each is not None), None), name) is not None:
-                return BoxClassesStage(parent, key, name, classes)
+                return AnnotationClassesStage(parent, key, name, classes)
     return ClassesStage(parent, names[0], classes)
 
 
@@ -156,8 +158,8 @@ class ClassWatch:
             self._unmet.difference_update(itertools.compress(self._classes, totals))
             if value.shape[0] > 1:
                 self._hint = " Classes are the values of voxels, not the numbers of channels."
-        elif value is not None and (columns := value.columns):
-            self._unmet.difference_update(columns.get("label", next(iter(columns.values()))).tolist())
+        elif value is not None and (labels := value._visible()._labels()) is not None:
+            self._unmet.difference_update(labels.tolist())
         self._items.add(item)
         if len(self._items) == self._count and (unmet := [plain(c) for c in self._classes if c in self._unmet]):
             warn(

@@ -23,7 +23,7 @@ from voxfeed.datasets.stage import Inputs, Record, SeedKey, Stage
 from voxfeed.datasets.wording import counted, listed, warn
 from voxfeed.errors import UsageError
 from voxfeed.util.tags import Tag
-from voxfeed.volume.boxes import Boxes
+from voxfeed.volume.annotations import Annotations
 from voxfeed.volume.opening import concat
 from voxfeed.volume.volume import Volume
 
@@ -151,8 +151,8 @@ class ConsecutiveStage(RecordStage):
                 merged[name] = values[0]
             elif join_volumes and all(isinstance(value, Volume) for value in values):
                 merged[name] = self._joined(name, values)
-            elif all(isinstance(value, Boxes) for value in values):
-                merged[name] = Boxes.concat(values)
+            elif all(isinstance(value, Annotations) for value in values):
+                merged[name] = values[0].concat(values)
             else:
                 merged[name] = values
         return merged

@@ -13,7 +13,7 @@ from voxfeed.datasets.runner import Runner
 from voxfeed.datasets.stage import Inputs, Record, SampleBlock, SeedKey, Stage
 from voxfeed.errors import UsageError
 from voxfeed.util.tags import Tag
-from voxfeed.volume.boxes import Boxes
+from voxfeed.volume.annotations import Annotations
 from voxfeed.volume.grids import common_grid
 from voxfeed.volume.samples import refuse_nested
 from voxfeed.volume.volume import Volume
@@ -125,7 +125,7 @@ class CuttingStage(ExpandingStage):
         if max(indices) - first >= self._count(item):
             return None
         opened = self._opened(item, draw, runner)
-        if any(isinstance(value, Boxes) for value in opened.sample.values()):  # they move one sample at a time
+        if any(isinstance(value, Annotations) for value in opened.sample.values()):  # they move one sample at a time
             return None
         return self._cut(opened, np.subtract(indices, first), indices, draw, runner)
 

@@ -1,5 +1,6 @@
 """Random patches."""
 
+import collections
 import functools
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -16,7 +17,7 @@ from voxfeed.datasets.stages.foreground import Mask, MaskIndex, workspace_for
 from voxfeed.errors import UsageError
 from voxfeed.transforms.base import checked_size, is_number, per_axis, size_for
 from voxfeed.util.windows import Shape, largest_shape
-from voxfeed.volume.boxes import Boxes
+from voxfeed.volume.annotations import Annotations
 from voxfeed.volume.moves import shift
 from voxfeed.volume.plan.workspace import Workspace
 from voxfeed.volume.volume import Volume
@@ -60,8 +61,8 @@ class _Opened:
     cutter: Cutter
     jitter: tuple[float, ...]  # along each axis
     within: MaskIndex | None
-    foreground: MaskIndex | np.ndarray | None  # an array holds the (y, x) centres of boxes
-    weights: np.ndarray  # of the mask's labels, or of the boxes
+    foreground: MaskIndex | np.ndarray | None  # an array holds the voxels at the centres of annotations
+    weights: np.ndarray  # of the mask's labels, or of the annotations
 
     @property
     def sample(self) -> dict[Any, Any]:
@@ -123,12 +124,12 @@ class PatchStage(CuttingStage):
                     "in it. Leave this sample out with .filter."
                 )
         if self._foreground is not None:
-            field = field_of(sample, self._foreground, "foreground", Volume | Boxes)
-            if isinstance(field, Boxes):
-                opened.foreground, opened.weights = self._box_centres(field, grid)
-                if within is not None and within._planar:
+            field = field_of(sample, self._foreground, "foreground", Volume | Annotations)
+            if isinstance(field, Annotations):
+                opened.foreground, opened.weights = self._centres(field, grid)
+                if within is not None and (within._planar or not field._planar):
                     with workspace_for([mask := Mask(within)], runner, (1, 1, 1), 0) as work:
-                        opened.weights *= [mask.contains([0, y, x], work) for y, x in opened.foreground]
+                        opened.weights *= [mask.contains([0, *voxel][-3:], work) for voxel in opened.foreground]
             elif field is not None:
                 if any(isinstance(label, str) for label in self._classes):
                     raise UsageError(
@@ -140,16 +141,16 @@ class PatchStage(CuttingStage):
             self._watch.see(item, field, getattr(opened.foreground, "totals", ()))
         return opened
 
-    def _box_centres(self, boxes: Boxes, grid: Volume) -> tuple[np.ndarray, np.ndarray]:
-        boxes = boxes._visible()._cut(grid.shape[-2:])
-        centres = ((boxes.xyxy[:, :2] + boxes.xyxy[:, 2:]) / 2).astype(np.int64)[:, ::-1]
-        if None in self._classes or not len(boxes):
-            return centres, np.ones(len(boxes))
-        columns = boxes.columns
-        if "label" not in columns and len(columns) != 1:
-            raise UsageError(f'{self!r}: classes= needs a "label" column on the boxes, which have {list(columns)}.')
-        labels = columns.get("label", next(iter(columns.values()))).tolist()
-        return centres, np.array([self._classes.get(label, 0) / labels.count(label) for label in labels])
+    def _centres(self, field: Annotations, grid: Volume) -> tuple[np.ndarray, np.ndarray]:
+        seen = field._inside(grid._plan.shape[1:])
+        if None in self._classes or not len(seen):
+            return seen._centre_voxels(), np.ones(len(seen))
+        if (labels := seen._labels()) is None:
+            raise UsageError(
+                f'{self!r}: classes= needs a "label" column on the {seen._kind}, which have {list(seen._columns)}.'
+            )
+        counts = collections.Counter(labels.tolist())
+        return seen._centre_voxels(), np.array([self._classes.get(each, 0) / counts[each] for each in labels.tolist()])
 
     def _cut(
         self, opened: _Opened, numbers: np.ndarray, indices: list[int], draw: SeedKey, runner: Runner
@@ -190,7 +191,7 @@ class PatchStage(CuttingStage):
             choice = int(rng.choice(len(opened.weights), p=opened.weights / opened.weights.sum()))
         assert source is not None
         if not isinstance(source, MaskIndex):
-            return [None, *source[choice].tolist()]
+            return [None, *source[choice].tolist()][-3:]
         voxel = source.draw(choice, rng, work)
         return [None, *voxel[1:]] if source.mask.is_planar else voxel
 

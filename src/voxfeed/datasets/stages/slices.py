@@ -15,7 +15,7 @@ from voxfeed.datasets.stages.patches import field_of
 from voxfeed.errors import UsageError
 from voxfeed.formats.channel_meta import without_channel_meta
 from voxfeed.util.tags import Tag
-from voxfeed.volume.boxes import Boxes
+from voxfeed.volume.annotations import Annotations
 from voxfeed.volume.moves import shift
 from voxfeed.volume.plan.steps import picked
 from voxfeed.volume.volume import Volume
@@ -39,8 +39,16 @@ def slice_of(volume: Volume, axis: int, position: Any, context: int = 0) -> Volu
     return dataclasses.replace(middle, _plan=plan, _planar=True, _meta=meta)
 
 
+def _annotations_in(annotations: Annotations, grid: Volume, axis: int, position: int) -> Annotations:
+    """Those that reach into one slice, in 2D."""
+    axes = (axis, *[other for other in range(3) if other != axis])
+    size = (1, *[grid.shape[1 + other] for other in axes[1:]])
+    return shift((position, 0, 0), size, "wall", axes=axes).annotations(annotations, grid)._flattened()
+
+
 class _Opened(NamedTuple):
     sample: Any
+    grid: Volume
     positions: Sequence[int]
 
 
@@ -62,13 +70,15 @@ class SliceStage(CuttingStage):
 
     def _positions(self, sample: Any, runner: Runner) -> Sequence[int]:
         grid = self._grid(sample)
-        flat = [k for k, v in sample.items() if isinstance(v, Boxes) or (isinstance(v, Volume) and v._planar)]
+        flat = [k for k, v in sample.items() if isinstance(v, Volume | Annotations) and v._planar]
         if grid._planar or (flat and self._axis):
             raise UsageError(f'{self!r} cannot cut the 2D fields {flat}. Beside a 3D field they go with axis="z".')
         if self._foreground is not None:
-            mask = field_of(sample, self._foreground, "foreground", Volume)
+            mask = field_of(sample, self._foreground, "foreground", Volume | Annotations)
             if mask is None:
                 return []
+            if isinstance(mask, Annotations) and not mask._planar:
+                return mask._inside(grid.shape[1:])._slices_with_any(self._axis)
             if not mask._planar:
                 return Mask(mask).slices_with_any(self._axis, runner)
             raise UsageError(f"{self!r}: foreground={self._foreground!r} is 2D, so it cannot tell slices apart.")
@@ -81,17 +91,20 @@ class SliceStage(CuttingStage):
         positions = self._positions(sample, runner)
         if len(positions) != self._count(item):
             raise UsageError(f"{self!r}: the slices of item {item} change at random. Put such steps after .slices.")
-        return _Opened(sample, positions)
+        return _Opened(sample, self._grid(sample), positions)
 
     def _cut(
         self, opened: _Opened, numbers: np.ndarray, indices: list[int], draw: SeedKey, runner: Runner
     ) -> SampleBlock:
         positions = [int(opened.positions[number]) for number in numbers.tolist()]
-        cut = {
+        cut: dict[Any, Any] = {
             key: slice_of(value, self._axis, positions, 0 if value._label_map or value._target else self._context)
             for key, value in opened.sample.items()
             if isinstance(value, Volume) and not value._planar
         }
+        for key, value in opened.sample.items():
+            if isinstance(value, Annotations) and value._axes == 3:
+                cut[key] = _annotations_in(value, opened.grid, self._axis, positions[0])
         return SampleBlock.of({**opened.sample, **cut}, slice=positions)
 
     def parameters(self) -> Any:

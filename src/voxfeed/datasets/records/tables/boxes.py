@@ -16,6 +16,7 @@ from voxfeed.datasets.records.tables.table import Table, Wanted, loose_name, low
 from voxfeed.datasets.wording import counted, listed, warn
 from voxfeed.errors import ReadError, VoxfeedWarning
 from voxfeed.io.files import File
+from voxfeed.volume.annotations import Annotations
 from voxfeed.volume.boxes import Boxes
 from voxfeed.volume.label_maps import LARGEST_SHARE
 from voxfeed.volume.volume import Volume
@@ -246,7 +247,7 @@ def box_file_table(path: str) -> BoxTable:
 
 def box_values(source: Any, name: str) -> list[Any] | None:
     """One column of what a record has for boxes: Boxes, or the paths of their files. None if it is neither."""
-    if isinstance(source, Boxes):
+    if isinstance(source, Annotations):
         return list(source.columns[name].tolist()) if name in source.columns else [None] * len(source)
     if isinstance(source, list):
         parts = [box_values(part, name) for part in source]
