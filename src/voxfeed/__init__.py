@@ -8,6 +8,7 @@ from voxfeed.errors import MemoryBudgetError, VoxfeedError, VoxfeedWarning
 from voxfeed.formats.opening import register_reader
 from voxfeed.formats.reader import Header, Reader
 from voxfeed.transforms.elastic import RandomElastic
+from voxfeed.transforms.fields import Argmax, Cast, Channels, Concat, Copy, Regions, Threshold, ZToChannels
 from voxfeed.transforms.geometry import (
     CenterSquare,
     Crop,
@@ -18,16 +19,19 @@ from voxfeed.transforms.geometry import (
     RandomRotate90,
     Resize,
 )
-from voxfeed.transforms.intensity import Clip, Difference, Normalize, Rescale, Scale, SigmaClip
+from voxfeed.transforms.intensity import Clip, Difference, Normalize, Rescale, Scale, SigmaClip, Window
 from voxfeed.transforms.labels import MapLabels
+from voxfeed.transforms.one_of import OneOf
 from voxfeed.transforms.orientation import Reorient
 from voxfeed.transforms.random_intensity import (
     RandomBiasField,
     RandomBlur,
     RandomBrightness,
     RandomContrast,
+    RandomErase,
     RandomGamma,
     RandomNoise,
+    RandomShift,
 )
 from voxfeed.transforms.resample import Resample
 from voxfeed.viz import show
@@ -44,9 +48,14 @@ if TYPE_CHECKING:
     from voxfeed.training.predict import predict
 
 __all__ = [
+    "Argmax",
     "Boxes",
+    "Cast",
     "CenterSquare",
+    "Channels",
     "Clip",
+    "Concat",
+    "Copy",
     "Crop",
     "CropOrPad",
     "DataLoader",
@@ -56,6 +65,7 @@ __all__ = [
     "MapLabels",
     "MemoryBudgetError",
     "Normalize",
+    "OneOf",
     "Pad",
     "Points",
     "RandomAffine",
@@ -64,20 +74,26 @@ __all__ = [
     "RandomBrightness",
     "RandomContrast",
     "RandomElastic",
+    "RandomErase",
     "RandomFlip",
     "RandomGamma",
     "RandomNoise",
     "RandomRotate90",
+    "RandomShift",
     "Reader",
+    "Regions",
     "Reorient",
     "Resample",
     "Rescale",
     "Resize",
     "Scale",
     "SigmaClip",
+    "Threshold",
     "Volume",
     "VoxfeedError",
     "VoxfeedWarning",
+    "Window",
+    "ZToChannels",
     "accumulate",
     "concat",
     "from_coco",

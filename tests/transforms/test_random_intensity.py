@@ -103,3 +103,57 @@ def test_map_labels(dtype, mapping, result_dtype):
 def test_refusals(attempt, words):
     with pytest.raises(vf.VoxfeedError, match=words):
         attempt()
+
+
+TWINS = np.random.default_rng(5).normal(3, 2, (1, 9, 14, 16)).astype(np.float32).repeat(3, axis=0)
+
+
+@pytest.mark.parametrize("kind", ["Brightness", "Shift", "Contrast", "Gamma", "Blur", "BiasField", "Erase"])
+def test_per_channel_draws_for_each_channel(kind):
+    make = getattr(vf, f"Random{kind}")
+    shared, own = make()(vf.open(TWINS), 1).read(), make(per_channel=True)(vf.open(TWINS), 1)
+    np.testing.assert_array_equal(shared[0], shared[2])
+    np.testing.assert_array_equal(own[0], shared[0])
+    assert len({channel.tobytes() for channel in own.read()}) == 3
+    np.testing.assert_array_equal(own[1:, 2:7, 3:9, 4:], own.read()[1:, 2:7, 3:9, 4:])
+
+
+def test_per_channel_strengths_are_the_generators_draws():
+    from scipy.ndimage import gaussian_filter
+
+    drawn, image = np.random.default_rng(2).uniform(0.1, 2, 3), vf.open(TWINS)
+    blurred = vf.RandomBlur((0.1, 2), per_channel=True)(image, 2).read()
+    np.testing.assert_allclose(blurred, [gaussian_filter(TWINS[0], sigma) for sigma in drawn], atol=1e-5)
+    shifted = vf.RandomShift((0.1, 2), per_channel=True)(image, 2).read()
+    np.testing.assert_allclose(shifted.T, TWINS.T + drawn, atol=1e-5)
+    noise = vf.RandomNoise((0.1, 2), per_channel=True)(image, 2).read() - TWINS
+    np.testing.assert_allclose(noise.std(axis=(1, 2, 3)), drawn, rtol=0.1)
+
+
+@pytest.mark.parametrize("invert", [False, True])
+@pytest.mark.parametrize("keep_stats", [False, True])
+def test_gamma_equals_batchgenerators(invert, keep_stats):
+    peer = pytest.importorskip("batchgenerators.augmentations.color_augmentations")
+    values = TWINS * np.float32([1, 2, -3])[:, None, None, None]
+    expected = peer.augment_gamma(values.copy(), (1.6, 1.6), invert, per_channel=True, retain_stats=keep_stats)
+    step = vf.RandomGamma((1.6, 1.6), invert=invert, keep_stats=keep_stats)
+    np.testing.assert_allclose(step(vf.open(values)).read(), expected, atol=1e-4)
+    np.testing.assert_array_equal(step(vf.open(values))[1:, 3:5], step(vf.open(values)).read()[1:, 3:5])
+
+
+def test_erase_fills_one_box_of_images_alone():
+    ones = np.ones((10, 20, 30), np.uint8)
+    for seed in range(20):
+        fields = {"image": vf.open(ones), "label": vf.open(ones, label_map=True)}
+        erased = vf.RandomErase(5, fill=-1, axes="yx")(fields, seed)
+        places = np.argwhere(erased["image"].read()[0] == -1)
+        assert (np.ptp(places, axis=0) + 1).tolist() == [10, 5, 5] and len(places) == 250
+        assert erased["label"] is fields["label"]
+
+
+def test_one_of_follows_its_weights_and_keeps_one_dtype():
+    step = vf.OneOf([vf.Scale(2), vf.Scale(5), [vf.Scale(2), vf.Scale(3)], []], weights=[3, 0, 1, 1])
+    results = [step(vf.open(np.ones((2, 2), np.uint8)), seed).read() for seed in range(300)]
+    values, counts = np.unique([result.max() for result in results], return_counts=True)
+    assert values.tolist() == [1, 2, 6] and {result.dtype for result in results} == {np.dtype("float32")}
+    np.testing.assert_allclose(counts / 300, [0.2, 0.6, 0.2], atol=0.08)

@@ -93,6 +93,8 @@ def _mapped(stored: Any, is_half: bool, scale: float, offset: float, low: Any, h
         value = np.float64(special if bits & 0x7C00 == 0x7C00 else wide) * 2.0**112
     # In float64, so that a large offset cancels exactly. The comparisons let NaN through.
     result = np.float32(value * scale + offset)
+    if low > high:  # which stands for no bounds, and zeros that stay
+        return result if value != 0 else np.float32(0)
     result = low if result < low else result
     return high if result > high else result
 

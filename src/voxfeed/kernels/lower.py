@@ -200,15 +200,20 @@ def _lower_warp(steps: Any, row: Any) -> Any:
 
 
 @subroutine
+def _filled(row: Any, step: Any) -> Any:
+    row[OPERATION], row[SOURCE], row[SOURCE_TYPE] = COPY, address_of(step) + 8 * FILL, step[TYPE]
+    for along in range(4):
+        row[SOURCE_STRIDES + along] = 0
+    return row
+
+
+@subroutine
 def _lower_move(row: Any, step: Any) -> Any:
     """It costs no pass of its own: its input is written into a flipped or transposed view of the result."""
     for axis in range(1, 4 if step[FLAGS] & PADS else 0):
         low, high = step[INSIDE + 2 * axis - 2], step[INSIDE + 2 * axis - 1]
         if max(low, row[START + axis]) >= min(high, row[STOP + axis]):
-            row[OPERATION], row[SOURCE], row[SOURCE_TYPE] = COPY, address_of(step) + 8 * FILL, step[TYPE]
-            for along in range(4):
-                row[SOURCE_STRIDES + along] = 0
-            return row
+            return _filled(row, step)
         if low > row[START + axis] or high < row[STOP + axis]:
             return split(row, axis, low if low > row[START + axis] else high)
     old, matrix = pushed(row), reals(step[OWN] + 8 * PARAMETERS)
@@ -221,6 +226,28 @@ def _lower_move(row: Any, step: Any) -> Any:
             first, stop, stride = 1 - stop, 1 - first, -stride
         if sign:
             row[START + source], row[STOP + source], row[OUT_STRIDES + source] = start + first, start + stop, stride
+    row[STEP] -= 1
+    return row
+
+
+@subroutine
+def _lower_pick(row: Any, step: Any) -> Any:
+    """Channels that are neighbours in the input, along C or as slices along Z, are asked for together."""
+    channel, of_slices, run = row[START], step[DETAIL], 1
+    picks = reals(step[OWN] + 8 * (PARAMETERS + 2 * channel))
+    may_run = picks[0] >= 0 and not (of_slices and row[GAIN] and row[GAIN_CHANNEL])
+    while may_run and channel + run < row[STOP]:
+        may_run = picks[2 * run + of_slices] == picks[of_slices] + run
+        may_run &= picks[2 * run + 1 - of_slices] == picks[1 - of_slices]
+        run += may_run
+    if channel + run < row[STOP]:
+        return split(row, 0, channel + run)
+    if picks[0] < 0:
+        return _filled(row, step)
+    row[START], row[STOP] = int(picks[0]), int(picks[0]) + (1 if of_slices else run)
+    if of_slices:
+        row[START + 1], row[STOP + 1], row[OUT_STRIDES + 1] = int(picks[1]), int(picks[1]) + run, row[OUT_STRIDES]
+    row[GAIN] += (channel - row[START]) * row[GAIN_CHANNEL] if row[GAIN] else 0
     row[STEP] -= 1
     return row
 
@@ -268,17 +295,13 @@ def lower_step(steps: Any, row: Any) -> Any:
         row[NEEDS] = step[OWN]
         copy_items(shift(reals(row), MARGIN), shift(numbers, PARAMETERS), 3)
         return row
-    if kind in (JOIN_STEP, PICK_STEP):
-        channel = row[START]
-        boundary = channel + 1 if kind == PICK_STEP else step[SHAPE] - before[SHAPE]
+    if kind == PICK_STEP:
+        return _lower_pick(row, step)
+    if kind == JOIN_STEP:
+        channel, boundary = row[START], step[SHAPE] - before[SHAPE]
         if channel < boundary < row[STOP]:
             return split(row, 0, boundary)
-        if kind == PICK_STEP:
-            gap = channel - int(numbers[PARAMETERS + 2 * channel])
-            if step[DETAIL]:
-                row[START + 1] = int(numbers[PARAMETERS + 2 * channel + 1])
-                row[STOP + 1] = row[START + 1] + 1
-        elif channel < boundary:
+        if channel < boundary:
             gap, row[STEP] = 0, number - before[LENGTH]
         else:
             gap = boundary

@@ -44,6 +44,7 @@ words, local_words = _pointers_to(types.int64)
 reals, local_reals = _pointers_to(types.float64)
 floats, local_floats = _pointers_to(types.float32)
 ints, local_ints = _pointers_to(types.int32)
+octets = _pointers_to(types.uint8)[0]
 like = _intrinsic(lambda context, pointer, address: (pointer(pointer, types.int64), _cast))
 local_like = _intrinsic(lambda context, pointer, count: (pointer(pointer, count), _allocate))
 

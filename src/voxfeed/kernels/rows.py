@@ -47,7 +47,8 @@ WAVE_COUNT = 8  # of a bend. Each has a vector and three complex amplitudes, whi
 
 # Operations. The first two are lowered, and those from READ on are run by Python.
 ASK, STAGE, COPY, CONVERT, READ_RAW, PHASES, TRILINEAR, NEAREST, SEPARABLE, SEPARABLE_NEAREST = range(10)
-PAINT, PAINT_BENT, NOISE, BLUR, COARSEN, RESIZE_BY_ORDER, BLEND_LABELS, READ, CALL, CAST, MEASURE = range(10, 21)
+PAINT, PAINT_BENT, NOISE, BLUR, COARSEN, RESIZE_BY_ORDER, BLEND_LABELS, INTERVALS = range(10, 18)
+READ, CALL, CAST, MEASURE = range(INTERVALS + 1, INTERVALS + 5)
 
 # A row begins as a job: the last step of a plan, and the array to fill, whose address is that of the voxel START.
 STEP, PATCH, START, STOP, OUT, OUT_STRIDES, OUT_TYPE, JOB_WORDS = _offsets(1, 1, 4, 4, 1, 4, 1)

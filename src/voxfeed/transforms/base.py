@@ -5,7 +5,8 @@ import dataclasses
 import math
 import numbers
 import warnings
-from collections.abc import Hashable, Mapping, Set
+from collections.abc import Hashable, Iterator, Mapping, Set
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, NoReturn
 
@@ -19,6 +20,8 @@ from voxfeed.volume.samples import refuse_nested
 from voxfeed.volume.volume import Volume
 
 Fields = dict[Any, Any]
+# For the user's code on the loader's threads, which share the global generators.
+seeds_of_thread: ContextVar[Iterator[int] | None] = ContextVar("seeds_of_thread", default=None)
 
 
 @dataclass(frozen=True, repr=False)
@@ -43,16 +46,14 @@ class Transform(abc.ABC):
         streams: Any = rng
         if self.is_random and not isinstance(streams, Streams):
             try:
-                streams = Streams(np.random.default_rng(_seed_from_numpy() if rng is None else rng))
+                streams = Streams(np.random.default_rng(_unnamed_seed() if rng is None else rng))
             except (TypeError, ValueError):
                 self._refuse(f"rng must be a NumPy generator or a seed from 0 up, not {rng!r}")
         if isinstance(x, Volume):
             return self._changes({"volume": x}, {"volume": x}, streams).get("volume", x)
         if not isinstance(x, Mapping | tuple | list):
             self._refuse(f"it takes a Volume or a sample, not {type(x).__name__}. Wrap an array with vf.open(array)")
-        sample = dict(x) if isinstance(x, Mapping) else dict(enumerate(x))
-        if (chosen := self._chosen(sample)) or not self.keys:
-            sample.update(self._changes(chosen, sample, streams))
+        sample = self._after(dict(x) if isinstance(x, Mapping) else dict(enumerate(x)), streams)
         if isinstance(x, Mapping):
             return sample
         return type(x)(*sample.values()) if hasattr(x, "_fields") else type(x)(sample.values())
@@ -62,6 +63,12 @@ class Transform(abc.ABC):
         given = [f"{p.name}={getattr(self, p.name)!r}" for p in parameters if getattr(self, p.name) != p.default]
         return f"{type(self).__name__}({', '.join(given)})"
 
+    def _after(self, sample: Fields, rng: Any) -> Fields:
+        """The sample after this step. It may be changed in place."""
+        if (chosen := self._chosen(sample)) or not self.keys:
+            sample.update(self._changes(chosen, sample, rng))
+        return sample
+
     @abc.abstractmethod
     def _changes(self, chosen: Fields, sample: Fields, rng: Any) -> Fields:
         """New values for some of the chosen Volumes and annotations. A random step gets Streams."""
@@ -69,6 +76,10 @@ class Transform(abc.ABC):
     def _takes_blocks(self, sample: Fields) -> bool:
         """Whether it can act on a block of patches at once, which it must leave with one shape and on one grid."""
         return True
+
+    def _user_code(self) -> list[Any]:
+        """The user's functions in it, which a cache knows by their code."""
+        return []
 
     def _check(self) -> None:  # noqa: B027
         """Refuses bad parameters."""
@@ -215,6 +226,8 @@ def _hashable(value: Any) -> Any:
     return tuple(map(_hashable, value)) if isinstance(value, list | tuple) else value
 
 
-def _seed_from_numpy() -> int:
+def _unnamed_seed() -> int:
     """NumPy's global generator is seeded for each sample, so a transform inside the user's code repeats too."""
+    if (seeds := seeds_of_thread.get()) is not None:
+        return next(seeds)
     return int(np.random.randint(0, 2**63, dtype=np.int64))

@@ -4,18 +4,21 @@ import abc
 import functools
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar
 
 import numpy as np
 
+from voxfeed.formats.channel_meta import without_channel_meta
 from voxfeed.transforms.base import Fields, Transform, images_of, is_number
 from voxfeed.util.tags import Tag
 from voxfeed.volume.plan.functions import ChannelDifference
 from voxfeed.volume.plan.measurement import Measurement, Scope
 from voxfeed.volume.plan.statistics import MeanAndDeviation, Percentiles, SigmaBounds, Statistic
-from voxfeed.volume.plan.steps import FLOAT32, Plan, filtered, gain_terms, gained, gained_by
+from voxfeed.volume.plan.steps import FLOAT32, Plan, filtered, gain_terms, gained, gained_by, picked
 from voxfeed.volume.volume import Volume
+
+_ZEROS_STAY = (math.inf, -math.inf)  # as the bounds of a gain
 
 
 @dataclass(frozen=True, repr=False)
@@ -65,10 +68,12 @@ class Scale(Intensity):
 
 
 @functools.lru_cache(maxsize=64)
-def _linear_terms(first: tuple[float, ...], second: tuple[float, ...], standardises: bool) -> np.ndarray:
+def _linear_terms(
+    first: tuple[float, ...], second: tuple[float, ...], standardises: bool, keeps_zeros: bool = False
+) -> np.ndarray:
     """From factors and offsets, or means and deviations. Building them costs more than the rest of planning."""
     a, b = np.array(first)[:, None], np.array(second)[:, None]
-    return gain_terms(1 / b, -a / b) if standardises else gain_terms(a, b)
+    return gain_terms(1 / b, -a / b, *_ZEROS_STAY * keeps_zeros) if standardises else gain_terms(a, b)
 
 
 @dataclass(frozen=True, repr=False)
@@ -92,6 +97,38 @@ class Clip(Intensity):
 
 
 @dataclass(frozen=True, repr=False)
+class Window(Intensity):
+    """One channel for each `(level, width)`, which is 0 up to `level - width / 2` and 1 from `level + width / 2`.
+
+    An image of several channels gives all windows of its first, then those of its second, and so on.
+    """
+
+    windows: Any
+    _tag = Tag("Window", "windows")
+
+    def _check(self) -> None:
+        if isinstance(self.windows, tuple) and all(map(is_number, self.windows)):
+            object.__setattr__(self, "windows", (self.windows,))
+        if not isinstance(self.windows, tuple) or not all(
+            isinstance(pair, tuple) and len(pair) == 2 and all(map(is_number, pair)) and pair[1] > 0
+            for pair in self.windows
+        ):
+            self._refuse("give pairs of a level and a width above 0, as in Window([(40, 80), (600, 2800)])")
+
+    def _changes(self, chosen: Fields, sample: Fields, rng: Any) -> Fields:
+        changes = super()._changes(chosen, sample, rng)
+        if len(self.windows) == 1:
+            return changes
+        return {key: replace(image, _meta=without_channel_meta(image._meta)) for key, image in changes.items()}
+
+    def _plan(self, image: Volume) -> Plan:
+        channels, count = image.shape[0], len(self.windows)
+        level, width = np.array(self.windows * channels, float).T[..., None]
+        plan = picked(image._plan, [c // count for c in range(channels * count)]) if count > 1 else image._plan
+        return gained(plan, gain_terms(1 / width, 0.5 - level / width, 0, 1), clips=True)
+
+
+@dataclass(frozen=True, repr=False)
 class Measuring(Intensity):
     """Uses a statistic of what reaches it: of each channel, unless `per_channel=False` or `per_slice=True`.
 
@@ -102,9 +139,12 @@ class Measuring(Intensity):
     per_slice: bool = field(default=False, kw_only=True)
     nonzero: bool = field(default=False, kw_only=True)
 
+    @property
+    def _scope(self) -> Scope:
+        return Scope(self.per_channel, self.per_slice, self.nonzero)
+
     def _gained(self, image: Volume, statistic: Statistic, derive: Callable[..., np.ndarray], *, clips: bool) -> Plan:
-        scope = Scope(self.per_channel, self.per_slice, self.nonzero)
-        return gained_by(image._plan, Measurement(statistic, scope, image._key, derive), clips=clips)
+        return gained_by(image._plan, Measurement(statistic, self._scope, image._key, derive), clips=clips)
 
 
 @dataclass(frozen=True, repr=False)
@@ -125,7 +165,7 @@ class Rescale(Measuring):
         return self._gained(image, Percentiles(*self.percentiles), _to_unit_range, clips=True)
 
 
-def _to_unit_range(_: float, low: np.ndarray, high: np.ndarray) -> np.ndarray:
+def _to_unit_range(_: Any, low: np.ndarray, high: np.ndarray) -> np.ndarray:
     scale = np.divide(1, high - low, out=np.zeros_like(low), where=high > low)
     return gain_terms(scale, -np.nan_to_num(low) * scale + 0.0, 0, 1)
 
@@ -134,11 +174,13 @@ def _to_unit_range(_: float, low: np.ndarray, high: np.ndarray) -> np.ndarray:
 class Normalize(Measuring):
     """`(value - mean) / std`. Each is a number, one for each channel, or None to measure it.
 
-    The measured deviation is the population's. A constant image gives 0.
+    The measured deviation is the population's. A constant image gives 0. With `keep_zeros=True`, zeros are left out
+    of what is measured, and stay zeros.
     """
 
     mean: Any = None
     std: Any = None
+    keep_zeros: bool = field(default=False, kw_only=True)
     _tag = Tag("Normalize", "keys", "per_channel", "per_slice", "nonzero", "mean", "std")
 
     def _check(self) -> None:
@@ -146,21 +188,29 @@ class Normalize(Measuring):
         if self.std is not None and np.min(self.std) <= 0:
             self._refuse("std must be above 0")
 
+    @property
+    def _scope(self) -> Scope:
+        return Scope(self.per_channel, self.per_slice, self.nonzero or self.keep_zeros)
+
     def _plan(self, image: Volume) -> Plan:
+        keeps = bool(self.keep_zeros)
         mean, std = (None if getattr(self, name) is None else self._by_channel(name, image) for name in ("mean", "std"))
         if mean is not None and std is not None:
-            return gained(image._plan, _linear_terms(mean, std, True), clips=False)
+            return gained(image._plan, _linear_terms(mean, std, True, keeps), clips=keeps)
         given: list[Any] = [None if values is None else np.array(values)[:, None] for values in (mean, std)]
-        return self._gained(image, MeanAndDeviation(), functools.partial(_to_standard_scores, *given), clips=False)
+        derive = functools.partial(_to_standard_scores, given[0], given[1], keeps)
+        return self._gained(image, MeanAndDeviation(), derive, clips=keeps)
 
 
 def _to_standard_scores(
-    given_mean: np.ndarray | None, given_std: np.ndarray | None, _: float, mean: np.ndarray, std: np.ndarray
+    given_mean: np.ndarray | None, given_std: np.ndarray | None, keeps_zeros: bool, _: Any, mean: Any, std: Any
 ) -> np.ndarray:
     if given_std is None:
         given_std = np.where(std > 1e-12 * np.abs(mean), std, 1)  # less than this is the rounding of a constant
     scale = 1 / given_std
-    return gain_terms(scale, -(np.nan_to_num(mean) if given_mean is None else given_mean) * scale)
+    return gain_terms(
+        scale, -(np.nan_to_num(mean) if given_mean is None else given_mean) * scale, *_ZEROS_STAY * keeps_zeros
+    )
 
 
 @dataclass(frozen=True, repr=False)
@@ -190,7 +240,7 @@ class SigmaClip(Measuring):
         lower, upper = (self.sigma if side in ("sigma", None) else side for side in (self.lower, self.upper))
         return lower, upper
 
-    def _terms(self, _: float, low: np.ndarray, high: np.ndarray) -> np.ndarray:
+    def _terms(self, _: Any, low: np.ndarray, high: np.ndarray) -> np.ndarray:
         # A NaN bound, from an image without values, clamps nothing.
         return gain_terms(
             np.ones_like(low), 0, -np.inf if self.lower is None else low, np.inf if self.upper is None else high

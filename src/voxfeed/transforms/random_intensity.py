@@ -2,7 +2,7 @@
 
 import abc
 import functools
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
 import numpy as np
@@ -11,9 +11,9 @@ from voxfeed.transforms.base import Fields, RandomTransform, as_float32, images_
 from voxfeed.transforms.streams import Streams
 from voxfeed.util.tags import Tag
 from voxfeed.volume.plan import steps
-from voxfeed.volume.plan.functions import BiasField, Gamma
-from voxfeed.volume.plan.measurement import Measurement, Scope
-from voxfeed.volume.plan.statistics import MeanAndExtremes, Percentiles
+from voxfeed.volume.plan.functions import BiasField, Erase, Gamma
+from voxfeed.volume.plan.measurement import Measurement, Restoring, Scope
+from voxfeed.volume.plan.statistics import MeanAndExtremes, MomentsAndExtremes, Percentiles
 from voxfeed.volume.plan.steps import Plan, gain_terms
 from voxfeed.volume.volume import Volume
 
@@ -22,6 +22,9 @@ _LARGEST_SIGMA, _LARGEST_ORDER = 256, 8
 
 @dataclass(frozen=True, repr=False)
 class RandomIntensity(RandomTransform):
+    """With `per_channel=True`, each channel draws for itself. Channels of one number in two fields draw alike."""
+
+    per_channel: bool = field(default=False, kw_only=True)
     _images_only: ClassVar[bool] = True
 
     @abc.abstractmethod
@@ -30,19 +33,29 @@ class RandomIntensity(RandomTransform):
 
     @abc.abstractmethod
     def _plan(self, image: Volume, drawn: np.ndarray, rng: Streams) -> Plan:
-        """The image's plan with this step added. `rng` is for what must differ between fields."""
+        """The image's plan with this step added. `rng` is for what must differ between fields.
+
+        `drawn` is (patches, C, ...), with 1 for C where the channels share a draw.
+        """
 
     def _check(self) -> None:
         self._limits()
 
-    def _draw(self, rng: Streams) -> Any:
-        return rng.uniform(*self._limits())
+    def _draw(self, rng: Streams, channels: int) -> np.ndarray:
+        return rng.uniform(*self._limits(), channels)
 
     def _changes(self, chosen: Fields, sample: Fields, rng: Any) -> Fields:
         if not (rng := rng.chance(self.p)):
             return as_float32(chosen)
-        drawn = self._draw(rng)
-        return {key: image._changed(self._plan(image, drawn, rng), None) for key, image in images_of(chosen).items()}
+        images = images_of(chosen)
+        drawn = self._draw(
+            rng, max([image.shape[0] for image in images.values()], default=1) if self.per_channel else 1
+        )
+        return {key: v._changed(self._plan(v, drawn[:, : v.shape[0]], rng), None) for key, v in images.items()}
+
+
+def _for_each_channel(drawn: np.ndarray, image: Volume) -> np.ndarray:
+    return drawn.repeat(image.shape[0] // drawn.shape[1], axis=1)
 
 
 @dataclass(frozen=True, repr=False)
@@ -56,15 +69,29 @@ class RandomBrightness(RandomIntensity):
         return self._factors("factor")
 
     def _plan(self, image: Volume, drawn: np.ndarray, rng: Streams) -> Plan:
-        return steps.gained(image._plan, gain_terms(drawn[:, None, None]), rng.acts, clips=False)
+        return steps.gained(image._plan, gain_terms(drawn[..., None]), rng.acts, clips=False)
 
 
-def _about_mean(keep_range: bool, factor: float, mean: np.ndarray, low: np.ndarray, high: np.ndarray) -> np.ndarray:
+@dataclass(frozen=True, repr=False)
+class RandomShift(RandomIntensity):
+    """Adds an offset, in the image's units. 0.1 is -0.1 to 0.1; a pair is (low, high)."""
+
+    offset: Any = 0.1
+    _tag = Tag("RandomShift")
+
+    def _limits(self) -> tuple[float, float]:
+        return self._range("offset")
+
+    def _plan(self, image: Volume, drawn: np.ndarray, rng: Streams) -> Plan:
+        return steps.gained(image._plan, gain_terms(1, drawn[..., None]), rng.acts, clips=False)
+
+
+def _about_mean(keep_range: bool, factor: Any, mean: np.ndarray, low: np.ndarray, high: np.ndarray) -> np.ndarray:
     return gain_terms(factor, np.nan_to_num(mean) * (1 - factor), *(low, high) * keep_range)
 
 
-def _ends(_: float, low: np.ndarray, high: np.ndarray) -> np.ndarray:
-    return np.stack([low, high], axis=-1)
+def _as_measured(_: Any, *values: np.ndarray) -> np.ndarray:
+    return np.stack(values, axis=-1)
 
 
 @dataclass(frozen=True, repr=False)
@@ -86,18 +113,28 @@ class RandomContrast(RandomIntensity):
 
 @dataclass(frozen=True, repr=False)
 class RandomGamma(RandomIntensity):
-    """Maps each channel's range to 0..1, raises that to a power, and maps it back. 0.3 is 0.7 to 1.3."""
+    """Maps each channel's range to 0..1, raises that to a power, and maps it back. 0.3 is 0.7 to 1.3.
+
+    `invert` does so to the negated image. `keep_stats` then gives each channel its former mean and deviation.
+    """
 
     gamma: Any = (0.7, 1.5)
+    invert: bool = field(default=False, kw_only=True)
+    keep_stats: bool = field(default=False, kw_only=True)
     _tag = Tag("RandomGamma", "keys", "p", "gamma")
 
     def _limits(self) -> tuple[float, float]:
+        if self.invert not in (False, True):
+            self._refuse("invert is True or False. For a chance of each, put two steps into vf.OneOf")
         return self._factors("gamma")
 
     def _plan(self, image: Volume, drawn: np.ndarray, rng: Streams) -> Plan:
-        numbers = steps.numbers_to_measure(image._plan, 2 * image.shape[0], drawn, rng.acts)
-        extremes = Measurement(Percentiles(0, 100), Scope(), image._key, _ends)
-        return steps.edited(image._plan, Gamma(), numbers, measurement=extremes)
+        channels = image.shape[0]
+        numbers = steps.numbers_to_measure(image._plan, (4 if self.keep_stats else 2) * channels, drawn, rng.acts)
+        statistic = MomentsAndExtremes() if self.keep_stats else Percentiles(0, 100)
+        measurement = Measurement(statistic, Scope(), image._key, _as_measured)
+        plan = steps.edited(image._plan, Gamma(channels, self.invert), numbers, measurement=measurement)
+        return steps.gained_by(plan, Restoring(), rng.acts, clips=False) if self.keep_stats else plan
 
 
 @dataclass(frozen=True, repr=False)
@@ -111,7 +148,7 @@ class RandomNoise(RandomIntensity):
         return self._amounts("std")
 
     def _plan(self, image: Volume, drawn: np.ndarray, rng: Streams) -> Plan:
-        return steps.noisy(image._plan, drawn, rng.integers(1 << 63), rng.acts)
+        return steps.noisy(image._plan, _for_each_channel(drawn, image), rng.integers(1 << 63), rng.acts)
 
 
 @dataclass(frozen=True, repr=False)
@@ -131,7 +168,8 @@ class RandomBlur(RandomIntensity):
             self._refuse(f"sigma is in voxels, and at most {_LARGEST_SIGMA}")
 
     def _plan(self, image: Volume, drawn: np.ndarray, rng: Streams) -> Plan:
-        return steps.blurred(image._plan, drawn[:, None] * moving_axes(self._axis_numbers(self.axes), image), rng.acts)
+        sigmas = _for_each_channel(drawn, image)[..., None] * moving_axes(self._axis_numbers(self.axes), image)
+        return steps.blurred(image._plan, sigmas, rng.acts)
 
 
 @dataclass(frozen=True, repr=False)
@@ -150,11 +188,47 @@ class RandomBiasField(RandomIntensity):
             self._refuse(f"order must be an int from 0 to {_LARGEST_ORDER}")
         return self._range("coefficients")
 
-    def _draw(self, rng: Streams) -> np.ndarray:
+    def _draw(self, rng: Streams, channels: int) -> np.ndarray:
         powers = np.indices((self.order + 1,) * 3).sum(axis=0)
-        return rng.uniform(*self._limits(), powers.size) * (powers.ravel() <= self.order)
+        return rng.uniform(*self._limits(), channels, powers.size) * (powers.ravel() <= self.order)
 
     def _plan(self, image: Volume, drawn: np.ndarray, rng: Streams) -> Plan:
-        return steps.edited(
-            image._plan, BiasField(self.order, image._plan.shape[1:]), steps.numbers_of(drawn, rng.acts)
-        )
+        numbers = steps.numbers_of(drawn.reshape(len(drawn), -1), rng.acts)
+        return steps.edited(image._plan, BiasField(self.order, image._plan.shape[1:]), numbers)
+
+
+@dataclass(frozen=True, repr=False)
+class RandomErase(RandomIntensity):
+    """Sets `count` boxes to `fill`. They lie inside the image, and span the axes that are not among `axes`.
+
+    `size` is each side, a number or a range: in voxels, or a share of the axis if below 1.
+    """
+
+    size: Any = (0.1, 0.4)
+    count: int = 1
+    fill: float = 0
+    axes: Any = "zyx"
+    _tag = Tag("RandomErase")
+
+    def _limits(self) -> tuple[float, float]:
+        low, high = self._amounts("size")
+        if low <= 0 or low < 1 <= high:
+            self._refuse("size is in voxels, as in size=(8, 16), or a share of each axis, as in size=(0.1, 0.4)")
+        return low, high
+
+    def _check(self) -> None:
+        self._limits()
+        self._axis_numbers(self.axes)
+        if not (is_number(self.count) and isinstance(self.count, int) and self.count > 0 and is_number(self.fill)):
+            self._refuse("count must be a positive int and fill a number, as in RandomErase(count=2, fill=0)")
+
+    def _draw(self, rng: Streams, channels: int) -> np.ndarray:
+        return rng.random(channels, self.count, 2, 3)
+
+    def _plan(self, image: Volume, drawn: np.ndarray, rng: Streams) -> Plan:
+        (low, high), lengths = self._limits(), np.array(image._plan.shape[1:])
+        sides = np.rint((low + (high - low) * drawn[..., 0, :]) * (lengths if high < 1 else 1))
+        sides = np.where(moving_axes(self._axis_numbers(self.axes), image), np.clip(sides, 1, lengths), lengths)
+        starts = np.floor(drawn[..., 1, :] * (lengths - sides + 1))
+        corners = np.stack([starts, starts + sides], axis=-2).reshape(len(drawn), -1)
+        return steps.edited(image._plan, Erase(self.count, self.fill), steps.numbers_of(corners, rng.acts))

@@ -46,6 +46,7 @@ def _compiled(entry: int) -> int:
         rows.BLEND_LABELS: ("orders", "blend_labels"),
         rows.NOISE: ("voxels", "add_noise"),
         rows.BLUR: ("voxels", "blur"),
+        rows.INTERVALS: ("voxels", "intervals"),
     }[operation]
     dtype = "int64" if operation == rows.READ_RAW else "uint16" if variant == rows.FLOAT16 else _DTYPES[variant].name
     found = _operations[entry] = getattr(getattr(kernels, module), name).address(dtype)
@@ -96,7 +97,7 @@ class Jobs:
                 if not (source.grain and chunks.is_held(source.kept_as)):
                     decoding, self.decodes = max(decoding, source.decode_bytes), self.decodes or size[0] > 0
             elif step.function:
-                nbytes = math.prod(size) * step.function.scratch_per_voxel
+                nbytes = step.function.scratch(size)
                 reading = max(
                     reading, min(nbytes, staging_bytes(tile_bytes)) if step.kind == rows.EDIT_STEP else nbytes
                 )

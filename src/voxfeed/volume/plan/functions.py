@@ -1,6 +1,7 @@
 """Steps that NumPy computes, a tile at a time."""
 
 import abc
+import math
 from collections.abc import Mapping
 
 import numpy as np
@@ -16,6 +17,10 @@ class Function(abc.ABC):
     is_pointwise = False  # whether a voxel's value follows from the input's values there, wherever that is
     mixes_channels = False  # whether a filter needs all the channels of its input
 
+    def scratch(self, size: Shape) -> int:
+        """The bytes that it allocates for a window of this size."""
+        return math.prod(size) * self.scratch_per_voxel
+
     @abc.abstractmethod
     def __call__(self, source: np.ndarray, box: Window, out: np.ndarray, window: Window, numbers: np.ndarray) -> None:
         """Writes `out`, which holds `window` and has any strides, from `source`, which holds `box`.
@@ -27,31 +32,38 @@ class Function(abc.ABC):
 class Gamma(Function):
     """Raises a value's place within its channel's range to a power. Values outside that range stay.
 
-    Its numbers are the ends of each channel's range, and then the exponent.
+    Its numbers are a record for each channel that ends with the ends of its range, and then each channel's exponent.
+    With `inverts`, places count from the upper end.
     """
 
     scratch_per_voxel = 8
 
+    def __init__(self, channels: int, inverts: bool) -> None:
+        self._channels, self._direction = channels, -1 if inverts else 1
+
     def __call__(self, source: np.ndarray, box: Window, out: np.ndarray, window: Window, numbers: np.ndarray) -> None:
-        for values, (low, high) in zip(out, numbers[:-1].reshape(-1, 2)[window[0]].tolist(), strict=True):
-            if not high > low:
+        records, exponents = numbers[: -self._channels].reshape(self._channels, -1), numbers[-self._channels :]
+        for values, ends, exponent in zip(out, records[window[0], -2:].tolist(), exponents[window[0]], strict=True):
+            if not ends[1] > ends[0]:
                 continue
-            places = np.subtract(values, np.float32(low))
-            places *= np.float32(1 / (high - low))
+            first, last = ends[:: self._direction]
+            places = np.subtract(values, np.float32(first))
+            places *= np.float32(1 / (last - first))
             np.clip(places, 0, 1, out=places)
             with np.errstate(divide="ignore", under="ignore"):  # NumPy vectorises log and exp, but not power
                 change = np.log(places)
-                change *= np.float32(numbers[-1])
+                change *= np.float32(exponent)
                 np.exp(change, out=change)
             change -= places
-            change *= np.float32(high - low)
+            change *= np.float32(last - first)
             values += change
 
 
 class BiasField(Function):
     """Multiplies by the exponential of a polynomial, whose coefficient `[i, j, k]` goes with z^i y^j x^k.
 
-    Each coordinate runs from -1 to 1 across the frame, whose size is `size`, and stays there beyond it.
+    Each coordinate runs from -1 to 1 across the frame, whose size is `size`, and stays there beyond it. There
+    is one polynomial, or one for each channel.
     """
 
     scratch_per_voxel = 32  # of which the field takes 4; the rest is for tiles of one row or column
@@ -62,8 +74,11 @@ class BiasField(Function):
     def __call__(self, source: np.ndarray, box: Window, out: np.ndarray, window: Window, numbers: np.ndarray) -> None:
         spans = zip(window[1:], self._size, strict=True)
         axes = [np.clip((2 * np.arange(s.start, s.stop, dtype=np.float32) + 1) / n - 1, -1, 1) for s, n in spans]
-        field = _polynomial(numbers.astype(np.float32).reshape((self._order + 1,) * 3), axes)
-        out *= np.exp(field, out=field)
+        polynomials = numbers.astype(np.float32).reshape(-1, *(self._order + 1,) * 3)
+        parts = [(out, polynomials[0])] if len(polynomials) == 1 else zip(out, polynomials[window[0]], strict=True)
+        for values, coefficients in parts:
+            field = _polynomial(coefficients, axes)
+            values *= np.exp(field, out=field)
 
 
 def _polynomial(coefficients: np.ndarray, axes: list[np.ndarray]) -> np.ndarray:
@@ -84,6 +99,63 @@ class ChannelDifference(Function):
 
     def __call__(self, source: np.ndarray, box: Window, out: np.ndarray, window: Window, numbers: np.ndarray) -> None:
         np.subtract(source[1:], source[:-1], out=out, dtype=np.promote_types(source.dtype, np.float32))
+
+
+class Erase(Function):
+    """Fills boxes. Its numbers are, for each channel or for all, some boxes: three starts and three stops each."""
+
+    def __init__(self, count: int, fill: float) -> None:
+        self._count, self._fill = count, fill
+
+    def __call__(self, source: np.ndarray, box: Window, out: np.ndarray, window: Window, numbers: np.ndarray) -> None:
+        corners = numbers.astype(np.int64).reshape(-1, self._count, 2, 3) - [span.start for span in window[1:]]
+        sets = np.maximum(corners, 0).tolist()
+        for values, boxes in [(out, sets[0])] if len(sets) == 1 else zip(out, sets[window[0]], strict=True):
+            for (z, y, x), stops in boxes:
+                values[..., z : stops[0], y : stops[1], x : stops[2]] = self._fill
+
+
+def saturate(values: np.ndarray, out: np.ndarray) -> None:
+    """Writes the nearest values that the dtype of `out` has. Halves go to the even number, and NaN to 0 in integers."""
+    if np.can_cast(values.dtype, out.dtype) or (values.dtype.kind != "f" and out.dtype == np.float32):
+        out[...] = values
+    elif out.dtype.kind == "f":
+        most = np.float32(np.finfo(out.dtype).max)
+        np.clip(values, -most, most, out=out, casting="unsafe")
+    elif values.dtype.kind != "f":
+        own, other = np.iinfo(values.dtype), np.iinfo(out.dtype)
+        np.clip(values, max(own.min, other.min), min(own.max, other.max), out=out, casting="unsafe")
+    else:
+        whole, limits = np.rint(values, dtype=np.promote_types(values.dtype, np.float32)), np.iinfo(out.dtype)
+        np.copyto(whole, 0, where=np.isnan(whole))
+        is_over = whole >= float(limits.max + 1) if out.itemsize > 2 else None  # a float may lack the largest integer
+        with np.errstate(invalid="ignore"):
+            np.clip(whole, float(limits.min), float(limits.max), out=out, casting="unsafe")
+        if is_over is not None:
+            out[is_over] = limits.max
+
+
+class Saturate(Function):
+    is_pointwise = True
+    scratch_per_voxel = 10
+
+    def __call__(self, source: np.ndarray, box: Window, out: np.ndarray, window: Window, numbers: np.ndarray) -> None:
+        saturate(source, out)
+
+
+class LargestChannel(Function):
+    """The number of the first channel with the largest value. With `background`, one more, and 0 where all are 0."""
+
+    is_pointwise = mixes_channels = True
+
+    def __init__(self, background: bool, bytes_of_channels: int) -> None:
+        self._background, self.scratch_per_voxel = background, bytes_of_channels + 9
+
+    def __call__(self, source: np.ndarray, box: Window, out: np.ndarray, window: Window, numbers: np.ndarray) -> None:
+        out[0] = source.argmax(axis=0)
+        if self._background:
+            out += 1
+            out *= source.any(axis=0)
 
 
 def holds(dtype: np.dtype, label: int) -> bool:

@@ -17,8 +17,8 @@ from voxfeed.memory.sizes import MIB
 from voxfeed.util.windows import Window, size_of, tiles, whole
 from voxfeed.volume.plan.execute import fetch, fill, working_bytes
 from voxfeed.volume.plan.scanning import Scan
-from voxfeed.volume.plan.statistics import Percentiles, Statistic
-from voxfeed.volume.plan.steps import FLOAT32, Plan, Step
+from voxfeed.volume.plan.statistics import MeanAndDeviation, Percentiles, Statistic
+from voxfeed.volume.plan.steps import FLOAT32, Plan, Step, gain_terms
 from voxfeed.volume.plan.workspace import Workspace
 
 # Fixed, so that sums are rounded alike under any budget.
@@ -40,8 +40,8 @@ class Measurement:
     ) -> None:
         """`volume_key` identifies the voxels, or is None where they will not be seen again.
 
-        `derive(given, *values)` makes the step's parameters from the number that the patch was given and from the
-        statistic's values, each of shape (C, Z or 1).
+        `derive(given, *values)` makes the step's parameters from the numbers that the patch was given, (C, 1), and
+        from the statistic's values, each of shape (C, Z or 1).
         """
         self.statistic, self.scope, self._derive = statistic, scope, derive
         self._key = None if volume_key is None else (volume_key, statistic, scope)
@@ -79,7 +79,8 @@ class Measurement:
 
     def _write(self, step: Step, numbers: np.ndarray, values: np.ndarray) -> None:
         values = np.broadcast_to(values, (step.shape[0], *values.shape[1:]))
-        numbers[rows.PARAMETERS : -1] = self._derive(numbers[-1], *values.transpose(2, 0, 1)).ravel()
+        given = numbers[-step.shape[0] :, None]
+        numbers[rows.PARAMETERS : -len(given)] = self._derive(given, *values.transpose(2, 0, 1)).ravel()
         numbers[rows.KNOWN] = 1
 
     def _compute(self, plan: Plan, patch: int, work: Workspace, rendered: np.ndarray | None) -> np.ndarray:
@@ -132,6 +133,26 @@ class Measurement:
             high[planes] = np.maximum(high[planes], values.max(axis=(2, 3)))
         merged = tuple(axis for axis, apart in enumerate(self.scope[:2]) if not apart)
         return np.stack([low.min(axis=merged, keepdims=True), high.max(axis=merged, keepdims=True)], axis=-1)
+
+
+class Restoring(Measurement):
+    """Gives each channel the mean and deviation that it had before the step before, which has measured them.
+
+    That step's parameters begin with four for each channel, of which these are the first two.
+    """
+
+    def __init__(self) -> None:
+        super().__init__(MeanAndDeviation(), Scope(), None, _restoring_terms)
+
+    def _compute(self, plan: Plan, patch: int, work: Workspace, rendered: np.ndarray | None) -> np.ndarray:
+        now, numbers = super()._compute(plan, patch, work, rendered), plan.steps[-1].numbers
+        before = numbers[patch if len(numbers) > 1 else 0, rows.PARAMETERS :][: 4 * len(now)].reshape(-1, 1, 4)
+        return np.concatenate([now, before[..., :2]], axis=-1)
+
+
+def _restoring_terms(_: Any, mean: Any, deviation: Any, former_mean: Any, former_deviation: Any) -> np.ndarray:
+    scale = np.divide(former_deviation, deviation, out=np.ones_like(mean), where=deviation > 0)
+    return gain_terms(scale, np.nan_to_num(former_mean - mean * scale))
 
 
 def _measuring(plan: Plan) -> str:

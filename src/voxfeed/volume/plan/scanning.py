@@ -62,7 +62,7 @@ def _keeps_blanks(step: Step) -> bool:
     if step.kind == rows.GAIN_STEP:
         return step.detail[1] == 1
     if step.kind in (rows.EDIT_STEP, rows.FILTER_STEP):
-        return step.function is not None and step.function.is_pointwise
+        return step.function.is_pointwise if step.function else step.detail[0] == rows.INTERVALS
     return not step.flags & rows.PADS
 
 

@@ -136,6 +136,14 @@ class MeanAndExtremes:
 
 
 @dataclass(frozen=True)
+class MomentsAndExtremes:
+    scratch = 0
+
+    def __call__(self, blocks: Blocks) -> Sequence[float]:
+        return (*_Streamed(blocks).moments()[2:], *_extremes(blocks))
+
+
+@dataclass(frozen=True)
 class Percentiles:
     low: float
     high: float
@@ -178,4 +186,4 @@ class SigmaBounds:
         return bounds
 
 
-Statistic = MeanAndDeviation | MeanAndExtremes | Percentiles | SigmaBounds
+Statistic = MeanAndDeviation | MeanAndExtremes | MomentsAndExtremes | Percentiles | SigmaBounds

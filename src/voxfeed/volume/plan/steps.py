@@ -145,16 +145,22 @@ def joined(plans: Sequence[Plan]) -> Plan:
 
 
 def picked(plan: Plan, channels: Sequence[int], slices: np.ndarray | None = None) -> Plan:
-    """Those channels, which may repeat. With `slices`, of shape (patches, channels), just that slice of each."""
+    """Those channels, which may repeat, and zeros for -1.
+
+    With `slices`, of shape (patches, channels), just that slice of each.
+    """
     parameters = np.zeros((1 if slices is None else len(slices), len(channels), 2))
     parameters[..., 0], parameters[..., 1] = channels, 0 if slices is None else slices
     shape = (len(channels), plan.shape[1] if slices is None else 1, *plan.shape[2:])
     numbers = numbers_of(parameters.reshape(len(parameters), -1))
-    return plan.then(rows.PICK_STEP, numbers, shape=shape, detail=(slices is not None, 0))
+    return plan.then(rows.PICK_STEP, numbers, shape=shape, detail=(int(slices is not None), 0))
 
 
 def gain_terms(scale: Any = 1.0, offset: Any = 0.0, low: Any = -np.inf, high: Any = np.inf) -> np.ndarray:
-    """The terms of `clip(value * scale + offset, low, high)`, from what broadcasts to (patches, C, Z)."""
+    """The terms of `clip(value * scale + offset, low, high)`, from what broadcasts to (patches, C, Z).
+
+    With `low` above `high`, nothing is clipped, and zeros stay zeros.
+    """
     terms = np.empty((*(1, 1, 1, *np.broadcast(scale, offset, low, high).shape)[-3:], 4))
     terms[..., 0], terms[..., 1], terms[..., 2], terms[..., 3] = scale, offset, low, high
     return terms
@@ -168,7 +174,7 @@ def gained(plan: Plan, terms: np.ndarray, acts: np.ndarray | None = None, *, cli
 def gained_by(
     plan: Plan, measurement: "Measurement", acts: np.ndarray | None = None, given: Any = 0.0, *, clips: bool
 ) -> Plan:
-    """Through the `gain_terms` that a measurement derives. `given` is a number for each patch that it is handed."""
+    """Through the `gain_terms` that a measurement derives. `given` has, for each patch, what it is handed."""
     groups = plan.shape[0], plan.shape[1] if measurement.scope.per_slice else 1
     return _gained(plan, numbers_to_measure(plan, 4 * groups[0] * groups[1], given, acts), groups, clips, measurement)
 
@@ -180,9 +186,12 @@ def _gained(plan: Plan, numbers: np.ndarray, groups: Shape, clips: bool, measure
 
 
 def numbers_to_measure(plan: Plan, count: int, given: Any, acts: np.ndarray | None) -> np.ndarray:
-    """Room for `count` parameters that a measurement derives, and then the number that it is given."""
-    parameters = np.zeros((np.size(given), count + 1))
-    parameters[:, -1] = given
+    """Room for `count` parameters that a measurement derives, and then the number that each channel is given.
+
+    `given` broadcasts to (patches, C).
+    """
+    parameters = np.zeros((len(np.atleast_2d(given)), count + plan.shape[0]))
+    parameters[:, count:] = given
     return numbers_of(parameters, acts, plan.count)
 
 
@@ -206,8 +215,8 @@ def filtered(plan: Plan, function: Function, dtype: np.dtype, channels: int, hal
 
 
 def blurred(plan: Plan, sigmas: np.ndarray, acts: np.ndarray | None = None) -> Plan:
-    """As `scipy.ndimage.gaussian_filter`, with a row of three sigmas for each patch, which sees its surroundings."""
-    numbers = numbers_of(np.hstack([np.floor(4 * sigmas + 0.5), sigmas]), acts)
+    """As `scipy.ndimage.gaussian_filter`, with sigmas of shape (patches, C, 3). A patch sees its surroundings."""
+    numbers = numbers_of(np.hstack([np.floor(4 * sigmas.max(axis=1) + 0.5), sigmas.reshape(len(sigmas), -1)]), acts)
     return plan.then(rows.FILTER_STEP, numbers, dtype=FLOAT32, detail=(rows.BLUR, rows.FLOAT32))
 
 
@@ -221,4 +230,16 @@ def coarsened(plan: Plan, sizes: np.ndarray, acts: np.ndarray | None = None) -> 
 
 
 def noisy(plan: Plan, deviations: np.ndarray, seeds: np.ndarray, acts: np.ndarray | None = None) -> Plan:
-    return edited(plan, rows.NOISE, numbers_of(np.stack([deviations, seeds >> 32, seeds & 0xFFFFFFFF], axis=1), acts))
+    """`deviations` is (patches, C)."""
+    return edited(plan, rows.NOISE, numbers_of(np.column_stack([seeds >> 32, seeds & 0xFFFFFFFF, deviations]), acts))
+
+
+def within(plan: Plan, intervals: np.ndarray) -> Plan:
+    """As uint8, whether a value lies in one of its channel's closed `intervals`, which are (C, any, 2).
+
+    A plan of one channel may give several.
+    """
+    numbers = numbers_of(np.array([[0, 0, 0, intervals.shape[1], *intervals.ravel()]]))
+    detail = rows.INTERVALS, rows.FLOAT32 if plan.dtype == np.float16 else rows.TYPES[plan.dtype]
+    flags, shape = rows.ALL_CHANNELS * (plan.shape[0] == 1), (len(intervals), *plan.shape[1:])
+    return plan.then(rows.FILTER_STEP, numbers, flags, shape=shape, dtype=np.dtype(np.uint8), detail=detail)
