@@ -7,18 +7,10 @@ from voxfeed.datasets.dataset import Dataset, from_coco, from_files, from_table
 from voxfeed.errors import MemoryBudgetError, VoxfeedError, VoxfeedWarning
 from voxfeed.formats.opening import register_reader
 from voxfeed.formats.reader import Header, Reader
+from voxfeed.transforms.affine import RandomAffine
 from voxfeed.transforms.elastic import RandomElastic
 from voxfeed.transforms.fields import Argmax, Cast, Channels, Concat, Copy, Regions, Threshold, ZToChannels
-from voxfeed.transforms.geometry import (
-    CenterSquare,
-    Crop,
-    CropOrPad,
-    Pad,
-    RandomAffine,
-    RandomFlip,
-    RandomRotate90,
-    Resize,
-)
+from voxfeed.transforms.geometry import CenterSquare, Crop, CropOrPad, Pad, RandomFlip, RandomRotate90
 from voxfeed.transforms.intensity import Clip, Difference, Normalize, Rescale, Scale, SigmaClip, Window
 from voxfeed.transforms.labels import MapLabels
 from voxfeed.transforms.one_of import OneOf
@@ -34,6 +26,7 @@ from voxfeed.transforms.random_intensity import (
     RandomShift,
 )
 from voxfeed.transforms.resample import Resample
+from voxfeed.transforms.resize import Resize
 from voxfeed.viz import show
 from voxfeed.volume.boxes import Boxes
 from voxfeed.volume.label_maps import from_rle, rasterize, to_rle

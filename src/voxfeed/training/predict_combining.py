@@ -16,8 +16,9 @@ from voxfeed.memory.sizes import MIB
 from voxfeed.training.predict_output import Scratch, described, header_of
 from voxfeed.training.predict_patches import Sweep
 from voxfeed.training.predict_sliding import Cell, Scores, Slider
-from voxfeed.transforms.geometry import Crop, Resize
+from voxfeed.transforms.geometry import Crop
 from voxfeed.transforms.resample import Resample
+from voxfeed.transforms.resize import Resize
 from voxfeed.util.windows import Shape, cells, whole
 from voxfeed.volume.opening import open as open_volume
 from voxfeed.volume.volume import Volume

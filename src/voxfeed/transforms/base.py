@@ -132,17 +132,17 @@ class RandomTransform(Transform):
         if not is_number(self.p) or not 0 <= self.p <= 1:
             self._refuse("p must lie between 0 and 1")
 
-    def _range(self, name: str, centre: float = 0) -> tuple[float, float]:
-        """The parameter as (low, high): a pair as it is, and a number as that far to both sides of `centre`."""
-        value = getattr(self, name)
+    def _range(self, name: str, centre: float = 0, value: Any = ...) -> tuple[float, float]:
+        """The parameter, or an entry of it, as (low, high). A number is that far to both sides of `centre`."""
+        value = getattr(self, name) if value is ... else value
         ends = (centre - value, centre + value) if is_number(value) else value
         if not (isinstance(ends, tuple) and len(ends) == 2 and all(map(is_number, ends)) and ends[0] <= ends[1]):
             self._refuse(f"{name} must be a number from 0 up, or a pair (low, high)")
         return ends
 
-    def _factors(self, name: str) -> tuple[float, float]:
+    def _factors(self, name: str, value: Any = ...) -> tuple[float, float]:
         """As `_range`, about 1."""
-        ends = self._range(name, centre=1)
+        ends = self._range(name, 1, value)
         if ends[0] <= 0:
             self._refuse(f"{name} must keep the factor above 0, as {name}=0.1 or {name}=(0.9, 1.1) do")
         return ends

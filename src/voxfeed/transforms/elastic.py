@@ -7,8 +7,9 @@ from typing import Any, ClassVar
 import numpy as np
 
 from voxfeed.kernels.rows import WAVE_COUNT
+from voxfeed.transforms.affine import spacings
 from voxfeed.transforms.base import RandomTransform, is_number, moving_axes
-from voxfeed.transforms.geometry import Geometry, spacings
+from voxfeed.transforms.geometry import Geometry
 from voxfeed.util.tags import Tag
 from voxfeed.volume.displacement import DisplacementField
 from voxfeed.volume.moves import Move

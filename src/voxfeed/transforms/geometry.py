@@ -14,7 +14,6 @@ from voxfeed.transforms.base import (
     Transform,
     as_float32,
     checked_size,
-    moving_axes,
     per_axis,
     size_for,
 )
@@ -153,7 +152,7 @@ class Pad(Geometry):
 
 
 @functools.lru_cache(maxsize=64)
-def _centred(space: Shape, size: Shape) -> Move:
+def centred(space: Shape, size: Shape) -> Move:
     return shift([int((n - m) / 2) for n, m in zip(space, size, strict=True)], size, "wall")
 
 
@@ -168,7 +167,7 @@ class CropOrPad(Geometry):
         checked_size(self.size, self)
 
     def _move(self, grid: Volume, rng: Any) -> Move:
-        return _centred(_space(grid), size_for(self.size, grid, self))
+        return centred(_space(grid), size_for(self.size, grid, self))
 
 
 @dataclass(frozen=True, repr=False)
@@ -179,30 +178,7 @@ class CenterSquare(Geometry):
 
     def _move(self, grid: Volume, rng: Any) -> Move:
         depth, height, width = _space(grid)
-        return _centred(_space(grid), (depth, min(height, width), min(height, width)))
-
-
-def scaling(steps: Any) -> np.ndarray:
-    """The mapping whose voxels are `steps` input voxels wide, with the first edges aligned."""
-    z, y, x = steps
-    return np.array([[[z, 0, 0, (z - 1) / 2], [0, y, 0, (y - 1) / 2], [0, 0, x, (x - 1) / 2], [0, 0, 0, 1]]])
-
-
-@dataclass(frozen=True, repr=False)
-class Resize(Geometry):
-    """Interpolates to `size`, as torch's `interpolate` with `align_corners=False`. None keeps an axis."""
-
-    size: Any
-    antialias: bool = False
-    _tag = Tag("Resize", "keys", "fill", "label_fill", "size", "antialias")
-
-    def _check(self) -> None:
-        checked_size(self.size, self)
-
-    def _move(self, grid: Volume, rng: Any) -> Move:
-        size = size_for(self.size, grid, self)
-        steps = [n / m for n, m in zip(_space(grid), size, strict=True)]
-        return Move(scaling(steps), size, resize=True, antialias=self.antialias and max(steps) > 1)
+        return centred(_space(grid), (depth, min(height, width), min(height, width)))
 
 
 @dataclass(frozen=True, repr=False)
@@ -262,60 +238,3 @@ class RandomRotate90(Geometry, RandomTransform):
         a, b = self._axis_numbers(self.axes)
         spaces = [_space(value) for value in sample.values() if isinstance(value, Volume)]
         return super()._takes_blocks(sample) and all(space[a] == space[b] for space in spaces)
-
-
-@dataclass(frozen=True, repr=False)
-class RandomAffine(Geometry, RandomTransform):
-    """Rotates, zooms and shifts about the centre, in physical space, along `axes`.
-
-    degrees: 15 is -15 to 15 in each plane of `axes`. scale: 0.1 is one factor from 0.9 to 1.1.
-    translate: 5 is -5 to 5 along each axis, in the units of the spacing. Each also takes a pair (low, high).
-    """
-
-    degrees: Any = 0
-    scale: Any = 0
-    translate: Any = 0
-    axes: Any = "zyx"
-    _interpolates: ClassVar[bool] = True
-    _tag = Tag(
-        "RandomAffine", "keys", "p", "fill", "label_fill", "degrees", "scale", "translate", "axes", _parsed="_parsed"
-    )
-
-    def _check(self) -> None:
-        ranges = self._range("degrees"), self._factors("scale"), self._range("translate")
-        object.__setattr__(self, "_parsed", (*ranges, self._axis_numbers(self.axes)))
-        if any(ranges[0]) and len(self._axis_numbers(self.axes)) == 1:
-            self._warn('one axis has no plane to rotate in, so degrees does nothing. To turn about Z, use axes="yx"')
-
-    @property
-    def _tilts(self) -> bool:
-        degrees, _, _, axes = vars(self)["_parsed"]
-        return 0 in axes and len(axes) > 1 and any(degrees)
-
-    def _move(self, grid: Volume, rng: Any) -> Move | None:
-        if not (rng := rng.chance(self.p)):
-            return None
-        degrees, scale, translate, axes = vars(self)["_parsed"]
-        moving = np.array(moving_axes(axes, grid))
-        lows, highs = np.array([scale, *[degrees] * 3, *[translate] * 3], float).T
-        drawn = np.where(rng.acts[:, None], rng.uniform(lows, highs, 7), (1, 0, 0, 0, 0, 0, 0))
-        backward = np.eye(3) * np.where(moving, 1 / drawn[:, :1], 1)[:, None]
-        angles = np.radians(drawn[:, 1:4, None])
-        cosines, sines = np.cos(angles), np.sin(angles)
-        for plane, (a, b) in enumerate(((1, 2), (0, 2), (0, 1))):
-            if moving[a] and moving[b]:
-                first, second, cos, sin = backward[..., a], backward[..., b], cosines[:, plane], sines[:, plane]
-                backward[..., a], backward[..., b] = first * cos - second * sin, first * sin + second * cos
-        spacing, centre = spacings(grid, rng.count), np.subtract(_space(grid), 1) / 2
-        matrices = np.zeros((rng.count, 4, 4))
-        matrices[:, :3, :3] = linear = backward * spacing[:, None] / spacing[..., None]
-        moved = linear * (centre + drawn[:, 4:] * moving / spacing)[:, None]
-        matrices[:, :3, 3], matrices[:, 3, 3] = centre - (moved[..., 0] + moved[..., 1] + moved[..., 2]), 1
-        return Move(matrices, _space(grid), acts=rng.acts)
-
-
-def spacings(grid: Volume, count: int) -> np.ndarray:
-    """The (z, y, x) spacing of each patch of a block."""
-    spacing = np.empty((count, 3))
-    spacing[:, 0], spacing[:, 1], spacing[:, 2] = grid._spacing
-    return spacing

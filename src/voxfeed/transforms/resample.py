@@ -1,6 +1,7 @@
 """Resampling to a spacing, or onto the grid of another volume."""
 
 import dataclasses
+import math
 import warnings
 from dataclasses import dataclass, field
 from typing import Any
@@ -10,7 +11,7 @@ import numpy as np
 from voxfeed.errors import VoxfeedWarning
 from voxfeed.transforms.base import Fields, as_float32, is_number, per_axis
 from voxfeed.transforms.fills import fills_for
-from voxfeed.transforms.geometry import Geometry, scaling
+from voxfeed.transforms.resize import Resizing, scaling
 from voxfeed.util.tags import Tag
 from voxfeed.volume.geometry import XYZ
 from voxfeed.volume.grids import TOLERANCE, Grid, common_grid
@@ -25,16 +26,19 @@ def _tidied(matrix: np.ndarray, size: tuple[int, ...]) -> np.ndarray:
 
 
 @dataclass(frozen=True, repr=False)
-class Resample(Geometry):
-    """Interpolates to a `spacing`, with the first edges aligned, or onto the grid of `like`.
+class Resample(Resizing):
+    """Interpolates to a `spacing`, or onto the grid of `like`.
 
     spacing: one number, or one for each axis in the order of the shape without C. None keeps an axis.
+    align: what the new grid shares with the old: its first "edge", its "center" as in TorchIO, or the centre of its
+    "first" voxel as in MONAI.
     like: a Volume, or the name of a field of the sample. Each field is mapped on its own, through the affines.
     """
 
     spacing: Any = None
     like: Any = field(default=None, kw_only=True)
     antialias: bool = field(default=False, kw_only=True)
+    align: str = field(default="edge", kw_only=True)
     _tag = Tag("Resample", "keys", "fill", "label_fill", "spacing", "like", "antialias")
 
     def _check(self) -> None:
@@ -52,8 +56,11 @@ class Resample(Geometry):
         elif not isinstance(self.like, Grid | str | int):
             object.__setattr__(self, "like", ...)  # an array would fill the message
             self._refuse("like must be a Volume, such as vf.open(path), or the name of a field")
-        elif self.antialias:
-            self._refuse("antialias goes with a spacing, not with like=")
+        elif self.antialias or self.align != "edge":
+            self._refuse(f"{'antialias' if self.antialias else 'align'} goes with a spacing, not with like=")
+        if self.align not in ("edge", "center", "first"):
+            self._refuse('align must be "edge", "center" for the grid of TorchIO, or "first" for that of MONAI')
+        self._check_orders(self.antialias)
 
     def _takes_blocks(self, sample: Fields) -> bool:
         return False
@@ -63,9 +70,20 @@ class Resample(Geometry):
         return tuple([float(step or kept) for step, kept in zip(asked, grid._spacing, strict=True)])
 
     def _move(self, grid: Volume, rng: Any) -> Move:
-        steps = [new / old for new, old in zip(self._spacing_for(grid), grid._spacing, strict=True)]
-        size = tuple([max(1, round(n / step)) for n, step in zip(grid._plan.shape[1:], steps, strict=True)])
-        return Move(scaling(steps), size, resize=True, antialias=self.antialias and max(steps) > 1)
+        space, spacing = grid._plan.shape[1:], self._spacing_for(grid)
+        steps = [new / old for new, old in zip(spacing, grid._spacing, strict=True)]
+        size = tuple([max(1, self._length(*axis)) for axis in zip(space, grid._spacing, spacing, strict=True)])
+        matrices = scaling(steps)
+        if self.align != "edge":
+            centred = (np.subtract(space, 1) - np.subtract(size, 1) * steps) / 2
+            matrices[0, :3, 3] = centred if self.align == "center" else 0
+        return self._in_order(Move(matrices, size, resize=True, antialias=self.antialias and max(steps) > 1), grid)
+
+    def _length(self, length: int, old: float, new: float) -> int:
+        """Each is rounded as its library does it."""
+        if self.align == "center":
+            return length if length == 1 or old == new else math.floor(length * old / new)
+        return round(length / (new / old) if self.align == "edge" else (length - 1) * (old / new) + 1)
 
     def _moved(self, chosen: Fields, grid: Volume, move: Move, fills: Fields) -> Fields:
         spacing = self._spacing_for(grid)  # exactly, rather than as the matrix rounds it
@@ -104,6 +122,7 @@ class Resample(Geometry):
             alike = (v for v in guides if v.shape[1 - volume.ndim :] == volume.shape[1:] and Grid.of(v).is_measured)
             guide = next(alike, volume)
         if move := self._move_onto(guide, target, is_flat=volume._planar or target.planar):
+            move = self._in_order(move, max(guides, key=lambda v: v.ndim))
             volume = move.volume(volume, fill, (self, target, Grid.of(guide)))
         if volume._planar != target.planar:
             return dataclasses.replace(

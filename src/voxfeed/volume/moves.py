@@ -109,18 +109,16 @@ class Move:
 
     def _warped(self, volume: Volume, fill: Fill) -> Plan:
         plan, is_nearest = volume._plan, volume._label_map
+        orders = self.label_orders if is_nearest else self.orders
+        if orders and (turn := self._turn(plan.shape[1:])):
+            rest = dataclasses.replace(self, matrices=np.linalg.inv(turn.matrix).round() @ self.matrices)
+            return rest._warped(turn.volume(volume), fill)
         flags = rows.NEAREST_VOXEL if is_nearest else rows.ANTIALIAS * self.antialias
         is_view, detail = plan.is_view, (0, 0)
         if isinstance(fill, str):  # which a resize shows only around a patch
             plan, fill = extended(plan, fill == "reflect", self.acts) if is_view or not self.resize else plan, 0
-        if orders := self.label_orders if is_nearest else self.orders:
-            packed = sum(
-                order << 2 * axis
-                for axis, (order, line) in enumerate(zip(orders, self._rows, strict=True))
-                if line[axis] != 1 or line[3] % 1  # other axes keep their values exactly
-            )
-            flags = rows.BY_ORDER | rows.LARGE_TILES * (3 in orders)
-            detail = rows.BLEND_LABELS if is_nearest else rows.RESIZE_BY_ORDER, packed
+        if orders:
+            flags, detail = rows.BY_ORDER | rows.LARGE_TILES * (3 in orders), self._by_order(volume, orders)
         return plan.then(
             rows.WARP_STEP,
             self._numbers,
@@ -132,6 +130,31 @@ class Move:
             detail=detail,
             fill=fill,
         )
+
+    @property
+    def _is_oblique(self) -> bool:
+        return int(np.count_nonzero(self.matrix[:3, :3])) > 3
+
+    def _turn(self, space: Shape) -> "Move | None":
+        """The flips and quarter turns after which it only scales each axis, if it has some and is not oblique."""
+        if self._is_oblique or (self.matrix.diagonal() > 0).all():
+            return None
+        axes = np.abs(self.matrix[:3, :3]).argmax(axis=0).tolist()
+        signs, size = np.sign(self.matrix[axes, (0, 1, 2)]), tuple([space[axis] for axis in axes])
+        return shift((signs < 0) * np.subtract(size, 1), size, "kept", signs, axes)
+
+    def _by_order(self, volume: Volume, orders: Shape) -> tuple[int, int]:
+        """The operation, and the orders as it takes them. An axis that moves by whole voxels keeps their values."""
+        if not self._is_oblique:
+            blends = [line[axis] != 1 or line[3] % 1 != 0 for axis, line in enumerate(self._rows)]
+            packed = sum(orders[axis] << 2 * axis for axis in range(3) if blends[axis])
+            return rows.BLEND_LABELS if volume._label_map else rows.RESIZE_BY_ORDER, packed
+        if any(orders[volume._planar :]):
+            raise UsageError(
+                f"{volume._name} lies at an angle to the new grid, so it cannot be resampled axis by axis. Use "
+                "order=1 or order=0 for all axes, and label_order=0."
+            )
+        return rows.NEAREST, 0
 
     def annotations(self, annotations: Annotations, grid: Volume) -> Annotations:
         if grid._planar and annotations._axes == 3 and len(annotations._coordinates):
