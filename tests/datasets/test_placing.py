@@ -90,9 +90,31 @@ def test_the_cache_tells_grids_inside_a_mask_apart(tmp_path):
 
 
 @pytest.mark.parametrize(
+    ("options", "image", "label"),
+    [
+        ({"fill": -7}, {"constant_values": -7}, {}),
+        ({"fill": 9, "label_fill": 255}, {"constant_values": 9}, {"constant_values": 255}),
+        ({"fill": {"label": 3}}, {}, {"constant_values": 3}),
+        ({"fill": "edge", "label_fill": 0}, {"mode": "edge"}, {}),
+        ({"fill": {"image": "edge"}}, {"mode": "edge"}, {}),
+    ],
+)
+def test_a_small_volume_is_padded_with_fill_and_the_dtype_is_that_of_all(options, image, label):
+    small = NUMBERED[:2, :3, :9].astype(np.uint8)
+    items = [{"image": array, "label": array % 2} for array in (small, NUMBERED[:4, :5, :9].astype(np.uint8))]
+    data = vf.Dataset(items, volumes=["image"], label_maps=["label"])
+    for dataset in data.patches((4, 5, 9), 1, **options), data.grid((4, 5, 9), **options):
+        padded, whole = every(dataset)
+        np.testing.assert_array_equal(padded["image"][0], np.pad(small.astype(int), [(0, 2), (0, 2), (0, 0)], **image))
+        np.testing.assert_array_equal(padded["label"][0], np.pad(small % 2, [(0, 2), (0, 2), (0, 0)], **label))
+        assert padded["image"].dtype == whole["image"].dtype
+
+
+@pytest.mark.parametrize(
     "cut",
     [
         lambda data: data.patches(6, 20, foreground="label", foreground_share=0.7, jitter=0.8),
+        lambda data: data.patches((24, 8, 8), 9, fill="reflect"),
         lambda data: data.grid((10, 50, 50), within="label", cover=0.3),
     ],
 )
@@ -106,6 +128,7 @@ def test_blocks_give_what_single_samples_do(cut):
         (lambda data: data.patches(4, 1, jitter=8), "jitter=1"),
         (lambda data: data.patches(4, 1, jitter=(1, 1)), "jitter has 2 entries"),
         (lambda data: data.grid(4, within="label", cover=50), "cover=0.5"),
+        (lambda data: data.patches(4, 1, fill="wrap"), '"edge" or "reflect"'),
         (lambda data: data.grid(4, cover=0.5), 'within="mask"'),
         (lambda data: data.grid(4, within="tissue"), "'image', 'label'"),
     ],

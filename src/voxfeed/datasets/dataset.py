@@ -16,6 +16,7 @@ from voxfeed.datasets.stage import Record, SeedKey, Stage
 from voxfeed.datasets.stages.batched import BatchStage
 from voxfeed.datasets.stages.classes import ClassesStage, encoded
 from voxfeed.datasets.stages.consecutive import ConsecutiveStage
+from voxfeed.datasets.stages.cutter import Cutting
 from voxfeed.datasets.stages.expanding import UnbatchStage
 from voxfeed.datasets.stages.files import FilesStage, TableStage
 from voxfeed.datasets.stages.grid import GridStage
@@ -227,23 +228,39 @@ class Dataset:
         foreground_share: float = 1.0,
         classes: Mapping[Any, float] | Sequence[Any] | None = None,
         within: Any = None,
+        on: Any = None,
         jitter: Any = 0,
+        fill: Any = 0,
+        label_fill: Any = None,
     ) -> "Dataset":
-        """Random patches, each with its `"corner"`. A volume smaller than the patch is padded at the end.
+        """Random patches, each with its `"corner"`. A volume smaller than the patch is padded with fill at the end.
 
         `foreground_share` of them are centred on a voxel, box or point of `foreground`, whose labels `classes`
         weighs, and then shifted to lie inside. `within` names a mask that the centres stay in.
         `jitter` lets that voxel lie off the centre: at 1, anywhere in the patch.
+        `on` names the field whose voxels measure the patch. Others are cut on their own grids, over the same extent.
         """
         placing = foreground, foreground_share, classes, within, jitter
-        return self._of(PatchStage(self._stage, size, per_volume, *placing))
+        cutting = Cutting(size, on, fill, label_fill, "patches")
+        return self._of(PatchStage(self._stage, cutting, per_volume, *placing))
 
-    def grid(self, size: Any, overlap: Any = 0, *, within: Any = None, cover: float = 0) -> "Dataset":
+    def grid(
+        self,
+        size: Any,
+        overlap: Any = 0,
+        *,
+        on: Any = None,
+        within: Any = None,
+        cover: float = 0,
+        fill: Any = 0,
+        label_fill: Any = None,
+    ) -> "Dataset":
         """Patches that cover each volume, each with its `"corner"`. `overlap` is in voxels, or a share if below 1.
 
         `within` keeps the tiles that touch that mask, and have at least the share `cover` inside it.
+        The rest is as in `patches`.
         """
-        return self._of(GridStage(self._stage, size, overlap, within, cover))
+        return self._of(GridStage(self._stage, Cutting(size, on, fill, label_fill, "grid"), overlap, within, cover))
 
     def slices(self, axis: str = "z", context: int = 0, foreground: Any = None) -> "Dataset":
         """2D samples, each with its `"slice"`. Images get `context` neighbours to each side in C.

@@ -11,9 +11,9 @@ import numpy as np
 from voxfeed.datasets.dataset import Dataset
 from voxfeed.datasets.runner import Runner
 from voxfeed.datasets.stage import SeedKey
+from voxfeed.datasets.stages.cutter import Cutter
 from voxfeed.datasets.stages.expanding import ExpandingStage
 from voxfeed.datasets.stages.grid import grid_corners
-from voxfeed.datasets.stages.patches import Cutter
 from voxfeed.datasets.stages.slices import slice_of
 from voxfeed.errors import UsageError
 from voxfeed.transforms.base import checked_size, per_axis, size_for

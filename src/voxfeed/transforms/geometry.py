@@ -20,8 +20,8 @@ from voxfeed.transforms.base import (
 from voxfeed.transforms.fills import checked_fills, fills_for
 from voxfeed.util.tags import Tag
 from voxfeed.util.windows import Shape
-from voxfeed.volume.grids import common_grid
 from voxfeed.volume.moves import Move, shift
+from voxfeed.volume.ties import followed, leading_grid, tied
 from voxfeed.volume.volume import Volume
 
 
@@ -35,6 +35,7 @@ class Geometry(Transform):
     fill: Any = field(default=0, kw_only=True)
     label_fill: float | str | None = field(default=None, kw_only=True)
     _interpolates: ClassVar[bool] = False  # if so, images that `p` spares become float32 like the others
+    _keeps_ratio: ClassVar[bool] = True  # of the sizes of fields that are tied
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -56,7 +57,7 @@ class Geometry(Transform):
         volumes = {key: value for key, value in chosen.items() if isinstance(value, Volume)}
         if not volumes:
             self._refuse("points and boxes move with their image, so keys= must name it too")
-        grid = common_grid(volumes, self)
+        grid = leading_grid(volumes, self)
         flat = [key for key in chosen if chosen[key]._planar]
         if flat and not grid._planar and self._tilts:
             self._refuse(f'it would tilt the plane that the 2D fields {flat} lie in. Use axes="yx"')
@@ -78,12 +79,12 @@ class Geometry(Transform):
                 )
 
     def _moved(self, chosen: Fields, grid: Volume, move: Move, fills: Fields) -> Fields:
-        return {
-            key: move.volume(value, fills[key], self._step)
-            if isinstance(value, Volume)
-            else move.annotations(value, grid)
-            for key, value in chosen.items()
-        }
+        moved: Fields = {key: move.annotations(value, grid) for key, value in chosen.items() if key not in fills}
+        for key, fill in fills.items():
+            moved[key] = followed(move, grid, chosen[key], self._keeps_ratio).volume(chosen[key], fill, self._step)
+            if (tie := chosen[key]._geometry.tie) and not move.resize:  # it parts from the fields that stay
+                moved[key] = tied(moved[key], tie.group + repr(list(fills)), tie.leads)
+        return moved
 
 
 def _space(grid: Volume) -> tuple[int, ...]:

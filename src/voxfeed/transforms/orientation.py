@@ -31,7 +31,7 @@ class Reorient(Geometry):
 
     def _changes(self, chosen: Fields, sample: Fields, rng: Any) -> Fields:
         placed = {k: v for k, v in chosen.items() if isinstance(v, Volume) and v._affine is not None and not v._planar}
-        if len(placed) < len(chosen):  # the others can only follow, so all must share a grid
+        if len(placed) < len(chosen) or any(v._geometry.tie for v in placed.values()):  # the others can only follow
             return super()._changes(chosen, sample, rng)
         return {key: self._move(volume, rng).volume(volume, 0, self._step) for key, volume in placed.items()}
 

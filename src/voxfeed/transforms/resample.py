@@ -39,6 +39,7 @@ class Resample(Resizing):
     like: Any = field(default=None, kw_only=True)
     antialias: bool = field(default=False, kw_only=True)
     align: str = field(default="edge", kw_only=True)
+    _keeps_ratio = False
     _tag = Tag("Resample", "keys", "fill", "label_fill", "spacing", "like", "antialias")
 
     def _check(self) -> None:

@@ -3,7 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Hashable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -11,6 +11,13 @@ from voxfeed.formats.reader import Header
 from voxfeed.util.windows import Shape
 
 XYZ = np.ix_([2, 1, 0, 3], [2, 1, 0, 3])  # between matrices over (z, y, x) and over (x, y, z)
+
+
+class Tie(NamedTuple):
+    """Volumes of one group span the same extent on different grids. Steps are measured in those that lead."""
+
+    group: str
+    leads: bool
 
 
 @dataclasses.dataclass(frozen=True, eq=False, slots=True)
@@ -32,6 +39,7 @@ class Geometry:
     source_size: Shape | None = None
     place: np.ndarray | None = None
     lost: str | None = None
+    tie: Tie | None = None
 
     @classmethod
     def of(cls, header: Header, source: Hashable) -> "Geometry":
@@ -49,7 +57,7 @@ class Geometry:
             square = z * z + y * y + x * x
             spacing.append(np.sqrt(square) if isinstance(square, np.ndarray) else math.sqrt(square))
         if is_block:
-            return Geometry(tuple(spacing), lost=self.lost)
+            return Geometry(tuple(spacing), lost=self.lost, tie=self.tie)
         affine = None if self.affine is None else self.affine @ matrices[0][XYZ]
         place = matrices[0] if self.place is None else self.place @ matrices[0]
-        return Geometry(tuple(spacing), affine, self.doubt, self.source, self.source_size, place, self.lost)
+        return Geometry(tuple(spacing), affine, self.doubt, self.source, self.source_size, place, self.lost, self.tie)

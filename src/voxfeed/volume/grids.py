@@ -50,6 +50,10 @@ def common_grid(volumes: Mapping[Any, Volume], step: object) -> Volume:
     return reference
 
 
+def is_on_grid(volume: Volume, other: Volume) -> bool:
+    return not (_difference(volume, other) if other._planar else _difference(other, volume))
+
+
 def _difference(reference: Volume, other: Volume) -> str | None:
     if reference.shape[1 - other.ndim :] != other.shape[1:]:
         return f"their shapes are {reference.shape} and {other.shape}"

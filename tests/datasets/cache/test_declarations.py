@@ -74,7 +74,10 @@ def other(sample):
 
 # For each method: some arguments, and for each parameter another value that gives other samples.
 VARIANTS = {
-    "grid": ({"size": (5, 8, 8)}, {"size": (5, 8, 9), "overlap": 2}),
+    "grid": (
+        {"size": (5, 8, 8), "within": "image"},
+        {"size": (5, 8, 9), "overlap": 2, "on": "image", "within": None, "cover": 0.1, "fill": 3, "label_fill": 2},
+    ),
     "slices": ({}, {"axis": "y", "context": 1, "foreground": "image"}),
     "encode_classes": ({"field": "id"}, {"field": "site", "classes": list("3210")}),
     "consecutive": ({"n": 2}, {"n": 3, "by": "site", "order": "rank"}),

@@ -15,7 +15,7 @@ from voxfeed.errors import UsageError
 from voxfeed.formats.array import is_tensor
 from voxfeed.volume.annotations import Annotations
 from voxfeed.volume.boxes import Boxes
-from voxfeed.volume.geometry import Geometry
+from voxfeed.volume.geometry import Geometry, Tie
 from voxfeed.volume.plan.steps import Plan, sealed
 from voxfeed.volume.points import Points
 from voxfeed.volume.volume import Volume
@@ -52,7 +52,8 @@ class Packed:
         if isinstance(value, Volume):
             self.volumes.append(value)
             number = len(self.volumes) - 1
-            fields = (value._name, value._planar, value._spacing, value._affine, value._meta, value._label_map)
+            fields: tuple = (value._name, value._planar, value._spacing, value._affine, value._meta, value._label_map)
+            fields += (tuple(tie),) if (tie := value._geometry.tie) else ()
             return ["target" if value._target else "volume", number, self._pack(fields, where)]
         if isinstance(value, Annotations):
             return [value._kind, self._pack(value._state(), where)]
@@ -114,9 +115,10 @@ def unpacked(tree: Any, arrays: Sequence[np.ndarray], voxels: Callable[[int, str
             array = np.ndarray(shape, np.lib.format.descr_to_dtype(unpack(dtype)), arrays[number])
             return array if kind == "array" else array[()]
         case ["volume" | "target" as kind, number, fields]:
-            name, planar, spacing, affine, meta, label_map = unpack(fields)
+            name, planar, spacing, affine, meta, label_map, *tie = unpack(fields)
             plan, key = voxels(number, name)
-            return Volume(plan, name, planar, Geometry(spacing, affine), meta, label_map, key, kind == "target")
+            geometry = Geometry(spacing, affine, tie=Tie(*tie[0]) if tie else None)
+            return Volume(plan, name, planar, geometry, meta, label_map, key, kind == "target")
         case ["tensor", number, dtype, shape]:
             import torch
 

@@ -78,7 +78,7 @@ def _shares(mask: Mask, spans: Sequence[np.ndarray], runner: Runner) -> np.ndarr
     reach = tuple(slice(math.floor(span.min()), math.ceil(span.max())) for span in spans)
     if window := overlap(reach, whole(mask.size)):
         mask.scan([None], runner, visit, window, _BYTES_A_TILE * BLOCK_VOXELS)
-    return sums / math.prod(span[1, 0] - span[0, 0] for span in spans)
+    return sums / math.prod(np.ix_(*[stops - starts for starts, stops in spans]))
 
 
 def _summed(values: np.ndarray, axis: int, spans: np.ndarray) -> np.ndarray:

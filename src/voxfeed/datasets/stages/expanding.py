@@ -14,7 +14,6 @@ from voxfeed.datasets.stage import Inputs, Record, SampleBlock, SeedKey, Stage
 from voxfeed.errors import UsageError
 from voxfeed.util.tags import Tag
 from voxfeed.volume.annotations import Annotations
-from voxfeed.volume.grids import common_grid
 from voxfeed.volume.samples import refuse_nested
 from voxfeed.volume.volume import Volume
 
@@ -92,18 +91,6 @@ class ExpandingStage(Stage):
 
         return for_each(visit, len(parent), "Reading headers", threads=not parent.follows_user_code())
 
-    def _grid(self, sample: Any) -> Volume:
-        fields = sample if isinstance(sample, Mapping) else {}
-        refuse_nested(fields, self)
-        volumes = {key: value for key, value in fields.items() if isinstance(value, Volume)}
-        if not volumes:
-            found = f"the fields {list(fields)}" if fields else f"a {type(sample).__name__}"
-            raise UsageError(
-                f"{self!r} needs a dict with a Volume in it, but got {found}. Name the arrays or paths to open, as in "
-                'vf.Dataset(items, volumes=["image"], label_maps=["label"]).'
-            )
-        return common_grid(volumes, self)
-
     def trace(self, index: int, inputs: Inputs) -> None:
         item, number = self.locate(index)
         inputs.add((number, inputs.shared(self, range(item, item + 1))))
@@ -161,3 +148,23 @@ class UnbatchStage(ExpandingStage):
 
     def parameters(self) -> Any:
         return ()
+
+
+def volumes_of(sample: Any, step: object) -> dict[Any, Volume]:
+    fields = sample if isinstance(sample, Mapping) else {}
+    refuse_nested(fields, step)
+    if not (volumes := {key: value for key, value in fields.items() if isinstance(value, Volume)}):
+        found = f"the fields {list(fields)}" if fields else f"a {type(sample).__name__}"
+        raise UsageError(
+            f"{step!r} needs a dict with a Volume in it, but got {found}. Name the arrays or paths to open, as in "
+            'vf.Dataset(items, volumes=["image"], label_maps=["label"]).'
+        )
+    return volumes
+
+
+def field_of(sample: Mapping[Any, Any], key: Any, argument: str, kind: Any) -> Any:
+    """None for an optional field that the sample lacks."""
+    if not isinstance(key, str | int) or key not in sample or not isinstance(sample[key], kind | None):
+        suitable = [name for name, value in sample.items() if isinstance(value, kind)]
+        raise UsageError(f"{argument}={key!r} must be the name of one of the fields {suitable}.")
+    return sample[key]

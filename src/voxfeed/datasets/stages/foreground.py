@@ -76,7 +76,7 @@ class Mask:
 
     def contains(self, voxel: Sequence[int], work: Workspace) -> bool:
         voxel = [0, *voxel[1:]] if self.is_planar else voxel
-        if any(i >= n for i, n in zip(voxel, self.size, strict=True)):
+        if not all(0 <= i < n for i, n in zip(voxel, self.size, strict=True)):
             return False
         return bool(next(self.marked(tuple([slice(i, i + 1) for i in voxel]), [None], work)).any())
 

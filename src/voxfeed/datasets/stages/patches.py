@@ -1,72 +1,71 @@
 """Random patches."""
 
 import collections
+import dataclasses
 import functools
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from voxfeed.datasets.runner import Runner
 from voxfeed.datasets.stage import Record, SampleBlock, SeedKey, Stage
 from voxfeed.datasets.stages.classes import ClassWatch
-from voxfeed.datasets.stages.expanding import CuttingStage
+from voxfeed.datasets.stages.cutter import Cutter, Cutting
+from voxfeed.datasets.stages.expanding import CuttingStage, field_of
 from voxfeed.datasets.stages.foreground import Mask, MaskIndex, workspace_for
 from voxfeed.errors import UsageError
-from voxfeed.transforms.base import checked_size, is_number, per_axis, size_for
-from voxfeed.util.windows import Shape, largest_shape
+from voxfeed.transforms.base import is_number, per_axis
+from voxfeed.util.windows import largest_shape
 from voxfeed.volume.annotations import Annotations
-from voxfeed.volume.moves import shift
+from voxfeed.volume.overlays import Overlay
 from voxfeed.volume.plan.workspace import Workspace
 from voxfeed.volume.volume import Volume
 
 _TRIES_WITHIN = 64
+# Corners keep to the voxels of fields that are up to so many times coarser. A thumbnail would leave too few corners.
+_LONGEST_STEP, _LONGEST_STEP_OF_MASK = 16, 4
 
 
-class Cutter:
-    """Cuts patches of one size from one sample, which is padded at the end where it is smaller."""
+class _Region(NamedTuple):
+    """A mask's voxels, as those of the field that patches are measured in."""
 
-    def __init__(self, sample: Mapping[Any, Any], grid: Volume, size: Shape) -> None:
-        self.sample, self.grid, self.size = dict(sample), grid, size
-        padded = tuple(map(max, grid._plan.shape[1:], size))
-        if padded != grid._plan.shape[1:]:
-            pad = shift((0, 0, 0), padded, "wall")
-            self.sample, self.grid = pad.fields(self.sample, grid), pad.volume(grid)
-        self.last_corner = [n - m for n, m in zip(padded, size, strict=True)]
+    voxels: MaskIndex
+    overlay: Overlay
 
-    def corner_around(
-        self, voxel: Sequence[int | None], jitter: Sequence[float], rng: np.random.Generator
-    ) -> list[int]:
-        """Of a patch that lies inside, with that voxel near its centre. Along an axis that is None it lies anywhere."""
-        corner = []
-        for at, share, n, last in zip(voxel, jitter, self.size, self.last_corner, strict=True):
-            low, high = 0, last
-            if at is not None:
-                low = min(max(at - n // 2 - round(share * ((n - 1) // 2)), 0), last)
-                high = min(max(at - n // 2 + round(share * (n // 2)), 0), last)
-            corner.append(low + int(rng.integers(high - low + 1)) if high > low else low)
-        return corner
+    def draw(self, label_number: int, rng: np.random.Generator, work: Workspace) -> list[Any]:
+        voxel = self.overlay.lead_voxel_in(self.voxels.draw(label_number, rng, work), rng)
+        return [None, *voxel[1:]] if self.voxels.mask.is_planar else voxel
 
-    def cut(self, corners: Any) -> SampleBlock:
-        """A patch at each (z, y, x)."""
-        corners = np.array(corners, np.int64)
-        patches = shift(corners, self.size, "view").fields(self.sample, self.grid)
-        return SampleBlock.of(patches, corner=corners[:, int(self.grid._planar) :])
+    def contains(self, voxel: Sequence[int], work: Workspace) -> bool:
+        return self.voxels.mask.contains(self.overlay.voxel_at(voxel), work)
 
 
 @dataclass
 class _Opened:
     cutter: Cutter
     jitter: tuple[float, ...]  # along each axis
-    within: MaskIndex | None
-    foreground: MaskIndex | np.ndarray | None  # an array holds the voxels at the centres of annotations
-    weights: np.ndarray  # of the mask's labels, or of the annotations
+    lattice: list[tuple[int, int]]  # the first corner and the step, along each axis
+    within: _Region | None = None
+    foreground: _Region | np.ndarray | None = None  # an array holds the voxels at the centres of annotations
+    weights: np.ndarray = dataclasses.field(default_factory=lambda: np.zeros(0))  # of the labels, or of annotations
 
     @property
     def sample(self) -> dict[Any, Any]:
         return self.cutter.sample
+
+    def corner_near(self, voxel: Sequence[Any], jitter: Sequence[float], rng: np.random.Generator) -> list[int]:
+        """Of a patch that lies inside, with that voxel near its centre. Along an axis that is None it lies anywhere."""
+        corner, axes = [], zip(voxel, jitter, self.cutter.size, self.cutter.last_corner, self.lattice, strict=True)
+        for at, share, n, last, (first, step) in axes:
+            low, high = 0, (last - first) // step
+            if at is not None:
+                offsets = n // 2 + round(share * ((n - 1) // 2)), n // 2 - round(share * (n // 2))
+                low, high = [min(max((at - first) // step - offset // step, 0), high) for offset in offsets]
+            corner.append(first + step * (low + int(rng.integers(high - low + 1)) if high > low else low))
+        return corner
 
 
 class PatchStage(CuttingStage):
@@ -76,7 +75,7 @@ class PatchStage(CuttingStage):
     def __init__(
         self,
         parent: Stage,
-        size: Any,
+        cutting: Cutting,
         per_volume: int | Callable[[Record], int],
         foreground: Any,
         foreground_share: float,
@@ -85,7 +84,7 @@ class PatchStage(CuttingStage):
         jitter: Any,
     ) -> None:
         self.parents, self._salt = (parent,), parent.draws_so_far()
-        self._size = checked_size(size, "patches")
+        self._cutting = cutting
         self._given = self._given_counts(per_volume, "per_volume")
         self._foreground, self._share, self._within = foreground, foreground_share, within
         if not is_number(foreground_share) or not 0 <= foreground_share <= 1:
@@ -106,40 +105,51 @@ class PatchStage(CuttingStage):
         self._watch = ClassWatch(foreground, self._classes, int(np.count_nonzero(self._given)))
 
     def __repr__(self) -> str:
-        return f"patches({self._size})"
+        return f"patches({self._cutting.size})"
 
     def _counts(self) -> np.ndarray:
         return self._given
 
     def _open(self, sample: Any, item: int, runner: Runner) -> _Opened:
-        grid = self._grid(sample)
+        cutter = self._cutting.cutter(sample, self)
+        grid, within = cutter.lead, None if self._within is None else field_of(sample, self._within, "within", Volume)
         jitter = tuple(share or 0 for share in per_axis(self._jitter, grid, self, "jitter"))
-        opened = _Opened(Cutter(sample, grid, size_for(self._size, grid, self)), jitter, None, None, np.zeros(0))
-        within = None if self._within is None else field_of(sample, self._within, "within", Volume)
+        steps = {key: _LONGEST_STEP_OF_MASK if key == self._foreground else _LONGEST_STEP for key in cutter.overlays}
+        opened = _Opened(cutter, jitter, cutter.lattice({key: n for key, n in steps.items() if key != self._within}))
         if within is not None:
-            opened.within = MaskIndex(Mask(within), [None], runner)
-            if not opened.within.totals[0]:
+            overlay = cutter.mask(self._within, within)
+            opened.within = _Region(MaskIndex(Mask(overlay.volume), [None], runner), overlay)
+            if not opened.within.voxels.totals[0]:
                 raise UsageError(
                     f"{self!r}: the mask within={self._within!r} ({within._name}) is empty, so no patch can be centred "
                     "in it. Leave this sample out with .filter."
                 )
         if self._foreground is not None:
             field = field_of(sample, self._foreground, "foreground", Volume | Annotations)
+            totals = []
             if isinstance(field, Annotations):
                 opened.foreground, opened.weights = self._centres(field, grid)
-                if within is not None and (within._planar or not field._planar):
-                    with workspace_for([mask := Mask(within)], runner, (1, 1, 1), 0) as work:
-                        opened.weights *= [mask.contains([0, *voxel][-3:], work) for voxel in opened.foreground]
+                if opened.within and within is not None and (within._planar or not field._planar):
+                    with workspace_for([opened.within.voxels.mask], runner, (1, 1, 1), 0) as work:
+                        opened.weights *= [opened.within.contains([0, *at][-3:], work) for at in opened.foreground]
             elif field is not None:
                 if any(isinstance(label, str) for label in self._classes):
                     raise UsageError(
                         f"{self!r}: the labels of {self._foreground!r} are numbers, but classes= names "
                         f"{list(self._classes)}. Write them without quotes, as in {{1: 1, 3: 4}}."
                     )
-                opened.foreground = MaskIndex(Mask(field, within), list(self._classes), runner)
-                opened.weights = np.array(list(self._classes.values())) * np.sign(opened.foreground.totals)
-            self._watch.see(item, field, getattr(opened.foreground, "totals", ()))
+                opened.foreground = self._labelled(cutter.mask(self._foreground, field), opened.within, runner)
+                totals = opened.foreground.voxels.totals
+                opened.weights = np.array(list(self._classes.values())) * np.sign(totals)
+            self._watch.see(item, field, totals)
         return opened
+
+    def _labelled(self, overlay: Overlay, within: _Region | None, runner: Runner) -> _Region:
+        mask = Mask(overlay.volume, within.overlay.onto(overlay) if within else None)
+        if within and overlay.volume._planar:  # Z is that of the other mask
+            scale, start = within.overlay.scale[0], within.overlay.start[0]
+            overlay = overlay._replace(scale=(scale, *overlay.scale[1:]), start=(start, *overlay.start[1:]))
+        return _Region(MaskIndex(mask, list(self._classes), runner), overlay)
 
     def _centres(self, field: Annotations, grid: Volume) -> tuple[np.ndarray, np.ndarray]:
         seen = field._inside(grid._plan.shape[1:])
@@ -160,9 +170,10 @@ class PatchStage(CuttingStage):
         if self._foreground is not None:
             on_foreground = (rng.random() < self._share) & opened.weights.any()
         anywhere = rng.where(~on_foreground & (opened.within is None))
-        corners = np.array([anywhere.integers(last + 1) for last in cutter.last_corner]).T
+        axes = zip(opened.lattice, cutter.last_corner, strict=True)
+        corners = np.array([at + step * anywhere.integers((last - at) // step + 1) for (at, step), last in axes]).T
         if not anywhere.acts.all():
-            masks = [index for index in (opened.foreground, opened.within) if isinstance(index, MaskIndex)]
+            masks = [region.voxels for region in (opened.foreground, opened.within) if isinstance(region, _Region)]
             cell = largest_shape([(1, 1, 1), *[index.cell for index in masks]])
             with workspace_for([index.mask for index in masks], runner, cell, 8 * math.prod(cell)) as work:
                 for is_on, chosen in (True, on_foreground), (False, ~on_foreground & (opened.within is not None)):
@@ -176,9 +187,9 @@ class PatchStage(CuttingStage):
         """Jitter, or shifting a patch to lie inside, can take its centre out of the mask. Then another is drawn."""
         cutter, is_jittered = opened.cutter, on_foreground and any(opened.jitter)
         for jitter in [opened.jitter] * _TRIES_WITHIN * is_jittered + [(0, 0, 0)] * _TRIES_WITHIN:
-            corner = cutter.corner_around(self._draw_voxel(opened, on_foreground, rng, work), jitter, rng)
+            corner = opened.corner_near(self._draw_voxel(opened, on_foreground, rng, work), jitter, rng)
             centre = [start + n // 2 for start, n in zip(corner, cutter.size, strict=True)]
-            if opened.within is None or opened.within.mask.contains(centre, work):
+            if opened.within is None or opened.within.contains(centre, work):
                 break
         return corner
 
@@ -190,15 +201,6 @@ class PatchStage(CuttingStage):
         if on_foreground and len(opened.weights) > 1:
             choice = int(rng.choice(len(opened.weights), p=opened.weights / opened.weights.sum()))
         assert source is not None
-        if not isinstance(source, MaskIndex):
-            return [None, *source[choice].tolist()][-3:]
-        voxel = source.draw(choice, rng, work)
-        return [None, *voxel[1:]] if source.mask.is_planar else voxel
-
-
-def field_of(sample: Mapping[Any, Any], key: Any, argument: str, kind: Any) -> Any:
-    """None for an optional field that the sample lacks."""
-    if not isinstance(key, str | int) or key not in sample or not isinstance(sample[key], kind | None):
-        suitable = [name for name, value in sample.items() if isinstance(value, kind)]
-        raise UsageError(f"{argument}={key!r} must be the name of one of the fields {suitable}.")
-    return sample[key]
+        if isinstance(source, _Region):
+            return source.draw(choice, rng, work)
+        return [None, *source[choice].tolist()][-3:]

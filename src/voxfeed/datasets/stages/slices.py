@@ -9,13 +9,13 @@ import numpy as np
 
 from voxfeed.datasets.runner import Runner
 from voxfeed.datasets.stage import SampleBlock, SeedKey, Stage
-from voxfeed.datasets.stages.expanding import CuttingStage
+from voxfeed.datasets.stages.expanding import CuttingStage, field_of, volumes_of
 from voxfeed.datasets.stages.foreground import Mask
-from voxfeed.datasets.stages.patches import field_of
 from voxfeed.errors import UsageError
 from voxfeed.formats.channel_meta import without_channel_meta
 from voxfeed.util.tags import Tag
 from voxfeed.volume.annotations import Annotations
+from voxfeed.volume.grids import common_grid
 from voxfeed.volume.moves import shift
 from voxfeed.volume.plan.steps import picked
 from voxfeed.volume.volume import Volume
@@ -69,7 +69,7 @@ class SliceStage(CuttingStage):
         return f"slices({'zyx'[self._axis]!r}, context={self._context}, foreground={self._foreground!r})"
 
     def _positions(self, sample: Any, runner: Runner) -> Sequence[int]:
-        grid = self._grid(sample)
+        grid = common_grid(volumes_of(sample, self), self)
         flat = [k for k, v in sample.items() if isinstance(v, Volume | Annotations) and v._planar]
         if grid._planar or (flat and self._axis):
             raise UsageError(f'{self!r} cannot cut the 2D fields {flat}. Beside a 3D field they go with axis="z".')
@@ -91,7 +91,7 @@ class SliceStage(CuttingStage):
         positions = self._positions(sample, runner)
         if len(positions) != self._count(item):
             raise UsageError(f"{self!r}: the slices of item {item} change at random. Put such steps after .slices.")
-        return _Opened(sample, self._grid(sample), positions)
+        return _Opened(sample, common_grid(volumes_of(sample, self), self), positions)
 
     def _cut(
         self, opened: _Opened, numbers: np.ndarray, indices: list[int], draw: SeedKey, runner: Runner

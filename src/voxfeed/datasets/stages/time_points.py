@@ -2,19 +2,17 @@
 
 import dataclasses
 import numbers
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from voxfeed.datasets.runner import Runner
 from voxfeed.datasets.stage import SeedKey, Stage
-from voxfeed.datasets.stages.expanding import ExpandingStage
+from voxfeed.datasets.stages.expanding import ExpandingStage, field_of, volumes_of
 from voxfeed.datasets.stages.foreground import Mask
-from voxfeed.datasets.stages.patches import field_of
 from voxfeed.errors import UsageError
 from voxfeed.formats.channel_meta import pick_channels, time_points
 from voxfeed.util.tags import Tag
 from voxfeed.volume.plan.steps import picked
-from voxfeed.volume.samples import refuse_nested
 from voxfeed.volume.volume import Volume
 
 
@@ -39,13 +37,9 @@ class TimePointStage(ExpandingStage):
 
     def _timed(self, sample: Any) -> tuple[list[Any], int]:
         """The fields that change with time, and their count of time points. The others go with each."""
-        fields = sample if isinstance(sample, Mapping) else {}
-        refuse_nested(fields, self)
-        volumes = {key: value for key, value in fields.items() if isinstance(value, Volume)}
+        volumes = volumes_of(sample, self)
         counts = {key: n for key, value in volumes.items() if (n := time_points(value.shape[0], value._meta))}
         count = max(counts.values(), default=1)
-        if not volumes:
-            raise UsageError(f'{self!r} needs a dict with a Volume in it, as vf.Dataset(items, volumes=["image"]) has.')
         if len(set(counts.values()) - {1}) > 1:
             names = ", ".join(f"{volumes[key]._name} has {n}" for key, n in counts.items())
             raise UsageError(f"{self!r}: the fields differ in their time points: {names}. Pick the same ones with t=.")

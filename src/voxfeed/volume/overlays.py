@@ -1,0 +1,158 @@
+"""How a field lies over another, the lead, whose voxels may be larger or smaller."""
+
+import dataclasses
+import math
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from voxfeed.errors import UsageError
+from voxfeed.formats.length_units import conversion, unit_of
+from voxfeed.util.warning import warn_once
+from voxfeed.volume.geometry import XYZ
+from voxfeed.volume.grids import Grid, is_on_grid
+from voxfeed.volume.moves import Move, shift
+from voxfeed.volume.volume import Volume
+
+ROUNDING = 1e-3  # of a voxel: headers round their geometry
+_MOST_TILT = 0.1  # of a voxel, anywhere in the volume
+_LEAST_FACTOR = 1.2  # sizes that are closer speak of padding or a crop, more than of a scale
+
+
+class Overlay(NamedTuple):
+    """`volume` has its axes turned as the lead's. Along each, the lead's edge `e` is its edge `start + scale * e`.
+
+    Voxel `i` spans the edges `i` to `i + 1`. A 2D lead spans all of Z, and a 2D volume lies in every slice.
+    """
+
+    volume: Volume
+    scale: tuple[float, ...] = (1, 1, 1)
+    start: tuple[float, ...] = (0, 0, 0)
+
+    @classmethod
+    def of(cls, volume: Volume, lead: Volume, others: Iterable[Volume], step: object) -> "Overlay":
+        """A field with neither spacing nor affine lies where one of the `others` does that has its shape."""
+        if is_on_grid(volume, lead):
+            return cls(volume, (volume._plan.shape[1] if lead._planar else 1, 1, 1))
+        matrix = _mapping(_guide(volume, others), _guide(lead, others), step)
+        if volume._planar or lead._planar:
+            depth = volume._plan.shape[1]
+            matrix[0] = (depth, 0, 0, (depth - 1) / 2)
+        size, lead_size = np.array(volume._plan.shape[1:]), lead._plan.shape[1:]
+        axes = np.abs(matrix[:3, :3]).argmax(axis=0).tolist()  # the volume's, along each of the lead's
+        slopes, tilts = matrix[axes, (0, 1, 2)], np.abs(matrix[:3, :3])
+        tilts[axes, (0, 1, 2)] = 0
+        if len(set(axes)) < 3 or (tilts @ lead_size).max() > _MOST_TILT:
+            raise UsageError(
+                f"{step}: {volume._name} is tilted against {lead._name}, so no window of it has a patch's extent. "
+                "Put it on that grid first, with vf.Resample(like=)."
+            )
+        size, start = size[axes], matrix[axes, 3] + (1 - slopes) / 2
+        if axes != [0, 1, 2] or slopes.min() < 0:
+            turn = shift((slopes < 0) * (size - 1), tuple(size.tolist()), "kept", np.sign(slopes), axes)
+            volume = turn.volume(volume, 0, ("turned", *axes, *(slopes < 0).tolist()))
+            start = np.where(slopes < 0, size - start, start)
+        if ((start >= size) | (start + np.abs(slopes) * lead_size <= 0)).any():
+            warn_once(
+                "fields that do not meet",
+                f"{step}: by their affines, {volume._name} lies outside {lead._name}, so its patches are only fill. "
+                "If an affine is wrong, give vf.open the right affine=.",
+            )
+        return cls(volume, tuple(np.abs(slopes).tolist()), tuple(start.tolist()))
+
+    def edges(self, axis: int, lead_edges: Any) -> np.ndarray:
+        edges = self.start[axis] + self.scale[axis] * np.asarray(lead_edges, float)
+        return np.where(np.abs(edges - edges.round()) < ROUNDING, edges.round(), edges)
+
+    def voxel_at(self, lead_voxel: Sequence[int]) -> list[int]:
+        """The one that holds its centre."""
+        return [math.floor(a + s * (i + 0.5)) for i, s, a in zip(lead_voxel, self.scale, self.start, strict=True)]
+
+    def lead_voxel_in(self, voxel: Sequence[int], rng: np.random.Generator) -> list[int]:
+        """Any of those whose centres it holds, or else the one that holds its own."""
+        drawn = []
+        for i, scale, start in zip(voxel, self.scale, self.start, strict=True):
+            low, high = math.ceil((i - start) / scale - 0.5), math.ceil((i + 1 - start) / scale - 0.5)
+            if high <= low:
+                low = math.floor((i + 0.5 - start) / scale)
+            drawn.append(low + int(rng.integers(high - low)) if high - low > 1 else low)
+        return drawn
+
+    def framed(self, starts: Sequence[int], stops: Sequence[int], fill: Any = 0) -> "Overlay":
+        """Cropped or padded to that window of its voxels."""
+        frame = shift(starts, tuple([b - a for a, b in zip(starts, stops, strict=True)]), "wall")
+        start = tuple([a - b for a, b in zip(self.start, starts, strict=True)])
+        return Overlay(frame.volume(self.volume, fill, ("framed", *starts, *stops)), self.scale, start)
+
+    def over(self, lead: Volume) -> "Overlay":
+        """Without what lies beyond the lead."""
+        size, starts, stops = self.volume._plan.shape[1:], [], []
+        for axis, (n, length) in enumerate(zip(size, lead._plan.shape[1:], strict=True)):
+            low, high = self.edges(axis, (0, length)).tolist()
+            starts.append(max(math.floor(low), 0))
+            stops.append(max(min(math.ceil(high), n), starts[-1] + 1) if high > 0 else 0)
+            starts[-1] = min(starts[-1], stops[-1] - 1)  # where they do not meet, that is one voxel of fill
+        return self if not any(starts) and tuple(stops) == size else self.framed(starts, stops)
+
+    def onto(self, other: "Overlay") -> Volume:
+        """Its nearest voxels on the other's grid. Where one of the two is 2D, it keeps its Z."""
+        scale = np.divide(self.scale, other.scale)
+        start, size = self.start - scale * other.start, other.volume._plan.shape[1:]
+        if self.volume._planar or other.volume._planar:
+            scale[0], start[0], size = 1, 0, (self.volume._plan.shape[1], *size[1:])
+        if (scale == 1).all() and not start.any() and size == self.volume._plan.shape[1:]:
+            return self.volume
+        matrix = np.diag([*scale, 1])
+        matrix[:3, 3] = start + (scale - 1) / 2
+        labels = dataclasses.replace(self.volume, _label_map=True)
+        return Move(matrix[None], size).volume(labels, 0, ("nearest", matrix.tobytes(), size))
+
+
+def _guide(volume: Volume, others: Iterable[Volume]) -> Volume:
+    if Grid.of(volume).is_measured:
+        return volume
+    alike = (v for v in others if v.shape[1 - volume.ndim :] == volume.shape[1:] and Grid.of(v).is_measured)
+    return next(alike, volume)
+
+
+def _mapping(volume: Volume, lead: Volume, step: object) -> np.ndarray:
+    """From a (z, y, x) index of the lead to one of the volume."""
+    own, theirs, units = volume._geometry, lead._geometry, (unit_of(lead._meta), unit_of(volume._meta))
+    factor = conversion(units[0], units[1]) if units[0] and units[1] else 1.0
+    if own.affine is not None and theirs.affine is not None and not (own.doubt or theirs.doubt):
+        return np.linalg.solve(own.affine, np.diag([factor, factor, factor, 1]) @ theirs.affine)[XYZ]
+    if own.source is not None and own.source == theirs.source:
+        places = [np.eye(4) if geometry.place is None else geometry.place for geometry in (own, theirs)]
+        return np.linalg.solve(*places)
+    first = int(volume._planar or lead._planar)
+    size, lead_size = (np.array(each._plan.shape[1 + first :]) for each in (volume, lead))
+    scale = (factor * np.divide(theirs.spacing, own.spacing))[first:]
+    if (np.abs(scale * lead_size - size) > np.maximum(scale, 1) - ROUNDING).any():
+        if Grid.of(volume).is_measured and Grid.of(lead).is_measured:
+            raise UsageError(
+                f"{step}: {volume._name} spans {(size * own.spacing[first:]).round(4).tolist()} and {lead._name} spans "
+                f"{(lead_size * theirs.spacing[first:] * factor).round(4).tolist()}, and without a true affine for "
+                "each, nothing says where one lies in the other. Give vf.open the right spacing= or affine=."
+            )
+        scale = size / lead_size
+        _check_stretch(volume, lead, scale, step)
+    scale = np.array([1.0] * first + scale.tolist())
+    matrix = np.diag([*scale, 1])
+    matrix[:3, 3] = (scale - 1) / 2
+    return matrix
+
+
+def _check_stretch(volume: Volume, lead: Volume, scale: np.ndarray, step: object) -> None:
+    """Only their shapes say that the two show the same region."""
+    (height, width), (lead_height, lead_width) = volume.shape[-2:], lead.shape[-2:]
+    is_distorted = abs(height * lead_width - width * lead_height) > max(height + width, lead_height + lead_width)
+    is_whole = not (scale % 1).any() or not ((1 / scale).round(9) % 1).any()
+    if (is_distorted and not is_whole) or 1 < max(scale.max(), 1 / scale.min()) < _LEAST_FACTOR:
+        spacing = tuple(np.divide(lead.spacing[-len(scale) :], scale).round(6).tolist())
+        warn_once(
+            "stretched field",
+            f"{step}: {volume._name}, of shape {volume.shape}, is taken to show the same region as {lead._name}, of "
+            f"shape {lead.shape}, though it looks padded, cropped or transposed. If that is right, open it with "
+            f"spacing={spacing}. If not, correct it first, as with vf.Crop(keys=).",
+        )
