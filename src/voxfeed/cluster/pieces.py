@@ -40,7 +40,7 @@ def made(stage: Stage, bounds: np.ndarray, draw: SeedKey) -> Iterator[Any]:
     for start, stop in itertools.pairwise(bounds.tolist()):
         runner = _GroupRunner(task)
         for index in range(start, stop):
-            yield stage.make(index, draw, runner)
+            yield stage.deliver(index, draw, runner)
 
 
 def pieces(weights: np.ndarray, count: int) -> list[slice]:

@@ -110,7 +110,7 @@ class Dataset:
         if not -len(self) <= position < len(self):
             raise OutOfRangeError(f"There is no sample {index} in a dataset of {len(self)}.")
         with _naming_sample(position):
-            sample = self._stage.make(position % len(self), draw, Runner())
+            sample = self._stage.deliver(position % len(self), draw, Runner())
         return dict(sample) if type(sample) is dict else sample
 
     def sample(self, index: int, seed: int = 0, epoch: int = 0) -> Any:

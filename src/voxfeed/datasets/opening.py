@@ -29,7 +29,7 @@ class Kind(NamedTuple):
     label_map: bool
     target: bool
 
-    def revive(self, array: Any) -> Volume:
+    def revive(self, array: Any, function: str) -> Volume:
         """The array as such a volume. Its geometry holds only while its size does."""
         shape = tuple(array.shape)
         has_channels = len(self.shape) == 3 or (shape != self.shape[1:] and shape[0] == self.shape[0])
@@ -38,7 +38,8 @@ class Kind(NamedTuple):
         meta = self.meta if volume.shape[0] == self.shape[0] else without_channel_meta(self.meta)
         volume = dataclasses.replace(volume, _name=self.name, _meta=meta)
         if volume.shape[1:] != self.shape[1:]:
-            return volume
+            meta = {name: value for name, value in meta.items() if name != "unit"}
+            return dataclasses.replace(volume, _meta=meta, _geometry=volume._geometry.lost_in(function, self.geometry))
         return dataclasses.replace(volume, _geometry=self.geometry)
 
 
@@ -81,14 +82,14 @@ class Opening:
     def keys(self) -> tuple[Any, ...]:
         return (*self.volumes, *self.label_maps, *self.targets)
 
-    def lazy(self, sample: Any, kinds: Kinds | None = None) -> Any:
-        """Opens the named fields, and makes arrays under the keys of `kinds` what they were before."""
+    def lazy(self, sample: Any, kinds: Kinds | None = None, function: str = "A function") -> Any:
+        """Opens the named fields, and makes arrays under the keys of `kinds` what they were before `function`."""
         if not (kinds or self.keys or self.optional):
             if type(sample) is dict:
                 check_as_viewed(sample, self._warned)
             return sample
         if isinstance(sample, list | tuple) and sample and all(isinstance(part, Mapping) for part in sample):
-            return [self.lazy(part, kinds) for part in sample]  # on its way to .unbatch
+            return [self.lazy(part, kinds, function) for part in sample]  # on its way to .unbatch
         fields = dict(_entries(sample))
         named = dict.fromkeys(self.keys)
         if isinstance(sample, Mapping):
@@ -107,7 +108,7 @@ class Opening:
                     and 2 <= len(getattr(value, "shape", ())) <= 4
                     and not isinstance(value, Volume)
                 ):
-                    fields[key] = kind.revive(value)
+                    fields[key] = kind.revive(value, function)
             elif value is not None and not isinstance(value, Annotations):
                 columns = {name: fields.pop(f"{key}_{name}") for name in kind._columns if f"{key}_{name}" in fields}
                 fields[key] = kind._like(value, columns)
@@ -143,24 +144,37 @@ def checked_options(options: Mapping[str, Any], keys: Collection[Any]) -> dict[s
 
 
 def opening_order(keys: Collection[Any], label_maps: Collection[Any], options: Mapping[str, Any]) -> Collection[Any]:
-    """A field that is placed like another comes after it."""
-    if "like" not in options:
+    """A field that is placed like another, or takes its affine, comes after it."""
+    if "like" not in options and "affine" not in options:
         return keys
-    return sorted(keys, key=lambda key: _like_of(key, key in label_maps, options) is not None)
+
+    def waits(key: Any) -> bool:
+        like, affine = (_partner_of(name, key, key in label_maps, options) for name in ("like", "affine"))
+        return like is not None or isinstance(affine, str | int)
+
+    return sorted(keys, key=waits)
 
 
-def _like_of(key: Any, label_map: bool, options: Mapping[str, Any]) -> Any:
-    like = options.get("like")
-    return like.get(key) if type(like) is dict else like if label_map else None
+def _partner_of(name: str, key: Any, label_map: bool, options: Mapping[str, Any]) -> Any:
+    """An option that may name another field. Unless it is given by field, it is then for the label maps."""
+    value = options.get(name)
+    return value.get(key) if type(value) is dict else value if label_map else None
 
 
 def open_field(
     key: Any, source: Any, label_map: bool, options: Mapping[str, Any], warned: set[str], opened: Mapping[Any, Any]
 ) -> Volume:
-    """Opens a field with its dataset's options, in which `like=` may name a field of `opened`.
+    """Opens a field with its dataset's options, in which `like=` and `affine=` may name a field of `opened`.
 
     `warned` has the topics of the dataset's warnings so far.
     """
+    lender = _partner_of("affine", key, label_map, options)
+    if isinstance(lender, str | int | Volume) or isinstance(options.get("affine"), str | int):
+        others = {name: value for name, value in options.items() if name != "affine"}
+        volume = open_field(key, source, label_map, others, warned, opened)
+        if lender is not None and not isinstance(image := opened.get(lender, lender), Volume):
+            raise UsageError(f"affine= must name the image that {key!r} lies on, and {lender!r} is no such field.")
+        return volume if lender is None else open(volume, affine=image)
     own = {name: value[key] for name, value in options.items() if type(value) is dict and key in value}
     if isinstance(source, Volume):
         return open(source, label_map=label_map, **own)
@@ -173,7 +187,7 @@ def open_field(
     # Unless they are given by field, like= and a list in key= are for the labels, and tags= is not.
     if label_map:
         chosen.pop("tags", None)
-    if (like := _like_of(key, label_map, options)) is not None:
+    if (like := _partner_of("like", key, label_map, options)) is not None:
         own["like"] = opened.get(like) if isinstance(like, str | int) else like
         if not isinstance(own["like"], Volume):
             raise UsageError(f"like= must name the image that {key!r} lies on, and {like!r} is no such field.")

@@ -1,6 +1,7 @@
 """A Dataset is a chain of stages, each of which makes its samples by asking the stage before it."""
 
 import abc
+import functools
 import hashlib
 from collections.abc import Collection, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
@@ -8,6 +9,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 import numpy as np
 
 from voxfeed.transforms.streams import Streams
+from voxfeed.util.warning import once_among
+from voxfeed.volume.grids import check_labels
 from voxfeed.volume.volume import Patch, Volume
 
 if TYPE_CHECKING:
@@ -99,6 +102,24 @@ class Stage(abc.ABC):
     @abc.abstractmethod
     def make(self, index: int, draw: SeedKey, runner: "Runner") -> Any:
         """The sample, with its Volumes unread. The caller may not change it, since it may be shared."""
+
+    def deliver(self, index: int, draw: SeedKey, runner: "Runner") -> Any:
+        """`make`, for whoever takes the sample out of the dataset."""
+        sample = self.make(index, draw, runner)
+        if self.may_part_pairs:
+            with once_among(self.warned):
+                check_labels(sample)
+        return sample
+
+    @functools.cached_property
+    def may_part_pairs(self) -> bool:
+        """Whether a label map may be off its image. Patches were checked with their volume, and need no check each."""
+        return not self.parents or any(parent.may_part_pairs for parent in self.parents)
+
+    @functools.cached_property
+    def warned(self) -> set[str]:
+        """The topics of its warnings so far."""
+        return set()
 
     def make_block(self, indices: list[int], draw: SeedKey, runner: "Runner") -> SampleBlock | None:
         """What `make` gives for several samples of one group, for about the cost of one. None where it cannot."""

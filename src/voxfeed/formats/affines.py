@@ -10,6 +10,7 @@ from voxfeed.errors import VoxfeedWarning
 from voxfeed.formats.reader import Header
 
 NO_ORIENTATION = "its header gives no orientation"
+UNEVEN = "its slices are unevenly spaced, so it misplaces the inner ones"
 _ROUNDING = 1e-6
 _SIZE_TOLERANCE = 5e-3
 
@@ -48,6 +49,11 @@ def disagreement(stated: tuple[float, ...], steps: tuple[float, ...], depth: int
         return None
     a, b = (", ".join([f"{step:.4g}" for step in spacing]) for spacing in (stated, steps))
     return f"its header gives a spacing of ({a}) and an affine with steps of ({b})"
+
+
+def is_of_spacing(doubt: str | None) -> bool:
+    """Whether the doubt falls on the size of the voxels too. Such a clause says so by that word."""
+    return doubt is not None and "spacing" in doubt.lower()
 
 
 def with_sound_geometry(name: str, header: Header) -> Header:

@@ -19,7 +19,7 @@ from voxfeed.memory.limits import auto_budget
 from voxfeed.memory.sizes import parse_size
 from voxfeed.training.predict_combining import combined
 from voxfeed.training.predict_model import running
-from voxfeed.training.predict_output import InMemory, ToFile
+from voxfeed.training.predict_output import InMemory, ToFile, placed
 from voxfeed.training.predict_patches import Sweep
 from voxfeed.training.predict_sliding import Cell, Slider
 from voxfeed.volume.grids import common_grid
@@ -102,7 +102,7 @@ def predict(
         if undefined:
             message = f"The model gave NaN for {undefined:,} voxels of {volume._name}. They have the label 0."
             warnings.warn(message, VoxfeedWarning, stacklevel=2)
-        return output.finish()
+        return placed(output.finish(), like or volume, scores.steps)
 
 
 def _axes(letters: Any, name: str, none_means: str) -> list[int]:

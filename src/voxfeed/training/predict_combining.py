@@ -13,7 +13,7 @@ import torch
 
 from voxfeed.errors import UsageError
 from voxfeed.memory.sizes import MIB
-from voxfeed.training.predict_output import Scratch, described, header_of
+from voxfeed.training.predict_output import Scratch, described, header_of, placed
 from voxfeed.training.predict_patches import Sweep
 from voxfeed.training.predict_sliding import Cell, Scores, Slider
 from voxfeed.transforms.geometry import Crop
@@ -74,6 +74,7 @@ def _gathered(
             scratch = Scratch((channels + marks_inside, *space), np.dtype(np.float32), scores.starts)
             files.callback(scratch.close)
             volume = described(open_volume(scratch, axes="CZYX"), scores.header, f"the scores of {slider.volume._name}")
+            volume = placed(volume, slider.volume, scores.steps)
             yield volume if like is None else Resample(like=like)(_trimmed(volume, scores.steps, slider.volume, like))
             for window, values, inside in scores.cells:
                 stored = values.cpu().numpy()

@@ -19,7 +19,7 @@ from voxfeed.formats.writers import write
 from voxfeed.memory.limits import require_memory
 from voxfeed.memory.spill import scratch_folder
 from voxfeed.util.windows import Shape, Window, overlap, relative, size_of
-from voxfeed.volume.geometry import Geometry
+from voxfeed.volume.geometry import Geometry, scaling
 from voxfeed.volume.opening import open as open_volume
 from voxfeed.volume.volume import Volume
 
@@ -144,7 +144,16 @@ def header_of(volume: Volume, channels: int) -> Header:
     """Of scores on the volume's grid."""
     shape = (channels, *[1] * volume._planar, *volume.shape[1:])
     meta = {"label_map": False} | {name: value for name, value in volume.meta.items() if name == "unit"}
-    return Header(shape, np.dtype(np.float32), volume._planar, volume._spacing, volume.affine, meta)
+    return Header(
+        shape, np.dtype(np.float32), volume._planar, volume._spacing, volume.affine, meta, doubt=volume._geometry.doubt
+    )
+
+
+def placed(scores: Volume, source: Volume, steps: tuple[float, ...]) -> Volume:
+    """Knowing its place in the source, whose voxels its own are `steps` times as large as."""
+    geometry = source._geometry if set(steps) == {1} else source._geometry.moved(scaling(steps))
+    geometry = geometry.filled(scores._plan.shape[1:]).but(spacing=scores._spacing, affine=scores._affine)
+    return dataclasses.replace(scores, _geometry=geometry)
 
 
 def described(volume: Volume, header: Header, name: str) -> Volume:

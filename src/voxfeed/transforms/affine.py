@@ -85,9 +85,13 @@ class RandomAffine(Geometry, RandomTransform):
         limits, has_scales = self._limits, by_name(self.scale) is not None
         if grid._planar and tuple in map(type, (self.degrees, self.scale, self.translate, self.shear)):
             self._check_axes([False, True, True], f"the 2D image {grid._name} lacks")
+        moving = np.array(moving_axes(vars(self)["_parsed"][3], grid))
+        if grid._geometry.lost:
+            turning = moving * any(limits[name].any() for name in _ANGLES)
+            grid._geometry.require(self, grid._name, None if limits["translate"].any() else turning.tolist())
         if not (rng := rng.chance(self.p)):
             return None
-        moving, acts = np.array(moving_axes(vars(self)["_parsed"][3], grid)), rng.acts[:, None]
+        acts = rng.acts[:, None]
         lows, highs = np.concatenate([limits["scale"][:, :1], limits["degrees"], limits["translate"]], axis=1)
         drawn = np.where(acts, rng.uniform(lows, highs, 7), _SPARED)
         factors = np.where(acts, rng.uniform(*limits["scale"], 3), 1) if has_scales else drawn[:, :1]

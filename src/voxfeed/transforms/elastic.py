@@ -58,6 +58,8 @@ class RandomElastic(Geometry, RandomTransform):
 
     def _move(self, grid: Volume, rng: Any) -> Move | None:
         moving = moving_axes(vars(self)["_numbers"], grid)
+        has_lengths = self.magnitude is not None or self.wavelength is not None
+        grid._geometry.require(self, grid._name, None if has_lengths else moving)
         if not (rng := rng.chance(self.p)) or not any(moving):
             return None
         spacing = spacings(grid, rng.count)[:, None]

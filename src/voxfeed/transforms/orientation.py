@@ -1,12 +1,19 @@
 """Flipping and transposing to a named orientation."""
 
+import itertools
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
+from voxfeed.formats.affines import UNEVEN
 from voxfeed.transforms.base import Fields
 from voxfeed.transforms.geometry import Geometry
 from voxfeed.util.tags import Tag
+from voxfeed.util.warning import warn_once
+from voxfeed.volume.grids import is_on_grid
 from voxfeed.volume.moves import Move, shift
+from voxfeed.volume.relating import Grid
 from voxfeed.volume.volume import Volume
 
 
@@ -30,10 +37,26 @@ class Reorient(Geometry):
         return False
 
     def _changes(self, chosen: Fields, sample: Fields, rng: Any) -> Fields:
+        self._check_evidence([value for value in chosen.values() if isinstance(value, Volume)])
         placed = {k: v for k, v in chosen.items() if isinstance(v, Volume) and v._affine is not None and not v._planar}
         if len(placed) < len(chosen) or any(v._geometry.tie for v in placed.values()):  # the others can only follow
             return super()._changes(chosen, sample, rng)
         return {key: self._move(volume, rng).volume(volume, 0, self._step) for key, volume in placed.items()}
+
+    def _check_evidence(self, volumes: list[Volume]) -> None:
+        placed = [volume for volume in volumes if volume._affine is not None]
+        doubts = [(volume._name, volume._geometry.doubt) for volume in placed]
+        for label, image in itertools.product(placed, placed):
+            if label._label_map > image._label_map and not is_on_grid(image, label):
+                found = Grid.of(label).made_up(Grid.of(image), has_labels=True)
+                doubts += [(found[0]._name, found[1])] if found else []
+        doubts = [doubt for doubt in doubts if doubt[1] not in (None, UNEVEN)]  # uneven slices point the right way
+        if doubts and any(np.diag(self._move(volume, None).matrix).min() < 1 for volume in placed):
+            warn_once(
+                "a made-up affine",
+                f"{self}: turns by the affines, but that of {doubts[0][0]} may be made up: {doubts[0][1]}. Give the "
+                "true one with affine= where it is opened.",
+            )
 
     def _moved(self, chosen: Fields, grid: Volume, move: Move, fills: Fields) -> Fields:
         flat = [key for key, value in chosen.items() if value._planar]
@@ -45,6 +68,7 @@ class Reorient(Geometry):
         from nibabel import orientations
 
         if grid._affine is None:
+            grid._geometry.require(self, grid._name)
             self._refuse(f"{grid._name} has no affine, so its orientation is unknown. Give vf.open an affine=")
         wanted = orientations.axcodes2ornt(self.codes)
         axes, signs = [0, 0, 0], [1, 1, 1]

@@ -3,19 +3,12 @@
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-import numpy as np
-
 from voxfeed.transforms.base import Fields, checked_size, per_axis, size_for
 from voxfeed.transforms.geometry import Geometry, centred
 from voxfeed.util.tags import Tag
+from voxfeed.volume.geometry import scaling
 from voxfeed.volume.moves import Move
 from voxfeed.volume.volume import Volume
-
-
-def scaling(steps: Any) -> np.ndarray:
-    """The mapping whose voxels are `steps` input voxels wide, with the first edges aligned."""
-    z, y, x = steps
-    return np.array([[[z, 0, 0, (z - 1) / 2], [0, y, 0, (y - 1) / 2], [0, 0, x, (x - 1) / 2], [0, 0, 0, 1]]])
 
 
 @dataclass(frozen=True, repr=False)

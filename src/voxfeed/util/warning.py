@@ -5,8 +5,23 @@ import warnings
 
 from voxfeed.errors import VoxfeedWarning
 
-# A dataset sets this to its own set while it opens a sample.
+# A dataset sets this to its own set while it opens or makes a sample.
 warned_topics: contextvars.ContextVar[set[str] | None] = contextvars.ContextVar("warned topics", default=None)
+
+
+class once_among:
+    """Within it, `warn_once` notes its topics in this set. A class, since a generator costs thrice as much."""
+
+    __slots__ = ("_outer", "_topics")
+
+    def __init__(self, topics: set[str]) -> None:
+        self._topics = topics
+
+    def __enter__(self) -> None:
+        self._outer = warned_topics.set(self._topics)
+
+    def __exit__(self, *_: object) -> None:
+        warned_topics.reset(self._outer)
 
 
 def warn_once(topic: str, message: str) -> None:

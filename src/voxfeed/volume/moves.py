@@ -71,7 +71,10 @@ class Move:
         move = self.in_plane if volume._planar else self
         plan = move._shifted(volume, fill) if move.exact else move._warped(volume, fill)
         key = None if step is None or volume._key is None else (volume._key, step, fill)
-        geometry = volume._geometry.moved(move.matrices, plan.count > 1)
+        geometry = volume._geometry
+        if move.resize:
+            geometry = geometry.before_resize(move._rows, volume._plan.shape[1:], move.size)
+        geometry = geometry.moved(move.matrices, plan.count > 1)
         kept = (volume._meta, volume._label_map, key, volume._target)
         return Volume(plan, volume._name, volume._planar, geometry, *kept)
 

@@ -11,9 +11,11 @@ from typing import Any
 import numpy as np
 
 from voxfeed.errors import ReadError, UsageError, VoxfeedWarning
+from voxfeed.formats.affines import disagreement, is_of_spacing, is_usable, spacing_of
 from voxfeed.formats.array import as_numpy
 from voxfeed.formats.channel_meta import joined_channel_meta, picks_of, without_channel_meta
 from voxfeed.formats.dicom import PlacedReader, tags_of
+from voxfeed.formats.length_units import unit_meta, unit_of
 from voxfeed.formats.like import Like
 from voxfeed.formats.opening import open_reader
 from voxfeed.formats.picked import unpicked
@@ -23,6 +25,7 @@ from voxfeed.io.paths import absolute
 from voxfeed.memory.memo import Memo
 from voxfeed.memory.sizes import MIB
 from voxfeed.util.tags import tag_name
+from voxfeed.util.warning import warn_once
 from voxfeed.volume.geometry import Geometry
 from voxfeed.volume.grids import common_grid
 from voxfeed.volume.masks import warn_of_alpha
@@ -63,7 +66,8 @@ def open(
     axes: names the stored axes, such as "CYX", "YXC" or "XYZ".
     channels: 3 or 1 converts grey, palette and RGBA pictures.
     c, t: pick channels, by number or name, and time points. No others are read.
-    spacing, affine: replace the geometry in the file. Spacing is in the order of the shape, without C.
+    spacing, affine: replace the geometry in the file. Spacing is in the order of the shape, without C. A Volume as
+        `affine` lends all of its geometry.
     allow_uneven: accepts missing slices and uneven steps between slices.
     tags: DICOM attributes to put into `meta`, by keyword or number.
     display: applies DICOM's VOI and MONOCHROME1, which gives 0 to 1, or a picture's EXIF orientation.
@@ -238,23 +242,45 @@ def _numbers(value: Any) -> np.ndarray:
 
 
 def _with_geometry(volume: Volume, spacing: Any, affine: Any) -> Volume:
-    steps, matrix = np.array(volume._spacing), volume._affine
-    if affine is not None:
-        matrix = _numbers(affine)
-        if matrix.shape != (4, 4) or not np.isfinite(matrix).all() or not np.linalg.det(matrix[:3, :3]):
-            raise UsageError(f"{volume._name}: affine= must be an invertible 4 x 4 matrix, not {affine!r}.")
-        steps = np.linalg.norm(matrix[:3, :3], axis=0)[::-1]
-    if spacing is not None:
-        given = _numbers(spacing)
-        if given.shape not in ((), (volume.ndim - 1,)) or not (np.isfinite(given) & (given > 0)).all():
+    """What the user gives is evidence, whatever was doubted or lost."""
+    geometry, meta = volume._geometry, volume._meta
+    if isinstance(affine, Volume):
+        if affine.shape[1:] != volume.shape[1:]:
             raise UsageError(
-                f"{volume._name}: spacing={spacing!r} must be {volume.ndim - 1} positive numbers, in the order of "
-                f"the shape {volume.shape} without C."
+                f"{volume._name}: cannot take the geometry of {affine._name}, since their shapes are "
+                f"{volume.shape} and {affine.shape}. Give affine= a 4 x 4 matrix."
             )
-        before, steps = steps, steps.copy()
-        steps[volume._planar :] = given
-        if matrix is not None and affine is None:
-            matrix = matrix * [*(steps / before)[::-1], 1]
-    key = volume._key and (volume._key, "geometry", steps.tobytes(), None if matrix is None else matrix.tobytes())
-    geometry = volume._geometry.but(spacing=tuple(steps.tolist()), affine=matrix)
-    return dataclasses.replace(volume, _geometry=geometry, _key=key)
+        geometry = affine._geometry
+        meta = {name: value for name, value in meta.items() if name != "unit"} | unit_meta(unit_of(affine._meta))
+    elif affine is not None:
+        matrix = _numbers(affine)
+        if matrix.shape != (4, 4) or not is_usable(matrix):
+            raise UsageError(f"{volume._name}: affine= must be an invertible 4 x 4 matrix, not {affine!r}.")
+        steps = tuple(np.linalg.norm(matrix[:3, :3], axis=0)[::-1].tolist())
+        geometry = geometry.but(spacing=steps, affine=matrix, has_spacing=True, doubt=None, is_given=True, lost=None)
+    if spacing is not None:
+        geometry = _with_spacing(volume, geometry, spacing, affine is not None)
+    matrix_bytes = None if geometry.affine is None else geometry.affine.tobytes()
+    key = volume._key and (volume._key, "geometry", np.array(geometry.spacing).tobytes(), matrix_bytes)
+    return dataclasses.replace(volume, _geometry=geometry, _meta=meta, _key=key)
+
+
+def _with_spacing(volume: Volume, geometry: Geometry, spacing: Any, is_affine_given: bool) -> Geometry:
+    given, steps, matrix = _numbers(spacing), np.array(geometry.spacing), geometry.affine
+    if given.shape not in ((), (volume.ndim - 1,)) or not (np.isfinite(given) & (given > 0)).all():
+        raise UsageError(
+            f"{volume._name}: spacing={spacing!r} must be {volume.ndim - 1} positive numbers, in the order of "
+            f"the shape {volume.shape} without C."
+        )
+    steps[volume._planar :] = given
+    stated = tuple(steps.tolist())
+    if matrix is not None and not (is_affine_given and disagreement(stated, spacing_of(matrix, stated), 2) is None):
+        if is_affine_given:
+            warn_once(
+                "spacing= against affine=",
+                f"{volume._name}: spacing={spacing!r} is not that of affine=, {geometry.spacing[volume._planar :]} in "
+                "the order of the shape, so the affine is scaled to it. Give only one of the two.",
+            )
+        matrix = matrix * [*(steps / geometry.spacing)[::-1], 1]
+    doubt = None if is_of_spacing(geometry.doubt) else geometry.doubt
+    return geometry.but(spacing=stated, affine=matrix, has_spacing=True, doubt=doubt, lost=None)

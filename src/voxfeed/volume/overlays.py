@@ -8,11 +8,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from voxfeed.errors import UsageError
-from voxfeed.formats.length_units import conversion, unit_of
 from voxfeed.util.warning import warn_once
-from voxfeed.volume.geometry import XYZ
-from voxfeed.volume.grids import Grid, is_on_grid
+from voxfeed.volume.grids import is_on_grid
 from voxfeed.volume.moves import Move, shift
+from voxfeed.volume.relating import Grid
 from voxfeed.volume.volume import Volume
 
 ROUNDING = 1e-3  # of a voxel: headers round their geometry
@@ -118,18 +117,17 @@ def _guide(volume: Volume, others: Iterable[Volume]) -> Volume:
 
 def _mapping(volume: Volume, lead: Volume, step: object) -> np.ndarray:
     """From a (z, y, x) index of the lead to one of the volume."""
-    own, theirs, units = volume._geometry, lead._geometry, (unit_of(lead._meta), unit_of(volume._meta))
-    factor = conversion(units[0], units[1]) if units[0] and units[1] else 1.0
-    if own.affine is not None and theirs.affine is not None and not (own.doubt or theirs.doubt):
-        return np.linalg.solve(own.affine, np.diag([factor, factor, factor, 1]) @ theirs.affine)[XYZ]
-    if own.source is not None and own.source == theirs.source:
-        places = [np.eye(4) if geometry.place is None else geometry.place for geometry in (own, theirs)]
-        return np.linalg.solve(*places)
+    own, theirs = Grid.of(volume), Grid.of(lead)
+    factor, matrix = own.unit_factor(theirs), own.by_affines(theirs)
+    if matrix is not None and not own.made_up(theirs, volume._label_map or lead._label_map):
+        return matrix
+    if own._geometry.has_source_of(theirs._geometry):
+        return own.by_places(theirs)
     first = int(volume._planar or lead._planar)
     size, lead_size = (np.array(each._plan.shape[1 + first :]) for each in (volume, lead))
     scale = (factor * np.divide(theirs.spacing, own.spacing))[first:]
     if (np.abs(scale * lead_size - size) > np.maximum(scale, 1) - ROUNDING).any():
-        if Grid.of(volume).is_measured and Grid.of(lead).is_measured:
+        if own.is_measured and theirs.is_measured:
             raise UsageError(
                 f"{step}: {volume._name} spans {(size * own.spacing[first:]).round(4).tolist()} and {lead._name} spans "
                 f"{(lead_size * theirs.spacing[first:] * factor).round(4).tolist()}, and without a true affine for "

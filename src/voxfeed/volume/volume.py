@@ -13,6 +13,7 @@ from voxfeed.errors import OutOfRangeError, UsageError
 from voxfeed.formats.array import is_tensor
 from voxfeed.formats.reader import Header
 from voxfeed.memory.sizes import format_size
+from voxfeed.util.warning import warn_once
 from voxfeed.util.windows import Window, whole
 from voxfeed.volume.geometry import Geometry
 from voxfeed.volume.plan.execute import render
@@ -119,7 +120,12 @@ class Volume:
         from voxfeed.formats.writers import write
 
         plan, meta = self._plan, {**self._meta, "label_map": self._label_map}
-        header = Header(plan.shape, plan.dtype, self._planar, self._spacing, self.affine, meta, plan.grain)
+        geometry = self._geometry
+        if geometry.lost and geometry.lost[1]:
+            warn_once("saved without geometry", f"{path} gets no spacing or affine: {geometry.loss(self._name)}.")
+        header = Header(
+            plan.shape, plan.dtype, self._planar, self._spacing, self.affine, meta, plan.grain, doubt=geometry.doubt
+        )
         write(path, header, lambda window: render(plan, window, self._name, None, plan.dtype))
 
     def show(self, label: Any = None, **options: Any) -> "Image":

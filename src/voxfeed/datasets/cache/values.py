@@ -13,9 +13,10 @@ import numpy as np
 
 from voxfeed.errors import UsageError
 from voxfeed.formats.array import is_tensor
+from voxfeed.formats.reader import Header
 from voxfeed.volume.annotations import Annotations
 from voxfeed.volume.boxes import Boxes
-from voxfeed.volume.geometry import Geometry, Tie
+from voxfeed.volume.geometry import Geometry
 from voxfeed.volume.plan.steps import Plan, sealed
 from voxfeed.volume.points import Points
 from voxfeed.volume.volume import Volume
@@ -52,9 +53,9 @@ class Packed:
         if isinstance(value, Volume):
             self.volumes.append(value)
             number = len(self.volumes) - 1
-            fields: tuple = (value._name, value._planar, value._spacing, value._affine, value._meta, value._label_map)
-            fields += (tuple(tie),) if (tie := value._geometry.tie) else ()
-            return ["target" if value._target else "volume", number, self._pack(fields, where)]
+            geometry = value._geometry
+            fields = (value._name, value._planar, geometry.spacing, geometry.affine, value._meta, value._label_map)
+            return ["target" if value._target else "volume", number, self._pack((*fields, geometry.stored()), where)]
         if isinstance(value, Annotations):
             return [value._kind, self._pack(value._state(), where)]
         if isinstance(value, np.ma.MaskedArray):
@@ -115,9 +116,9 @@ def unpacked(tree: Any, arrays: Sequence[np.ndarray], voxels: Callable[[int, str
             array = np.ndarray(shape, np.lib.format.descr_to_dtype(unpack(dtype)), arrays[number])
             return array if kind == "array" else array[()]
         case ["volume" | "target" as kind, number, fields]:
-            name, planar, spacing, affine, meta, label_map, *tie = unpack(fields)
+            name, planar, spacing, affine, meta, label_map, *later = unpack(fields)
             plan, key = voxels(number, name)
-            geometry = Geometry(spacing, affine, tie=Tie(*tie[0]) if tie else None)
+            geometry = Geometry.of(Header(plan.shape, plan.dtype, planar, spacing, affine, meta), key).restored(*later)
             return Volume(plan, name, planar, geometry, meta, label_map, key, kind == "target")
         case ["tensor", number, dtype, shape]:
             import torch

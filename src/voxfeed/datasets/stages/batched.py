@@ -85,7 +85,10 @@ class BatchStage(Stage):
                     samples[index] = self.parents[0].make(index, draw, upstream)
             while results is None and (samples := {i: s for i, s in samples.items() if i not in failures}):
                 results = self._render_and_call(samples, block, draw, runner, failures)
-        lazy = {i: Opening().lazy(r, kinds_of(s)) for (i, s), r in zip(samples.items(), results or (), strict=True)}
+        lazy = {
+            i: Opening().lazy(r, kinds_of(s), repr(self))
+            for (i, s), r in zip(samples.items(), results or (), strict=True)
+        }
         return runner.set_aside(runner.own(lazy)), failures
 
     def _render_and_call(

@@ -99,6 +99,8 @@ class ExpandingStage(Stage):
 class CuttingStage(ExpandingStage):
     """Its samples are windows of one size, so it cuts any number of them at once."""
 
+    may_part_pairs = False
+
     @abc.abstractmethod
     def _cut(self, opened: Any, numbers: np.ndarray, indices: list[int], draw: SeedKey, runner: Runner) -> SampleBlock:
         """Those samples, which are those parts of their item. `opened.sample` is what they are cut from."""

@@ -7,7 +7,9 @@ from voxfeed.datasets.opening import Opening
 from voxfeed.datasets.runner import Runner
 from voxfeed.datasets.stage import Inputs, Record, SampleBlock, SeedKey, Stage
 from voxfeed.transforms.base import Transform
+from voxfeed.transforms.geometry import Geometry
 from voxfeed.util.tags import Tag
+from voxfeed.util.warning import once_among
 from voxfeed.volume.samples import volumes_in
 
 
@@ -46,6 +48,7 @@ class ListStage(Stage):
 class OpenStage(Stage):
     """Opens fields that an earlier stage left as arrays or paths."""
 
+    may_part_pairs = True
     _tag = Tag("OpenStage")
 
     def __init__(self, parent: Stage, opening: Opening) -> None:
@@ -75,17 +78,21 @@ class TransformStage(Stage):
         self.is_random = transform.is_random
         self.draws = int(transform.is_random)
         self._salt = parent.draws_so_far()
+        self.may_part_pairs = parent.may_part_pairs or (isinstance(transform, Geometry) and transform.keys is not None)
 
     def make(self, index: int, draw: SeedKey, runner: Runner) -> Any:
         rng = draw.rng(self._salt, index) if self.is_random else None
-        return self.transform(self.parents[0].make(index, draw, runner), rng)
+        sample = self.parents[0].make(index, draw, runner)
+        with once_among(self.warned):
+            return self.transform(sample, rng)
 
     def make_block(self, indices: list[int], draw: SeedKey, runner: Runner) -> SampleBlock | None:
         block = self.parents[0].make_block(indices, draw, runner)
         if block is None or not self.transform._takes_blocks(block.sample):
             return None
         streams: Any = draw.streams(self._salt, indices) if self.is_random else None
-        return SampleBlock(self.transform(block.sample, streams), block.own)
+        with once_among(self.warned):
+            return SampleBlock(self.transform(block.sample, streams), block.own)
 
     def __repr__(self) -> str:
         return f"map({self.transform!r})"

@@ -16,6 +16,8 @@ from voxfeed.datasets.seeding import globals_restored, own_generators, seed_glob
 from voxfeed.datasets.stage import Inputs, Record, SeedKey, Stage
 from voxfeed.errors import UsageError
 from voxfeed.util.tags import Tag
+from voxfeed.util.warning import once_among
+from voxfeed.volume.grids import check_labels
 from voxfeed.volume.samples import rendered
 
 Laps = dict[str, float]  # the seconds of each call, by its name
@@ -92,7 +94,7 @@ class Calls:
                     sample = call.code[index] if call.is_source else call.apply(sample, rng)
                 if sample is None and not call.is_source:
                     raise UsageError("The function returned None. End it with `return sample`.")
-                sample = call.opening.lazy(sample, kinds)
+                sample = call.opening.lazy(sample, kinds, name)
             except Exception as error:
                 name_origin(error, f"in {call!r}, on item {index}")
                 raise
@@ -128,6 +130,9 @@ class UserStage(Stage):
 
     def make(self, index: int, draw: SeedKey, runner: Runner) -> Any:
         given = self.parents[0].make(index, draw, runner) if self.parents else None
+        if self.parents and self.parents[0].may_part_pairs:
+            with once_among(self.warned):
+                check_labels(given, same_size_only=True)
         return runner.call(self.calls, index, draw, given)
 
     def __repr__(self) -> str:

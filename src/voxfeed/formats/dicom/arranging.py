@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from voxfeed.errors import ReadError
+from voxfeed.formats.affines import UNEVEN
 from voxfeed.formats.dicom.choosing import Choice, Slice
 from voxfeed.formats.dicom.headers import Frame, normal_of
 from voxfeed.formats.dicom.positions import ROUNDING, Place, places_of, positions_of, unevenness
@@ -62,7 +63,7 @@ def arrange(choice: Choice) -> Stack:
                 "slices as they are, with the mean step as spacing."
             )
         affine = affine_of(first, step, start)
-        doubt = "its slices are unevenly spaced, so it misplaces the inner ones" if uneven else _doubt(first)
+        doubt = UNEVEN if uneven else _doubt(first)
         channels = _by_segment(choice, places, segments)
         segments = segments if channels else {}
         channels = channels or [_spread(places, line) for line in _channels(choice, [p.slices for p in places])]

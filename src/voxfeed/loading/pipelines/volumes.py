@@ -153,7 +153,7 @@ class VolumePipeline(Pipeline):
                         elif group and group.cut:
                             job.samples[position] = group.cut[index]
                             break
-                        job.samples[position] = self.stage.make(index, draw, runner)
+                        job.samples[position] = self.stage.deliver(index, draw, runner)
                         break
                     except (Cancelled, KeyboardInterrupt):
                         raise
@@ -274,7 +274,7 @@ class VolumePipeline(Pipeline):
         try:
             cut: dict[int, Any] = {}
             for index in indices:
-                sample = self.stage.make(index, draw, CountingRunner(self, before))
+                sample = self.stage.deliver(index, draw, CountingRunner(self, before))
                 nbytes = sum(volume.nbytes for volume in volumes_in(sample))
                 if not cut and not 0 < nbytes * len(indices) < before.nbytes - before.loose.nbytes:
                     return
