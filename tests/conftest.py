@@ -1,4 +1,5 @@
 import gc
+import os
 import signal
 from pathlib import Path
 
@@ -9,6 +10,7 @@ settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
+os.environ["NO_ALBUMENTATIONS_UPDATE"] = "1"  # importing it would ask the internet for a newer release
 
 # A job in the background starts with Ctrl-C ignored, and would pass that on to the children that tests interrupt.
 signal.signal(signal.SIGINT, signal.default_int_handler)

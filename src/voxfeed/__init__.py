@@ -8,6 +8,7 @@ from voxfeed.errors import MemoryBudgetError, VoxfeedError, VoxfeedWarning
 from voxfeed.formats.opening import register_reader
 from voxfeed.formats.reader import Header, Reader
 from voxfeed.transforms.affine import RandomAffine
+from voxfeed.transforms.apply import Apply
 from voxfeed.transforms.elastic import RandomElastic
 from voxfeed.transforms.fields import Argmax, Cast, Channels, Concat, Copy, Regions, Threshold, ZToChannels
 from voxfeed.transforms.geometry import CenterSquare, Crop, CropOrPad, Pad, RandomFlip, RandomRotate90
@@ -41,6 +42,7 @@ if TYPE_CHECKING:
     from voxfeed.training.predict import predict
 
 __all__ = [
+    "Apply",
     "Argmax",
     "Boxes",
     "Cast",

@@ -58,3 +58,8 @@ def test_a_field_has_one_role():
         vf.Dataset([{"dose": DOSE}], label_maps=["dose"], targets=["dose"])
     with pytest.raises(vf.VoxfeedError, match="a target to an image"):
         vf.concat([vf.open(DOSE), vf.open(DOSE, target=True)])
+
+
+def test_an_images_fill_is_not_a_targets():
+    padded = vf.Pad(1, fill=-1000)({"image": vf.open(DOSE), "dose": vf.open(DOSE, target=True)})
+    assert (padded["image"][0, 0, 0, 0], padded["dose"][0, 0, 0, 0]) == (-1000, 0)

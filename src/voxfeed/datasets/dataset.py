@@ -1,6 +1,7 @@
 """Dataset: what sample `i` is, as a pure function of the seed, the epoch and `i`."""
 
 import contextlib
+import dataclasses
 import importlib
 import inspect
 import operator
@@ -22,6 +23,7 @@ from voxfeed.datasets.stages.files import FilesStage, TableStage
 from voxfeed.datasets.stages.grid import GridStage
 from voxfeed.datasets.stages.join import JoinStage
 from voxfeed.datasets.stages.labels import CocoStage, RunsStage
+from voxfeed.datasets.stages.lazy_code import ApplyStage, LazyStage
 from voxfeed.datasets.stages.mapping import ListStage, OpenStage, TransformStage
 from voxfeed.datasets.stages.patches import PatchStage
 from voxfeed.datasets.stages.selection import concatenated, filtered, selected
@@ -30,6 +32,7 @@ from voxfeed.datasets.stages.splitting import folds, split
 from voxfeed.datasets.stages.time_points import TimePointStage
 from voxfeed.datasets.stages.user_code import Call, UserStage
 from voxfeed.errors import OutOfRangeError, UsageError, VoxfeedError
+from voxfeed.transforms.apply import Apply
 from voxfeed.transforms.base import Transform
 from voxfeed.volume.opening import forget_opened, open
 from voxfeed.volume.samples import rendered
@@ -199,24 +202,41 @@ class Dataset:
         """Runs of `n` neighbours in the natural order of `order`, never across the groups of `by`."""
         return self._of(ConsecutiveStage(self._stage, n, by, order))
 
-    def map(self, *steps: Any, volumes: Any = (), label_maps: Any = (), targets: Any = ()) -> "Dataset":
+    def map(
+        self,
+        *steps: Any,
+        volumes: Any = (),
+        label_maps: Any = (),
+        targets: Any = (),
+        lazy: bool = False,
+        keys: Any = None,
+    ) -> "Dataset":
         """Adds transforms, or functions `fn(sample)` or `fn(sample, rng)` of a dict with NumPy arrays.
 
         `volumes`, `label_maps` and `targets` name new fields to open once the last function has run.
+        lazy: the functions get unread Volumes, and run on the loader's threads.
+        keys: the only Volumes, boxes and points that the functions get. It also serves transforms without their own.
         """
         if bad := [
             step for step in steps if not callable(step) or (isinstance(step, type) and issubclass(step, Transform))
         ]:
             raise UsageError(f"map takes transforms and functions, as in .map(vf.Normalize(), fn), not {bad[0]!r}.")
         stage, opening = self._stage, Opening.of(volumes, label_maps, targets)
+        keys = keys if keys is None else (keys,) if isinstance(keys, str | int) else tuple(keys)
         functions = [position for position, step in enumerate(steps) if not isinstance(step, Transform)]
         if not functions and opening.keys:
             stage = OpenStage(stage, opening)
         for position, step in enumerate(steps):
             if isinstance(step, Transform):
-                stage = TransformStage(stage, step)
-            else:
-                stage = UserStage(stage, Call.of_function(step, opening if position == functions[-1] else Opening()))
+                step = step if keys is None or step.keys is not None else dataclasses.replace(step, keys=keys)
+                stage = ApplyStage(stage, step) if isinstance(step, Apply) else TransformStage(stage, step)
+                continue
+            call = Call.of_function(step, opening if position == functions[-1] else Opening(), keys)
+            if lazy and call.library:
+                raise UsageError(
+                    f"{call!r}: {call.library} needs voxels. Give it a .map of its own, without lazy=True."
+                )
+            stage = LazyStage(stage, call) if lazy else UserStage(stage, call)
         return self._of(stage)
 
     def patches(

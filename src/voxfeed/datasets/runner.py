@@ -92,6 +92,11 @@ class Runner:
             sample = calls.run(index, draw, arrays, kinds_of(given))[0]
         return replaced(sample, detached) if self._is_gathering else sample
 
+    @contextlib.contextmanager
+    def reading(self, step: str) -> Iterator[Callable[[Any], Any]]:
+        """Around the user's code that reads Volumes in this thread. Gives `own`, for what that code returns."""
+        yield self.own
+
     def in_caller(self, step: str, function: Callable[[], T]) -> T:
         """Runs a function in the thread that asks for batches, where the user's device and models are safe to use."""
         return function()

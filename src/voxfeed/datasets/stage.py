@@ -152,6 +152,11 @@ class Stage(abc.ABC):
     def user_code(self) -> list[Any]:
         return []
 
+    @property
+    def takes_rng(self) -> bool:
+        """Whether the user's code is handed a generator."""
+        return False
+
     def walk(self) -> list["Stage"]:
         """This stage and all before it."""
         return [self, *(stage for parent in self.parents for stage in parent.walk())]

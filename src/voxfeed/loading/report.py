@@ -12,10 +12,11 @@ from typing import TYPE_CHECKING, Any
 
 from voxfeed.datasets.cache.stage import CacheStage
 from voxfeed.datasets.dataset import Dataset
+from voxfeed.datasets.stages.user_code import READ_LESS
 from voxfeed.datasets.wording import SHOWN, counted, printable
 from voxfeed.memory.budget import Budget
 from voxfeed.memory.limits import usable_cores
-from voxfeed.memory.sizes import format_size
+from voxfeed.memory.sizes import KIB, format_size
 
 if TYPE_CHECKING:
     from voxfeed.loading.runtime import Runtime
@@ -25,6 +26,7 @@ READING = "reading and built-in steps"  # a step
 
 _PLACES = {"processes": "in worker processes", "threads": "on the loader's threads", "caller": "in the caller's thread"}
 _WIDTH = 100
+_WORTH_ADVICE = 256 * KIB
 _NEGLIGIBLE = 0.1  # of the trainer's time
 
 Row = tuple[str, str, str]  # the section, what is told, and its value
@@ -46,6 +48,8 @@ class Stats:
     peak: int = 0
     peak_by_use: dict[str, int] = field(default_factory=dict)
     largest_call: int = 0  # the most bytes that one call of the user's code took
+    whole_reads: dict[str, tuple[int, int]] = field(default_factory=dict)  # by function: bytes in all, and the most
+    batch_bytes: int = 0
     cut_volumes: int = 0  # open volumes of which only the patches were kept
     skipped: dict[Any, str] = field(default_factory=dict)  # by sample: why
     skips: int = 0
@@ -58,6 +62,11 @@ class Stats:
     def add_call(self, step: str, seconds: float, peak_bytes: int) -> None:
         self.add_time(step, seconds)
         self.largest_call = max(self.largest_call, peak_bytes)
+
+    def add_whole_read(self, step: str, nbytes: int) -> None:
+        with self._lock:
+            total, most = self.whole_reads.get(step, (0, 0))
+            self.whole_reads[step] = total + nbytes, max(most, nbytes)
 
     def add_wait(self, seconds: float, is_first: bool) -> None:
         self.waited += seconds
@@ -229,8 +238,19 @@ def report_of(runtime: "Runtime") -> Report:
         code_runs_there_because=_why_there(runtime),
         workers_replaced=executor.workers_replaced if executor else 0,
         bottleneck=bottleneck,
-        advice=advice,
+        advice=advice + _on_whole_reads(runtime),
     )
+
+
+def _on_whole_reads(runtime: "Runtime") -> str:
+    """Advice for a function whose input is large beside the budget, or beside what batches take of it."""
+    stats, memory = runtime.stats, runtime.config.memory
+    for step, (total, most) in sorted(stats.whole_reads.copy().items(), key=lambda item: -item[1][0]):
+        if 4 * most > memory:
+            return f" {step} is given {format_size(most)} at once, of a budget of {format_size(memory)}. {READ_LESS}"
+        if most >= _WORTH_ADVICE and total > 4 * stats.batch_bytes > 0:
+            return f" {step} is given {total / stats.batch_bytes:,.0f} times the bytes that batches hold. {READ_LESS}"
+    return ""
 
 
 def _why_there(runtime: "Runtime") -> str:
@@ -276,7 +296,7 @@ def _at_once(step: str, runtime: "Runtime") -> int:
     is_hosted = (
         step.startswith(("Dataset(", "map(")) and runtime.executor is not None and runtime.executor.place != "caller"
     )
-    return max(1, runtime.config.num_workers) if is_hosted or step == READING else 1
+    return max(1, runtime.config.num_workers) if is_hosted or step == READING or step.endswith("lazy=True)") else 1
 
 
 def _decodes_again(stats: Stats) -> bool:

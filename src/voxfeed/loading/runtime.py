@@ -8,7 +8,6 @@ import torch
 
 from voxfeed.datasets.dataset import Dataset
 from voxfeed.datasets.stage import SeedKey
-from voxfeed.datasets.stages.batched import BatchStage
 from voxfeed.datasets.stages.user_code import Calls, UserStage
 from voxfeed.io.paths import is_url
 from voxfeed.loading.batch_sampler import BatchSampler, Stream
@@ -42,16 +41,18 @@ class Runtime:
         self.pipeline: Pipeline | None = None
         self._calls: list[Calls] = []
         code: Any = Fetcher.of(config)
-        worker_init_fn, has_model = config.worker_init_fn, False
+        worker_init_fn, has_unsent_code = config.worker_init_fn, False
         if self._torchs_seeds is not None:
             worker_init_fn = functools.partial(code.initialize, worker_init_fn)
         if isinstance(dataset, Dataset):
             stages = [stage for stage in dataset._stage.walk() if isinstance(stage, UserStage)]
             code = self._calls = list(dict.fromkeys(stage.calls for stage in stages))
-            has_model = any(isinstance(stage, BatchStage) for stage in dataset._stage.walk())
+            has_unsent_code = any(stage.user_code() and stage not in stages for stage in dataset._stage.walk())
             dataset = next((calls.calls[0].code for calls in code if calls.calls[0].is_source), None)
-        # A model is never sent, so changes to it arrive even where workers persist.
-        self._may_change = has_model or (bool(code) and (not config.persistent_workers or _holds_shared_memory(code)))
+        # A model or a lazy function is never sent, so changes to it arrive even where workers persist.
+        self._may_change = has_unsent_code or (
+            bool(code) and (not config.persistent_workers or _holds_shared_memory(code))
+        )
         self.executor: UserCodeExecutor | None = None
         self._user_calls: UserCalls | None = None
         if code:

@@ -77,10 +77,6 @@ class Transform(abc.ABC):
         """Whether it can act on a block of patches at once, which it must leave with one shape and on one grid."""
         return True
 
-    def _user_code(self) -> list[Any]:
-        """The user's functions in it, which a cache knows by their code."""
-        return []
-
     def _check(self) -> None:  # noqa: B027
         """Refuses bad parameters."""
 

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from voxfeed.errors import UsageError
-from voxfeed.transforms.base import Fields, _hashable, by_name
+from voxfeed.transforms.base import Fields, _hashable, by_name, images_of
 from voxfeed.volume.moves import FILL_MODES, Fill
 from voxfeed.volume.volume import Volume
 
@@ -36,4 +36,5 @@ def fills_for(
         return {key: named.get(key, (label_fill or 0) if value._label_map else 0) for key, value in volumes.items()}
     if label_fill is None:  # a mirrored image needs its labels mirrored, but its value is no label
         label_fill = fill if fill in FILL_MODES or all(value._label_map for value in volumes.values()) else 0
-    return {key: label_fill if value._label_map else fill for key, value in volumes.items()}
+    target_fill = fill if fill in FILL_MODES or not images_of(volumes) else 0  # a dose is not in the image's units
+    return {key: label_fill if v._label_map else target_fill if v._target else fill for key, v in volumes.items()}

@@ -4,7 +4,8 @@ import dataclasses
 import math
 import operator
 import os
-from collections.abc import Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping
+from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
@@ -22,6 +23,9 @@ from voxfeed.volume.plan.steps import Plan
 if TYPE_CHECKING:
     import torch
     from PIL.Image import Image
+
+# Set while the user's code runs on a loader's thread, so that what it reads keeps the budget.
+counted_reads: ContextVar[Callable[..., np.ndarray] | None] = ContextVar("counted_reads", default=None)
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False, slots=True)
@@ -84,13 +88,13 @@ class Volume:
         """All voxels, in a new array or in `out`."""
         if out is None:
             chosen = self.dtype if dtype is None else _numpy_dtype(dtype)
-            return render(self._plan, whole(self._plan.shape), self._name, None, chosen).reshape(self.shape)
+            return self._render(whole(self._plan.shape), None, chosen).reshape(self.shape)
         target = out.numpy() if is_tensor(out) else out  # type: ignore[attr-defined]
         if not isinstance(target, np.ndarray) or target.shape != self.shape or not target.flags.writeable:
             raise UsageError(f"{self._name}: out= must be a writable array of shape {self.shape}.")
         if dtype is not None and _numpy_dtype(dtype) != target.dtype:
             raise UsageError(f"{self._name}: out= holds {target.dtype}, not dtype={dtype}. Give only one of the two.")
-        render(self._plan, whole(self._plan.shape), self._name, self._with_z(target), target.dtype)
+        self._render(whole(self._plan.shape), self._with_z(target), target.dtype)
         return out
 
     def tensor(self, dtype: Any = None) -> "torch.Tensor":
@@ -111,7 +115,7 @@ class Volume:
         window, picks = self._select(key if isinstance(key, tuple) else (key,))
         if self._planar:
             window = (window[0], slice(0, 1), *window[1:])
-        values = render(self._plan, window, self._name, None, self.dtype)
+        values = self._render(window, None, self.dtype)
         picked = (values[:, 0] if self._planar else values)[picks]
         return picked.copy() if isinstance(picked, np.ndarray) and not picked.flags.c_contiguous else picked
 
@@ -126,7 +130,7 @@ class Volume:
         header = Header(
             plan.shape, plan.dtype, self._planar, self._spacing, self.affine, meta, plan.grain, doubt=geometry.doubt
         )
-        write(path, header, lambda window: render(plan, window, self._name, None, plan.dtype))
+        write(path, header, lambda window: self._render(window, None, plan.dtype))
 
     def show(self, label: Any = None, **options: Any) -> "Image":
         """Its middle slices as a Pillow image, with a label map on top. `options` are those of `vf.show`."""
@@ -149,6 +153,10 @@ class Volume:
     @property
     def _affine(self) -> np.ndarray | None:
         return self._geometry.affine
+
+    def _render(self, window: Window, out: np.ndarray | None, dtype: np.dtype) -> np.ndarray:
+        counted = counted_reads.get()
+        return counted(self, window, out, dtype) if counted else render(self._plan, window, self._name, out, dtype)
 
     def _with_z(self, array: np.ndarray) -> np.ndarray:
         return array[:, None] if self._planar else array

@@ -53,7 +53,7 @@ class CacheStage(Stage):
         self.parents, self.version = (parent,), version
         folder = os.path.abspath(os.path.expanduser(default_folder() if directory is None else directory))
         self._store = Store(folder, None if max_size is None else parse_size(max_size, "max_size"))
-        self._coded = [stage for stage in parent.walk() if stage.runs_user_code]
+        self._coded = [stage for stage in parent.walk() if stage.user_code()]
         self._settings = digest_of((_RESULTS_VERSION, recipe(self)))
         self._start_afresh()
 
@@ -119,10 +119,10 @@ class CacheStage(Stage):
 
     def _view(self, runner: Runner) -> View:
         def begin() -> View:
-            # Workers keep the code as it was sent to them. A model is used as it is now.
+            # Workers keep the code as it was sent to them. All other code is used as it is now.
             states = [
                 _state_of(stage, runner)
-                if isinstance(stage, BatchStage)
+                if not isinstance(stage, UserStage)
                 else runner.once_a_sending((id(stage), "code"), functools.partial(_state_of, stage, runner))
                 for stage in self._coded
             ]
@@ -197,8 +197,7 @@ def last_caches(stage: Stage) -> list[CacheStage]:
 def _state_of(stage: Stage, runner: Runner) -> CodeState:
     options = {"in_eval_mode": isinstance(stage, BatchStage), "is_source": not stage.parents}
     state = runner.in_caller("fingerprinting", lambda: code_state(stage.user_code(), **options))
-    takes_rng = isinstance(stage, UserStage) and any(call.takes_rng for call in stage.calls.calls)
-    return state._replace(draws=state.draws or takes_rng)
+    return state._replace(draws=state.draws or stage.takes_rng)
 
 
 def _unversioned(stage: Stage) -> list[Stage]:

@@ -13,9 +13,9 @@ from voxfeed.datasets.opening import Opening, kinds_of
 from voxfeed.datasets.runner import Runner, whole_reads
 from voxfeed.datasets.seeding import globals_restored, seed_globals
 from voxfeed.datasets.stage import Inputs, SeedKey, Stage
-from voxfeed.datasets.stages.user_code import name_of
 from voxfeed.errors import MemoryBudgetError, UsageError, WorkerError
 from voxfeed.formats.array import as_numpy, is_tensor
+from voxfeed.transforms.apply import name_of
 from voxfeed.util.tags import Tag
 from voxfeed.util.tree import replaced
 

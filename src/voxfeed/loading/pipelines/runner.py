@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import math
+import weakref
 from collections.abc import Callable, Hashable, Iterator
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -25,14 +26,14 @@ from voxfeed.memory.buffers import fresh_bytes
 from voxfeed.memory.sizes import KIB, format_size
 from voxfeed.util.once import Once
 from voxfeed.util.tree import leaves, replaced
-from voxfeed.util.windows import Shape, whole
-from voxfeed.volume.plan.execute import working_bytes
+from voxfeed.util.windows import Shape, Window, size_of, whole
+from voxfeed.volume.plan.execute import fill, working_bytes
 from voxfeed.volume.plan.measurement import is_measured, measure
 from voxfeed.volume.plan.sources import HeldReader, Source
 from voxfeed.volume.plan.steps import from_source
 from voxfeed.volume.plan.workspace import LARGEST_TILE, Workspace
 from voxfeed.volume.samples import rendered, volumes_in
-from voxfeed.volume.volume import Volume
+from voxfeed.volume.volume import Volume, counted_reads
 
 if TYPE_CHECKING:
     from voxfeed.loading.pipelines.volumes import VolumePipeline
@@ -153,11 +154,41 @@ class CountingRunner(Runner):
 
         return self._scheduler.in_main_thread(timed)
 
+    @contextlib.contextmanager
+    def reading(self, step: str) -> Iterator[Callable[[Any], Any]]:
+        """The first read makes room for as much as the last call took, so that a call seldom waits while it holds."""
+        scheduler, peaks, peak = self._scheduler, self._pipeline.read_by_step, 0
+        arrays: weakref.WeakValueDictionary[int, np.ndarray] = weakref.WeakValueDictionary()
+
+        def read(volume: Volume, window: Window, out: np.ndarray | None, dtype: np.dtype) -> np.ndarray:
+            nonlocal peak
+            size = size_of(window)
+            held = sum(array.nbytes for array in arrays.values()) + math.prod(size) * dtype.itemsize * (out is None)
+            tile_bytes, scratch = scratch_for(scheduler, [(volume, size)], held, f"what {step} reads")
+            if (peak := max(peak, held + scratch)) > reserved.nbytes:
+                more = max(peak, peaks.get(step, 0)) - reserved.nbytes
+                scheduler.reserve(more, USER_CODE).transfer(reserved, more)
+            if out is None:
+                out = np.empty(size, dtype)
+                arrays[id(out)] = out
+            if out.size:
+                fill(volume._plan, window, out, Workspace(scheduler.chunks, tile_bytes))
+            return out
+
+        outer = counted_reads.set(read)
+        try:
+            with Reservation(scheduler.budget, USER_CODE) as reserved, self._stats.timing(step):
+                yield lambda value: self._adopt(value, reserved)[0]
+        finally:
+            counted_reads.reset(outer)
+            peaks[step] = peak
+
     def call(self, calls: Calls, index: int, draw: SeedKey, given: Any) -> Any:
         scheduler, user_calls, step = self._scheduler, self._pipeline.user_calls, repr(calls)
         assert user_calls is not None
         reads = whole_reads(given)
         given_bytes = sum(volume.nbytes for volume, _ in reads)
+        self._stats.add_whole_read(step, given_bytes)
         tile_bytes, scratch = scratch_for(scheduler, reads, given_bytes, f"the input of {step}")
         with user_calls.reserve(scheduler, step, given_bytes, scratch) as reserved:
             with self._stats.timing(READING):

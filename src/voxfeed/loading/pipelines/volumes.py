@@ -76,6 +76,7 @@ class VolumePipeline(Pipeline):
         super().__init__(config, stats, 2 * threads if calls else threads, batches + 1 if threads else 1)
         self.stage: Stage = config.dataset._stage
         self.starts, self.user_calls, self.calls = starts, user_calls, calls
+        self.read_by_step: dict[str, int] = {}  # the most bytes that the last call of each lazy function held
         self.scheduler.drop_one = self._drop_latest
         self._without_room: set[int] = set()  # the numbers of batches that are begun, and yet to be reserved
 
@@ -166,6 +167,7 @@ class VolumePipeline(Pipeline):
         scheduler, config, indices = self.scheduler, self.config, job.places.indices
         layout = Unstacked(job.samples) if config.collates_late else Layout(job.samples, indices, config.rules)
         nbytes = sum(map(capacity, layout.sizes))
+        self.stats.batch_bytes += nbytes
         tile_bytes, extra = scratch_for(scheduler, layout.reads, nbytes, batch_of(indices))
         scheduler.wait_until(lambda: min(self._without_room) == job.batch_number)
         with Reservation(scheduler.budget, SCRATCH) as scratch:
