@@ -14,7 +14,7 @@ options = common.arguments(__doc__, generated.scroll, epochs=1)
 
 volume = vf.open(options.folder / "test/a/surface_volume")  # reads headers only
 height, width = (round(length * 0.3755) for length in volume.shape[2:])  # 2727 x 6330 becomes 1024 x 2377
-small = vf.Resize((None, height, width))(vf.Crop(z=(8, 58))(volume)).tensor()
+small = vf.Resize((None, height, width), antialias=True)(vf.Crop(z=(8, 58))(volume)).tensor()
 print(f"{volume.shape} {volume.dtype} became {tuple(small.shape)} {small.dtype}")
 
 ink = vf.open(options.folder / "train/1/inklabels.png", label_map=True)

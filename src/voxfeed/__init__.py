@@ -11,6 +11,7 @@ from voxfeed.transforms.affine import RandomAffine
 from voxfeed.transforms.apply import Apply
 from voxfeed.transforms.elastic import RandomElastic
 from voxfeed.transforms.fields import Argmax, Cast, Channels, Concat, Copy, Regions, Threshold, ZToChannels
+from voxfeed.transforms.foreground import CropForeground
 from voxfeed.transforms.geometry import CenterSquare, Crop, CropOrPad, Pad, RandomFlip, RandomRotate90
 from voxfeed.transforms.intensity import Clip, Difference, Normalize, Rescale, Scale, SigmaClip, Window
 from voxfeed.transforms.labels import MapLabels
@@ -23,6 +24,7 @@ from voxfeed.transforms.random_intensity import (
     RandomContrast,
     RandomErase,
     RandomGamma,
+    RandomLowResolution,
     RandomNoise,
     RandomShift,
 )
@@ -52,6 +54,7 @@ __all__ = [
     "Concat",
     "Copy",
     "Crop",
+    "CropForeground",
     "CropOrPad",
     "DataLoader",
     "Dataset",
@@ -72,6 +75,7 @@ __all__ = [
     "RandomErase",
     "RandomFlip",
     "RandomGamma",
+    "RandomLowResolution",
     "RandomNoise",
     "RandomRotate90",
     "RandomShift",

@@ -3,6 +3,9 @@
 import nibabel
 import numpy as np
 import pytest
+import torchio as tio
+from batchgenerators.augmentations.utils import resize_segmentation
+from monai import transforms as mt
 from scipy import ndimage
 
 import voxfeed as vf
@@ -65,10 +68,10 @@ def test_blended_labels_are_the_largest_of_their_masks(size):
 
 
 def test_ties_between_labels_go_as_in_batchgenerators():
-    utils = pytest.importorskip("batchgenerators.augmentations.utils")
+
     labels = LABELS[:10, :36, :44]
     blended = vf.Resize((5, 18, 22), label_order=1)(vf.open(labels, label_map=True))
-    assert np.array_equal(blended.read()[0], utils.resize_segmentation(labels, (5, 18, 22), 1))
+    assert np.array_equal(blended.read()[0], resize_segmentation(labels, (5, 18, 22), 1))
 
 
 def test_labels_come_from_the_slices_that_their_image_does():
@@ -102,10 +105,8 @@ def test_the_grids_of_torchio_and_monai(tmp_path, align, spacing):
     for array, is_label in (VOXELS[0].astype(np.float32), False), (LABELS, True):
         nibabel.save(nibabel.Nifti1Image(array.T, affine), path := tmp_path / f"{is_label}.nii")
         if align == "center":
-            tio = pytest.importorskip("torchio")
             theirs = tio.Resample(spacing[::-1])((tio.LabelMap if is_label else tio.ScalarImage)(path))
         else:
-            mt = pytest.importorskip("monai.transforms")
             resample = mt.Spacing(spacing[::-1], mode="nearest" if is_label else "bilinear")
             theirs = resample(mt.LoadImage(ensure_channel_first=True)(path))
         ours = vf.Resample(spacing, align=align)(vf.open(path, label_map=is_label))

@@ -53,6 +53,8 @@ STEPS = [
     vf.RandomBrightness(p=0.5),
     vf.RandomNoise(3),
     vf.RandomBlur((0, 2)),
+    vf.RandomLowResolution((0.1, 1)),
+    vf.CropForeground("image", -1e9),
     vf.RandomBiasField(),
     vf.MapLabels({3: 4, 4: 3, 7: -1}),
     "patch",

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 from collections.abc import Callable, Hashable, Iterator
+from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
@@ -10,15 +11,15 @@ import numpy as np
 from voxfeed.datasets.opening import kinds_of
 from voxfeed.datasets.seeding import globals_restored
 from voxfeed.formats.array import ArrayReader
-from voxfeed.memory.limits import require_memory
 from voxfeed.util.once import Once
 from voxfeed.util.tree import replaced
 from voxfeed.util.windows import Shape, whole
 from voxfeed.volume.annotations import Annotations
-from voxfeed.volume.plan.execute import fill, working_bytes
+from voxfeed.volume.plan.execute import fill
 from voxfeed.volume.plan.sources import Source
 from voxfeed.volume.plan.steps import from_source
-from voxfeed.volume.plan.workspace import Workspace, common_cache
+from voxfeed.volume.plan.workspace import Workspace
+from voxfeed.volume.room import plain_room
 from voxfeed.volume.samples import rendered, volumes_in
 from voxfeed.volume.volume import Volume
 
@@ -77,13 +78,9 @@ class Runner:
     def taken_up(self, sample: T) -> T:
         return sample
 
-    @contextlib.contextmanager
-    def workspace(self, reads: list[tuple[Volume, Shape]], nbytes: int = 0) -> Iterator[Workspace]:
+    def workspace(self, reads: list[tuple[Volume, Shape]], nbytes: int = 0) -> AbstractContextManager[Workspace]:
         """Room for `nbytes`, and to read windows of these sizes one at a time. Ask for nothing else meanwhile."""
-        work = Workspace(common_cache.chunks)
-        scratch = max([working_bytes(v._plan, size, work.tile_bytes, work.chunks) for v, size in reads], default=0)
-        require_memory(nbytes + scratch, f"Reading {', '.join(volume._name for volume, _ in reads[:3])}")
-        yield work
+        return plain_room(reads, nbytes)
 
     def call(self, calls: "Calls", index: int, draw: "SeedKey", given: Any) -> Any:
         """Runs the user's code on the lazy sample `given`, and returns a lazy sample."""

@@ -125,7 +125,8 @@ class Window(Intensity):
         channels, count = image.shape[0], len(self.windows)
         level, width = np.array(self.windows * channels, float).T[..., None]
         plan = picked(image._plan, [c // count for c in range(channels * count)]) if count > 1 else image._plan
-        return gained(plan, gain_terms(1 / width, 0.5 - level / width, 0, 1), clips=True)
+        scale = 1 / width  # in the offset too, so that the low end gives exactly 0
+        return gained(plan, gain_terms(scale, (width / 2 - level) * scale, 0, 1), clips=True)
 
 
 @dataclass(frozen=True, repr=False)

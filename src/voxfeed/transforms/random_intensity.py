@@ -173,6 +173,33 @@ class RandomBlur(RandomIntensity):
 
 
 @dataclass(frozen=True, repr=False)
+class RandomLowResolution(RandomIntensity):
+    """Shrinks `axes` to `scale` times their length by the nearest voxel, and enlarges them again linearly.
+
+    `scale` is a number or a range, up to 1.
+    """
+
+    scale: Any = (0.5, 1.0)
+    axes: Any = "zyx"
+    _tag = Tag("RandomLowResolution")
+
+    def _limits(self) -> tuple[float, float]:
+        low, high = self._amounts("scale")
+        if low <= 0 or high > 1:
+            self._refuse("scale is the share of the resolution that is kept, above 0 and up to 1, as in scale=(0.5, 1)")
+        return low, high
+
+    def _check(self) -> None:
+        self._limits()
+        self._axis_numbers(self.axes)
+
+    def _plan(self, image: Volume, drawn: np.ndarray, rng: Streams) -> Plan:
+        moving = moving_axes(self._axis_numbers(self.axes), image)
+        scales = np.where(moving, _for_each_channel(drawn, image)[..., None], 1)
+        return steps.coarsened(image._plan, np.maximum(np.rint(scales * image._plan.shape[1:]), 1), rng.acts)
+
+
+@dataclass(frozen=True, repr=False)
 class RandomBiasField(RandomIntensity):
     """Multiplies by a smooth field, as an MRI coil does: the exponential of a polynomial of degree `order`.
 

@@ -7,9 +7,11 @@ from voxfeed.datasets.opening import Opening
 from voxfeed.datasets.runner import Runner
 from voxfeed.datasets.stage import Inputs, Record, SampleBlock, SeedKey, Stage
 from voxfeed.transforms.base import Transform
+from voxfeed.transforms.foreground import CropForeground
 from voxfeed.transforms.geometry import Geometry
 from voxfeed.util.tags import Tag
 from voxfeed.util.warning import once_among
+from voxfeed.volume.room import reading_in
 from voxfeed.volume.samples import volumes_in
 
 
@@ -78,12 +80,13 @@ class TransformStage(Stage):
         self.is_random = transform.is_random
         self.draws = int(transform.is_random)
         self._salt = parent.draws_so_far()
-        self.may_part_pairs = parent.may_part_pairs or (isinstance(transform, Geometry) and transform.keys is not None)
+        moves_some = isinstance(transform, Geometry | CropForeground) and transform.keys is not None
+        self.may_part_pairs = parent.may_part_pairs or moves_some
 
     def make(self, index: int, draw: SeedKey, runner: Runner) -> Any:
         rng = draw.rng(self._salt, index) if self.is_random else None
         sample = self.parents[0].make(index, draw, runner)
-        with once_among(self.warned):
+        with once_among(self.warned), reading_in(runner.workspace):
             return self.transform(sample, rng)
 
     def make_block(self, indices: list[int], draw: SeedKey, runner: Runner) -> SampleBlock | None:
