@@ -18,6 +18,7 @@ from voxfeed.io.chunks import ChunkCache
 from voxfeed.memory.budget import Budget
 from voxfeed.util.windows import whole
 from voxfeed.volume.opening import from_reader
+from voxfeed.volume.plan.sources import Source
 
 PLANE = (96, 96)
 PLANE_BYTES = 96 * 96 * 4
@@ -237,10 +238,10 @@ def test_later_batches_make_way_for_a_stand_in_that_needs_more_room(pipeline, st
 
 def test_reads_that_outlast_a_close_stay_within_the_budget():
     ramp, budget = Ramp(0, 2, "whole", 0, is_broken=False), Budget(3 * PLANE_BYTES)
-    chunks, unit, out = ChunkCache(budget), whole(ramp.header.shape), np.empty(ramp.header.shape, "f4")
+    chunks, unit = ChunkCache(budget), whole(ramp.header.shape)
     chunks.close()
     for key in range(3):
-        assert chunks.copy(key, ramp, unit, unit, out)
+        chunks.unpin([chunks.pin(key, Source(ramp, key), unit)])
     assert (budget.peak, budget.used) == (2 * PLANE_BYTES, 0)
 
 

@@ -4,7 +4,6 @@ import functools
 import itertools
 import math
 import os
-import weakref
 from collections.abc import Callable, Sequence
 
 import numpy as np
@@ -13,6 +12,7 @@ from voxfeed import kernels
 from voxfeed.io.files import File, any_remote
 from voxfeed.kernels import rows
 from voxfeed.memory.sizes import KIB
+from voxfeed.util.collecting import on_collection
 from voxfeed.util.windows import Shape, Window, size_of
 
 RAW_SCRATCH = 64 * KIB
@@ -121,7 +121,7 @@ class RawLayout:
         maps = np.zeros(1 + len(self.table.files), np.int64)
         maps[0] = kernels.guard.state[kernels.guard.FAULTS]
         made: list[tuple[int, int]] = []
-        weakref.finalize(maps, kernels.pread.unmap, made).atexit = False
+        on_collection(maps, kernels.pread.unmap, made)
         for number, file in enumerate(files, 1):
             if start := kernels.pread.map_file(file.path, file.size, file.modified_ns):
                 made.append((start, file.size))

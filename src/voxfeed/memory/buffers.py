@@ -3,7 +3,6 @@
 import ctypes
 import functools
 import mmap
-import weakref
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,6 +10,7 @@ import numpy as np
 
 from voxfeed.memory.budget import Budget, Reservation
 from voxfeed.memory.sizes import KIB, MIB
+from voxfeed.util.collecting import on_collection
 
 _WORTH_REUSING = 128 * KIB
 
@@ -75,7 +75,7 @@ class BufferPool:
             memory = _allocate(capacity(nbytes))
         # Every view and tensor keeps this one owner alive, which a weak reference to an array would not see.
         owner: Any = _owner_type(len(memory)).from_buffer(memory)
-        weakref.finalize(owner, self._take_back, memory).atexit = False
+        on_collection(owner, self._take_back, memory)
         return np.frombuffer(owner, np.uint8, nbytes)
 
     def _take_back(self, memory: mmap.mmap) -> None:

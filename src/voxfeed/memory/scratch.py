@@ -17,6 +17,7 @@ import numpy as np
 
 from voxfeed.memory.buffers import fresh_bytes
 from voxfeed.memory.sizes import KIB, MIB
+from voxfeed.util.collecting import on_collection
 
 _SMALLEST, _LARGEST = 32 * KIB, 4 * MIB
 _WORTH_A_THREAD = 512 * KIB
@@ -104,7 +105,7 @@ class _Pool:
 
     def __init__(self) -> None:
         self.idle: dict[int, list[_Decoder]] = collections.defaultdict(list)
-        weakref.finalize(self, _end, self.idle, os.getpid()).atexit = False
+        on_collection(self, _end, self.idle, os.getpid())
 
 
 def _end(idle: dict[int, list[_Decoder]], process: int) -> None:

@@ -4,6 +4,7 @@ That costs a fraction of planning each, and tells the chunk cache what will be r
 """
 
 import contextlib
+import time
 from collections import deque
 from typing import Any
 
@@ -15,7 +16,8 @@ from voxfeed.kernels import rows
 from voxfeed.volume.plan.execute import Jobs
 from voxfeed.volume.volume import Volume
 
-BLOCK_SAMPLES = 128
+_FIRST_SIZE, _LARGEST_SIZE = 64, 512
+_SECONDS_A_BLOCK = 0.004  # the size grows only while a block is quicker, since its batch waits for it
 
 
 class Blocks:
@@ -27,16 +29,18 @@ class Blocks:
         self.made: dict[int, Any] = {}  # lazy samples, by index
         self.is_possible = True
         self.reads_chunks = False
+        self._size = _FIRST_SIZE
 
     def make_next(self, runner: Runner, head: int) -> None:
         """Those that fail are left out. Each meets its error again when it is made alone, and reports it in turn."""
         numbers: dict[int, int] = {}
         with contextlib.suppress(IndexError):
-            for _ in range(BLOCK_SAMPLES):
+            for _ in range(self._size):
                 index, numbers[index] = self.coming.popleft()
         numbers = {index: number for index, number in numbers.items() if number >= head}
         if not numbers:
             return
+        started = time.thread_time()
         try:
             block = self._stage.make_block(list(numbers), self._draw, runner)
         except Cancelled:
@@ -51,6 +55,8 @@ class Blocks:
         for value in block.sample.values():
             if isinstance(value, Volume) and any(s.grain not in (None, s.shape) for s in value._plan.sources()):
                 self._expect(value, list(numbers.values()))
+        if time.thread_time() - started < _SECONDS_A_BLOCK:
+            self._size = min(4 * self._size, _LARGEST_SIZE)
 
     def _expect(self, volume: Volume, numbers: list[int]) -> None:
         jobs, uses = Jobs([volume._plan] * len(numbers), range(len(numbers))), set()

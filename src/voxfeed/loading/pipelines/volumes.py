@@ -22,18 +22,19 @@ from voxfeed.errors import Cancelled
 from voxfeed.loading.batch_sampler import BatchIndices
 from voxfeed.loading.config import LoaderConfig
 from voxfeed.loading.pipelines.base import Job, Pipeline, SkipPolicy, UserCalls, batch_of
-from voxfeed.loading.pipelines.blocks import BLOCK_SAMPLES, Blocks
+from voxfeed.loading.pipelines.blocks import Blocks
 from voxfeed.loading.pipelines.runner import CountingRunner, Scope, scratch_for
 from voxfeed.loading.report import READING, SCRATCH, Stats
 from voxfeed.memory.budget import Reservation
 from voxfeed.memory.buffers import capacity
-from voxfeed.memory.sizes import MIB
+from voxfeed.memory.sizes import KIB, MIB
 from voxfeed.volume.plan.workspace import Workspace
 from voxfeed.volume.samples import volumes_in
 
 _MOST_GROUPS_AHEAD = 16
 _MOST_SAMPLES_PLANNED = 16384
-_SAMPLES_AHEAD = 512  # for blocks, and for the chunk cache: knowing more would save it few decodes
+_MOST_SAMPLES_AHEAD, _BUDGET_A_SAMPLE_AHEAD = 4096, 256 * KIB  # for large blocks. Each takes about 1 KB, uncounted
+_SAMPLES_FORETOLD = 384  # to the chunk cache: knowing more would save it few decodes
 _LEAST_SHARE = MIB  # of a batch that needs no decoding: handing over less costs more than rendering it
 
 
@@ -94,7 +95,8 @@ class VolumePipeline(Pipeline):
         # Saying where a window lies is Python alone, which more threads would only take turns at.
         waits = threads > config.num_workers or any(isinstance(stage, CacheStage) for stage in self.stage.walk())
         self._plans_alone = are_windows and not waits
-        self._samples_ahead = _SAMPLES_AHEAD if self._plans_alone and config.has_own_order else 0
+        self._sees_ahead = self._plans_alone and config.has_own_order
+        self._samples_ahead = min(config.memory // _BUDGET_A_SAMPLE_AHEAD, _MOST_SAMPLES_AHEAD) * self._sees_ahead
 
     # One batch
 
@@ -128,12 +130,14 @@ class VolumePipeline(Pipeline):
         plan, number, head = job.plan, job.batch_number, self.scheduler.head
         if not (self._plans_alone and plan.groups and job.groups):
             return range(len(job.samples))
-        horizon = number + _SAMPLES_AHEAD // len(plan.indices) - BLOCK_SAMPLES // len(plan.indices)
+        horizon = number + _SAMPLES_FORETOLD // len(plan.indices)
         for group in job.groups.values():
-            blocks, runner = group.blocks, CountingRunner(self, group.scope, job.scope)
+            blocks = group.blocks
             with contextlib.suppress(IndexError):  # of an empty queue
                 while blocks and not group.cut and blocks.coming[0][1] <= (horizon if blocks.reads_chunks else number):
-                    blocks.make_next(runner, head)
+                    blocks.make_next(CountingRunner(self, group.scope, job.scope), head)
+                    if blocks.reads_chunks and self._sees_ahead:
+                        self._samples_ahead = max(self._samples_ahead, 2 * _SAMPLES_FORETOLD)
         made = {key: group.blocks.made if group.blocks else {} for key, group in job.groups.items()}
         repeats = plan.repeats or itertools.repeat(0)
         places = zip(plan.groups, plan.indices, repeats, strict=False)

@@ -1,7 +1,6 @@
 """What one thread renders with: the chunk cache, a size for its tiles, and the unit in its hand."""
 
 import os
-import weakref
 from collections.abc import Hashable
 
 import numpy as np
@@ -10,6 +9,7 @@ from voxfeed.formats.reader import Reader
 from voxfeed.io.chunks import ChunkCache, Decoder
 from voxfeed.memory.budget import Budget
 from voxfeed.memory.sizes import MIB
+from voxfeed.util.collecting import on_collection
 from voxfeed.util.windows import Window
 
 LARGEST_TILE = 8 * MIB
@@ -54,7 +54,7 @@ class _CommonCache:
         self.chunks = ChunkCache(Budget(_COMMON_CACHE_BYTES), keeps_oversize=True)
 
     def forget_with(self, reader: Reader, key: Hashable) -> None:
-        weakref.finalize(reader, lambda: self.chunks.forget(key)).atexit = False
+        on_collection(reader, lambda: self.chunks.forget(key))
 
 
 common_cache = _CommonCache()
