@@ -43,7 +43,7 @@ class Block:
         lazy = {kind for kind in set(map(type, sources)) if issubclass(kind, Volume)}
         self.lazy = [row for row, source in enumerate(sources) if type(source) in lazy]  # the rows that are rendered
         self.has_more = not even or len(self.lazy) < len(sources)  # to write than those
-        self.dtype = _common_dtype({source.dtype for source in sources})
+        self.dtype = _common_dtype({source.dtype for source in (sources if self.has_more else set(sources))})
         self.nbytes = len(sources) * math.prod(self.row_shape) * self.dtype.itemsize
         # NumPy copies, because it lets go of the GIL and starts no threads. Types that it lacks travel as their bits.
         self.carrier = _TO_NUMPY[self.dtype] if self.dtype in _TO_NUMPY else np.dtype(f"i{self.dtype.itemsize}")

@@ -22,7 +22,7 @@ from voxfeed.batching.block import (
 )
 from voxfeed.batching.nodes import Branch, Large, Listed, Node, Ready
 from voxfeed.batching.ragged import Field, Ragged
-from voxfeed.batching.reads import Reads
+from voxfeed.batching.reads import PerPatch, Reads, of_patches
 from voxfeed.batching.split import uncollate
 from voxfeed.errors import UsageError
 from voxfeed.memory.sizes import KIB
@@ -57,19 +57,26 @@ class Layout:
     """The plan of one batch, made from shapes alone. `indices` name the samples in errors.
 
     Arrays of up to `small` bytes are stacked at once. Larger ones, and all Volumes, wait for the caller's buffers.
+    A sample may stand for a block of patches, and `patches` then says which of them is meant.
     """
 
     def __init__(
-        self, samples: Sequence[Any], indices: Sequence[Any], rules: Ragged, small: float = SMALL_BYTES
+        self,
+        samples: Sequence[Any],
+        indices: Sequence[Any],
+        rules: Ragged,
+        small: float = SMALL_BYTES,
+        patches: Sequence[int] | None = None,
     ) -> None:
         if len(samples) == 0:
             raise UsageError("A batch needs at least one sample. Does the batch_sampler yield an empty list?")
         rules.check_keys(samples)
         self._samples, self._indices, self._rules, self._small = samples, indices, rules, small
+        self._patches = patches or ()
         self._blocks: list[tuple[Block, int | None]] = []  # Each with its only sample, or None if it stacks them all.
         self._root = self._plan(samples, rules.root)
         self.sizes = [block.nbytes for block, _ in self._blocks]
-        self.reads = Reads()
+        self.reads = Reads(patches)
         for block, only in self._blocks:
             volumes = [block.sources[row] for row in block.lazy]
             self.reads.add(volumes, block.lazy if only is None else [only] * len(volumes), block.lazy, block.carrier)
@@ -80,7 +87,9 @@ class Layout:
         return Assembly(self._root, self._blocks, self.reads, buffers)
 
     def _plan(self, values: Sequence[Any], field: Field) -> Node:
-        first, kinds = values[0], set(map(type, values))
+        if PerPatch in (kinds := set(map(type, values))):
+            return self._plan(of_patches(values, self._patches), field)
+        first = values[0]
         function = _function_for(first)
         if function in _SCALAR_FUNCTIONS:
             if all(issubclass(kind, _SCALARS) for kind in kinds):
@@ -110,7 +119,8 @@ class Layout:
 
     def _plan_mapping(self, values: Sequence[Any], field: Field) -> Node:
         first = values[0]
-        even = all(value.keys() == first.keys() for value in values)
+        names = first.keys()
+        even = all(value.keys() == names for value in dict(zip(map(id, values), values, strict=True)).values())
         children: dict[Any, Node] = {}
         keys = first if even else dict.fromkeys(key for value in values for key in value)
         for key in keys:
@@ -135,7 +145,7 @@ class Layout:
             if not all(map(is_numeric, values_as_arrays)):
                 return self._plan_list(values, field)
             values = values_as_arrays
-        shapes = [tuple(value.shape) for value in values]
+        shapes = _shapes_of(values) if is_lazy else [tuple(value.shape) for value in values]
         if field.mode == "list" and any(shapes):
             return self._plan_list(values, field)
         if _function_for(values[0]) not in (None, *_ARRAY_FUNCTIONS) or not (is_lazy or all(map(is_bare, values))):
@@ -235,6 +245,11 @@ class Assembly:
                 for row in share if only is None else range(only in share):
                     block.write(rows, row)
         return self._reads.render(share, work)
+
+
+def _shapes_of(volumes: Sequence[Volume]) -> list[Shape]:
+    """Most are one of a few blocks."""
+    return list(map({volume: volume.shape for volume in set(volumes)}.get, volumes))  # type: ignore[arg-type]
 
 
 def _file_note(value: Any, sample: Any) -> str:

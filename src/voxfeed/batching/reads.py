@@ -1,7 +1,8 @@
 """The Volumes of a batch, as jobs that a thread renders in one call."""
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -11,10 +12,23 @@ from voxfeed.volume.plan.workspace import Workspace
 from voxfeed.volume.volume import Volume
 
 
+class PerPatch:
+    """In a sample that stands for a block of patches: a plain field that has a value for each."""
+
+    def __init__(self, values: Sequence[Any]) -> None:
+        self.values = values
+
+
+def of_patches(values: Iterable[Any], patches: Iterable[int]) -> list[Any]:
+    return [v.values[patch] if type(v) is PerPatch else v for v, patch in zip(values, patches, strict=False)]
+
+
 class Reads:
     """They are added array by array, before the batch has memory, so that their scratch can be reserved with it."""
 
-    def __init__(self) -> None:
+    def __init__(self, patches: Sequence[int] | None) -> None:
+        """`patches` says for each sample which of its block's it is."""
+        self._patches = patches
         self.volumes: list[Volume] = []
         self._samples: list[int] = []  # of each volume
         self._arrays: list[tuple[slice, np.dtype, np.ndarray]] = []
@@ -26,7 +40,9 @@ class Reads:
         self._samples += samples
 
     def close(self) -> None:
-        self.jobs = Jobs([volume._plan for volume in self.volumes], [volume._patch for volume in self.volumes])
+        self._sample_of = np.array(self._samples, int)
+        patches = np.array(self._patches)[self._sample_of] if self._patches else 0
+        self.jobs = Jobs([volume._plan for volume in self.volumes], patches)
         for which, dtype, _ in self._arrays:
             self.jobs.expect(which, dtype)
 
@@ -47,8 +63,7 @@ class Reads:
         """Renders those samples, one after another. Returns the first error of each that failed."""
         if not self.volumes:
             return {}
-        samples = np.array(self._samples)
-        order = samples.argsort(kind="stable")
-        first, stop = samples[order].searchsorted([share.start, share.stop])
+        order = self._sample_of.argsort(kind="stable")
+        first, stop = self._sample_of[order].searchsorted([share.start, share.stop])
         failures = self.jobs.run(work, order[first:stop])
         return {self._samples[number]: failures[number] for number in reversed(failures)}

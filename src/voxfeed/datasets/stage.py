@@ -11,7 +11,6 @@ import numpy as np
 from voxfeed.transforms.streams import Streams
 from voxfeed.util.warning import once_among
 from voxfeed.volume.grids import check_labels
-from voxfeed.volume.volume import Patch, Volume
 
 if TYPE_CHECKING:
     from voxfeed.datasets.runner import Runner
@@ -58,17 +57,6 @@ class SampleBlock(NamedTuple):
     @classmethod
     def of(cls, sample: dict[Any, Any], **own: Any) -> "SampleBlock":
         return cls({**sample, **{key: values[0] for key, values in own.items()}}, own)
-
-    def samples(self) -> list[dict[Any, Any]]:
-        count, columns = len(next(iter(self.own.values()))), dict(self.own)
-        for key, value in self.sample.items():
-            if isinstance(value, Volume) and value._plan.count > 1:
-                columns[key] = Patch.all_of(value)
-        samples = [{**self.sample} for _ in range(count)]
-        for key, values in columns.items():
-            for sample, value in zip(samples, values, strict=True):
-                sample[key] = value
-        return samples
 
 
 class Inputs(Protocol):

@@ -4,9 +4,12 @@ A step is one record of a plan. A job asks for a window of a plan. A row is a wi
 rows until an operation can run it. Windows have the axes (C, Z, Y, X), and strides are in bytes.
 """
 
+import ctypes
 import itertools
 
 import numpy as np
+
+_pointer_at = ctypes.c_ssize_t.from_address
 
 
 def _offsets(*lengths: int) -> tuple[int, ...]:
@@ -97,7 +100,8 @@ FILES, TIMINGS, BLOCKS, BLOCK_STEPS, STRIDES, RAW_WORDS = _offsets(1, 1, 1, 2, 4
 
 
 def address(array: np.ndarray) -> int:
-    return array.__array_interface__["data"][0]
+    """From the first field of NumPy's C struct, which takes a tenth of the time of its Python interfaces."""
+    return _pointer_at(id(array) + object.__basicsize__).value
 
 
 HALF = 0.5 + 1e-9  # rounding errors must not decide which way an exact half goes

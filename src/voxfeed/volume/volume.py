@@ -6,7 +6,7 @@ import operator
 import os
 from collections.abc import Callable, Hashable, Mapping
 from contextvars import ContextVar
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -43,7 +43,6 @@ class Volume:
     _label_map: bool
     _key: Hashable | None  # equal for volumes with equal voxels; None after a random step
     _target: bool = False  # interpolated as an image, and left alone by intensity steps
-    _patch: ClassVar[int] = 0  # of the plan's block
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -193,25 +192,6 @@ class Volume:
             window.append(slice(index % length, index % length + 1))
             picks.append(0)
         return tuple(window), tuple(picks)
-
-
-class Patch(Volume):
-    """One of the Volumes that a block stands for, on its way into a batch. It is cheap to make, and only for that."""
-
-    __slots__ = ("_block", "_patch", "dtype", "shape")
-    __setattr__, __delattr__ = object.__setattr__, object.__delattr__  # type: ignore[assignment]
-    __init__ = object.__init__  # type: ignore[assignment]
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._block, name)
-
-    @classmethod
-    def all_of(cls, block: Volume) -> list[Any]:
-        plan, shape, dtype = block._plan, block.shape, block.dtype
-        patches: list[Any] = [cls() for _ in range(plan.count)]
-        for number, patch in enumerate(patches):
-            patch._block, patch._plan, patch._patch, patch.shape, patch.dtype = block, plan, number, shape, dtype
-        return patches
 
 
 def _numpy_dtype(dtype: Any) -> np.dtype:

@@ -1,62 +1,59 @@
-"""Planning a group's samples in blocks, ahead of the batches that take them.
+"""Planning the samples of several batches at once, in one block for each group.
 
 That costs a fraction of planning each, and tells the chunk cache what will be read next.
 """
 
-import contextlib
 import time
-from collections import deque
-from typing import Any
+from collections.abc import Callable, Sequence
 
-from voxfeed.datasets.runner import Runner
-from voxfeed.datasets.stage import SeedKey, Stage
-from voxfeed.errors import Cancelled
+import numpy as np
+
+from voxfeed.batching.reads import PerPatch
+from voxfeed.datasets.stage import SampleBlock
 from voxfeed.io.chunks import ChunkCache
 from voxfeed.kernels import rows
+from voxfeed.loading.batch_sampler import BatchIndices
 from voxfeed.volume.plan.execute import Jobs
 from voxfeed.volume.volume import Volume
 
-_FIRST_SIZE, _LARGEST_SIZE = 64, 512
-_SECONDS_A_BLOCK = 0.004  # the size grows only while a block is quicker, since its batch waits for it
+_FEWEST_SAMPLES, _MOST_SAMPLES = 64, 2048
+_SECONDS_A_RUN = 0.02  # at most, since a batch waits for it
+
+Planned = tuple[list[dict | None], list[int]]  # for each place of a batch: its block's sample, and its patch in that
 
 
 class Blocks:
-    """Threads need not wait for each other: a sample that another is planning can be planned again, and is equal."""
+    """`size` is how many samples to plan at once, and follows how long that takes."""
 
-    def __init__(self, stage: Stage, draw: SeedKey, chunks: ChunkCache) -> None:
-        self._stage, self._draw, self._chunks = stage, draw, chunks
-        self.coming: deque[tuple[int, int]] = deque()  # each sample's index and its batch's number
-        self.made: dict[int, Any] = {}  # lazy samples, by index
-        self.is_possible = True
+    def __init__(self, chunks: ChunkCache) -> None:
+        self._chunks = chunks
+        self.size = _FEWEST_SAMPLES
         self.reads_chunks = False
-        self._size = _FIRST_SIZE
 
-    def make_next(self, runner: Runner, head: int) -> None:
-        """Those that fail are left out. Each meets its error again when it is made alone, and reports it in turn."""
-        numbers: dict[int, int] = {}
-        with contextlib.suppress(IndexError):
-            for _ in range(self._size):
-                index, numbers[index] = self.coming.popleft()
-        numbers = {index: number for index, number in numbers.items() if number >= head}
-        if not numbers:
-            return
-        started = time.thread_time()
-        try:
-            block = self._stage.make_block(list(numbers), self._draw, runner)
-        except Cancelled:
-            raise
-        except Exception:
-            block = None
-        if block is None:
-            self.is_possible = False
-            self.coming.clear()
-            return
-        self.made.update(zip(numbers, block.samples(), strict=True))
-        for value in block.sample.values():
-            if isinstance(value, Volume) and any(s.grain not in (None, s.shape) for s in value._plan.sources()):
-                self._expect(value, list(numbers.values()))
-        if time.thread_time() - started < _SECONDS_A_BLOCK:
-            self._size = min(4 * self._size, _LARGEST_SIZE)
+    def plan(
+        self, batches: Sequence[BatchIndices], first: int, make: Callable[[int, list[int]], SampleBlock | None]
+    ) -> list[Planned]:
+        """Batches from the number `first` on. `make(group, indices)` gives None for samples that are made alone."""
+        started, counts = time.thread_time(), [len(batch.indices) for batch in batches]
+        indices = np.concatenate([batch.indices for batch in batches])
+        groups = np.concatenate([batch.groups or () for batch in batches])
+        if batches[0].repeats:  # a sample's later uses have other seeds
+            groups[np.concatenate([batch.repeats or () for batch in batches]) > 0] = -1
+        numbers = np.repeat(np.arange(first, first + len(batches)), counts)
+        samples, patches = np.full(len(indices), None), np.zeros(len(indices), int)
+        order = groups.argsort(kind="stable")
+        for places in np.split(order, np.flatnonzero(np.diff(groups[order])) + 1):
+            if (group := int(groups[places[0]])) >= 0 and (block := make(group, indices[places].tolist())):
+                samples[places] = block.sample | {key: PerPatch(values) for key, values in block.own.items()}
+                patches[places] = np.arange(len(places))
+                for value in block.sample.values():
+                    if isinstance(value, Volume) and any(s.grain not in (None, s.shape) for s in value._plan.sources()):
+                        self._expect(value, numbers[places].tolist())
+        affordable = int(len(indices) * _SECONDS_A_RUN / max(time.thread_time() - started, 1e-6))
+        self.size = min(max(affordable, _FEWEST_SAMPLES), _MOST_SAMPLES)
+        ends = np.cumsum(counts).tolist()
+        parts = map(slice, [0, *ends], ends)
+        return [(samples[part].tolist(), patches[part].tolist()) for part in parts]
 
     def _expect(self, volume: Volume, numbers: list[int]) -> None:
         jobs, uses = Jobs([volume._plan] * len(numbers), range(len(numbers))), set()

@@ -1,6 +1,5 @@
 """The pipeline for a voxfeed Dataset: open the volumes, make lazy samples, reserve the batch, and render into it."""
 
-import contextlib
 import functools
 import itertools
 import math
@@ -15,7 +14,7 @@ from voxfeed.batching.collate import Layout
 from voxfeed.batching.unstacked import Unstacked
 from voxfeed.datasets.cache.stage import CacheStage
 from voxfeed.datasets.context import name_origin
-from voxfeed.datasets.stage import SeedKey, Stage
+from voxfeed.datasets.stage import SampleBlock, SeedKey, Stage
 from voxfeed.datasets.stages.expanding import ExpandingStage, UnbatchStage
 from voxfeed.datasets.stages.user_code import Calls
 from voxfeed.errors import Cancelled
@@ -33,7 +32,7 @@ from voxfeed.volume.samples import volumes_in
 
 _MOST_GROUPS_AHEAD = 16
 _MOST_SAMPLES_PLANNED = 16384
-_MOST_SAMPLES_AHEAD, _BUDGET_A_SAMPLE_AHEAD = 4096, 256 * KIB  # for large blocks. Each takes about 1 KB, uncounted
+_MOST_SAMPLES_AHEAD, _BUDGET_A_SAMPLE_AHEAD = 4096, 256 * KIB  # for large blocks. Their plans are not counted
 _SAMPLES_FORETOLD = 384  # to the chunk cache: knowing more would save it few decodes
 _LEAST_SHARE = MIB  # of a batch that needs no decoding: handing over less costs more than rendering it
 
@@ -41,8 +40,9 @@ _LEAST_SHARE = MIB  # of a batch that needs no decoding: handing over less costs
 class _Group:
     """A run of samples that share work, such as one volume's patches. It is opened once an epoch, ahead of need."""
 
-    def __init__(self, scope: Scope, blocks: Blocks | None) -> None:
-        self.scope, self.blocks = scope, blocks
+    def __init__(self, scope: Scope) -> None:
+        self.scope = scope
+        self.has_blocks = True  # until its stage gives none
         self.users = 1  # jobs that are yet to render, and 1 while more may come
         self.is_open = False
         self.cut: dict[int, Any] | None = None  # its samples, where only those are kept
@@ -56,6 +56,9 @@ class _Job(Job):
         self.groups: dict[int, _Group] = {}  # by number
         self.scope = Scope(pipeline.scheduler)  # for what no group shares
         self.samples: list[Any] = []  # lazy
+        self.patches: list[int] = []  # for a sample that stands for a block: which of them this is
+        self.is_claimed = False  # by a thread that plans it in blocks
+        self.planned: Any = None  # then what that gave
         self.failures: dict[int, BaseException] = {}  # by position
 
 
@@ -95,6 +98,7 @@ class VolumePipeline(Pipeline):
         # Saying where a window lies is Python alone, which more threads would only take turns at.
         waits = threads > config.num_workers or any(isinstance(stage, CacheStage) for stage in self.stage.walk())
         self._plans_alone = are_windows and not waits
+        self._blocks = Blocks(self.scheduler.chunks)
         self._sees_ahead = self._plans_alone and config.has_own_order
         self._samples_ahead = min(config.memory // _BUDGET_A_SAMPLE_AHEAD, _MOST_SAMPLES_AHEAD) * self._sees_ahead
 
@@ -105,7 +109,6 @@ class VolumePipeline(Pipeline):
         super()._begin(job, when=lambda: all(group.is_open for group in job.groups.values()))
 
     def _make(self, job: _Job) -> None:
-        job.samples = [None] * len(job.plan.indices)
         todo = self._take_planned(job)
         while True:
             if todo:
@@ -126,30 +129,62 @@ class VolumePipeline(Pipeline):
             job.reserved.release()
 
     def _take_planned(self, job: _Job) -> Sequence[int]:
-        """Takes the samples that blocks have, once the next are planned. Returns the places of the others."""
-        plan, number, head = job.plan, job.batch_number, self.scheduler.head
-        if not (self._plans_alone and plan.groups and job.groups):
-            return range(len(job.samples))
-        horizon = number + _SAMPLES_FORETOLD // len(plan.indices)
-        for group in job.groups.values():
-            blocks = group.blocks
-            with contextlib.suppress(IndexError):  # of an empty queue
-                while blocks and not group.cut and blocks.coming[0][1] <= (horizon if blocks.reads_chunks else number):
-                    blocks.make_next(CountingRunner(self, group.scope, job.scope), head)
-                    if blocks.reads_chunks and self._sees_ahead:
-                        self._samples_ahead = max(self._samples_ahead, 2 * _SAMPLES_FORETOLD)
-        made = {key: group.blocks.made if group.blocks else {} for key, group in job.groups.items()}
-        repeats = plan.repeats or itertools.repeat(0)
-        places = zip(plan.groups, plan.indices, repeats, strict=False)
-        job.samples = [None if repeat else made[key].pop(index, None) for key, index, repeat in places]
+        """Takes the samples that blocks have, and returns the places of the others."""
+        count = len(job.plan.indices)
+        if self._plans_alone and job.groups:
+            self._plan_ahead(job, _SAMPLES_FORETOLD // count if self._blocks.reads_chunks else 0)
+            self.scheduler.wait_until(lambda: job.planned is not None)
+        (job.samples, job.patches), job.planned = job.planned or ([None] * count, [0] * count), ()
         return [position for position, sample in enumerate(job.samples) if sample is None]
+
+    def _plan_ahead(self, job: _Job, foretold: int) -> None:
+        """Plans the next run of batches that no thread has taken on, if it starts at most so many after this one."""
+        if job.is_claimed and not foretold:
+            return
+        run: list[_Job] = []
+        with self._counting_users:
+            coming: list[Any] = list(self.jobs)
+            for later in itertools.dropwhile(lambda each: each.is_claimed, coming[coming.index(job) :]):
+                is_wanted = len(run) * len(job.plan.indices) < self._blocks.size
+                is_wanted &= bool(run) or later.batch_number <= job.batch_number + foretold
+                is_ready = later.plan.draw == job.plan.draw and all(group.is_open for group in later.groups.values())
+                if later.is_claimed or not (is_wanted and is_ready):
+                    break
+                later.is_claimed = True
+                run.append(later)
+        if not run:
+            return
+        groups = {number: group for later in run for number, group in later.groups.items()}
+        make = functools.partial(self._make_block, job, groups)
+        planned: Iterable[Any] = itertools.repeat(())
+        try:
+            planned = self._blocks.plan([later.plan for later in run], run[0].batch_number, make)
+        finally:
+            for later, its_own in zip(run, planned, strict=False):
+                later.planned = its_own
+            self.scheduler.notify()
+        if self._blocks.reads_chunks and self._sees_ahead:
+            self._samples_ahead = max(self._samples_ahead, 2 * _SAMPLES_FORETOLD)
+
+    def _make_block(self, job: _Job, groups: dict[int, _Group], number: int, indices: list[int]) -> SampleBlock | None:
+        """After a failure each sample meets its error again when it is made alone, and reports it in its turn."""
+        group, block = groups[number], None
+        if group.has_blocks and not group.cut:
+            try:
+                block = self.stage.make_block(indices, job.plan.draw, CountingRunner(self, group.scope, job.scope))
+            except Cancelled:
+                raise
+            except Exception:
+                pass
+        group.has_blocks = block is not None
+        return block
 
     def _make_lazy_samples(self, job: _Job, shares: Iterable[Sequence[int]]) -> None:
         plan, places = job.plan, job.places
         for share in shares:
             for position in share:
                 group = job.groups[plan.groups[position]] if plan.groups and job.groups else None
-                runner = CountingRunner(self, (group or job).scope, job.scope)
+                runner, job.patches[position] = CountingRunner(self, (group or job).scope, job.scope), 0
                 while True:
                     index, draw = places.indices[position], plan.draw_of(position) if plan.repeats else plan.draw
                     try:
@@ -169,7 +204,11 @@ class VolumePipeline(Pipeline):
 
     def _render(self, job: _Job) -> None:
         scheduler, config, indices = self.scheduler, self.config, job.places.indices
-        layout = Unstacked(job.samples) if config.collates_late else Layout(job.samples, indices, config.rules)
+        layout: Unstacked | Layout
+        if config.collates_late:
+            layout = Unstacked(job.samples, job.patches)
+        else:
+            layout = Layout(job.samples, indices, config.rules, patches=job.patches)
         nbytes = sum(map(capacity, layout.sizes))
         self.stats.batch_bytes += nbytes
         tile_bytes, extra = scratch_for(scheduler, layout.reads, nbytes, batch_of(indices))
@@ -232,20 +271,11 @@ class VolumePipeline(Pipeline):
             self.scheduler.chunks.decoded_before.clear()
         for number in dict.fromkeys(plan.groups or ()):
             if number not in self._groups:
-                blocks = Blocks(self.stage, plan.draw, self.scheduler.chunks) if self._plans_alone else None
-                self._groups[number] = group = _Group(Scope(self.scheduler), blocks)
+                self._groups[number] = group = _Group(Scope(self.scheduler))
                 self._first_uses.append(batch_number)
                 index = plan.indices[plan.groups.index(number)]  # type: ignore[union-attr]
                 self.scheduler.submit(batch_number, functools.partial(self._open, group, number, index, plan.draw))
             job.groups[number] = self._groups[number]
-        coming = {
-            key: group.blocks.coming for key, group in job.groups.items() if group.blocks and group.blocks.is_possible
-        }
-        for key, index, repeat in zip(
-            plan.groups or (), plan.indices, plan.repeats or itertools.repeat(0), strict=False
-        ):
-            if key in coming and not repeat:
-                coming[key].append((index, batch_number))
         with self._counting_users:
             for group in job.groups.values():
                 group.users += 1
@@ -258,7 +288,7 @@ class VolumePipeline(Pipeline):
                 group.users -= 1
                 is_last = not group.users
             if is_last:
-                group.cut = group.blocks = None
+                group.cut = None
                 group.scope.release()
 
     def _open(self, group: _Group, number: int, index: int, draw: SeedKey) -> None:

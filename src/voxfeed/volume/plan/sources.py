@@ -38,7 +38,7 @@ def piece(array: np.ndarray, window: Window) -> bytes:
     """An array that holds this window, or a single value that fills it. It must live until it has been copied."""
     c, z, y, x = window
     ends = c.start, z.start, y.start, x.start, c.stop, z.stop, y.stop, x.stop
-    return _PIECE.pack(array.__array_interface__["data"][0], *(array.strides or (0, 0, 0, 0)), *ends)
+    return _PIECE.pack(rows.address(array), *(array.strides or (0, 0, 0, 0)), *ends)
 
 
 class HeldReader(Reader):
