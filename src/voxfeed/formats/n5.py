@@ -65,7 +65,7 @@ class N5Reader(ZarrReader):
         nbytes = chunk_bytes(name, block, dtype.itemsize)
         cell = _Block(block, range(len(block)), dtype.newbyteorder(">"), _steps(name, own))
         self.fill_value = dtype.type(0)
-        self._array = _BlockFiles(location, Layout(shape, self.fill_value, cell, "", "/"))
+        self._array = _BlockFiles(location, Layout(shape, self.fill_value, cell, "", "/"), self.files[0])
         names = own.get("transform", {}).get("axes") or (own.get("axes") or group.get("axes") or [])[::-1]
         self._axes = axes = Axes(name, shape, options.axes or letters_of(names, len(shape)))
         spacing, affine, length = _geometry(own, group, axes)

@@ -64,7 +64,7 @@ class ZarrReader(BackgroundReader, SparseReader, GridReader):
             chunks = math.ceil(math.prod(unit) / math.prod(map(min, chunk, axes.stored_shape)))
             scratch = 2 * (chunks * decoded + index)
         else:
-            self._array, scratch = ChunkFiles(node.location, layout), layout.cell.scratch
+            self._array, scratch = ChunkFiles(node.location, layout, node.files[0]), layout.cell.scratch
 
         spacing, affine, meta, doubt = zarr_ome.geometry(name, image, axes)
         meta = {"format": "ome-zarr" if image.group else "zarr", "chunks": tuple(chunk)} | meta
@@ -104,13 +104,9 @@ class ZarrReader(BackgroundReader, SparseReader, GridReader):
         self._read(self._axes.picked_pieces(numbers, space, self.header.meta["chunks"], out))
 
     def _read(self, pieces: Iterable[tuple[Window, np.ndarray]]) -> None:
-        try:
-            for stored, target in pieces:
-                self._array.read(stored, target)
-        finally:
-            if isinstance(self._array, ChunkFiles):  # on a server, that goes along with the requests
-                self._require_the_store()
+        for stored, target in pieces:
+            self._array.read(stored, target)
 
     def _require_the_store(self) -> None:
-        """One that is gone would read as fill values, and one that was written anew by the wrong layout."""
+        """One that is gone would seem empty."""
         self.files[0].check()

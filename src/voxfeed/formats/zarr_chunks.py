@@ -14,7 +14,8 @@ from voxfeed.formats.axes import value_dtype
 from voxfeed.formats.zarr_codecs import Chunk, Shard, named, parts_by_cell, sizes, v3_cell
 from voxfeed.formats.zarr_tree import Image, files_in
 from voxfeed.io import paths
-from voxfeed.io.files import naming_os_errors
+from voxfeed.io.files import File, naming_os_errors, read_at_once
+from voxfeed.memory.scratch import borrow, give_back
 from voxfeed.util.windows import Shape, Window
 
 _DOTTED = re.compile(r"\d+(\.\d+)+")
@@ -113,8 +114,9 @@ def _fill_value(given: Any, dtype: np.dtype) -> np.generic:
 class ChunkFiles:
     """The files of a local array. Windows are in the array's own axes."""
 
-    def __init__(self, location: str, layout: Layout) -> None:
-        self._location, self._layout = location, layout
+    def __init__(self, location: str, layout: Layout, store: File) -> None:
+        """`store` is its metadata. If that is gone, chunks would read as fill values, and if new, wrongly."""
+        self._location, self._layout, self._store = location, layout, store
         prefix = os.path.join(location, layout.prefix).replace("%", "%%")
         self._path = prefix + layout.separator.join(["%d"] * len(layout.shape))
 
@@ -123,16 +125,30 @@ class ChunkFiles:
 
     def read(self, window: Window, out: np.ndarray) -> None:
         """`out` may be strided."""
-        cell = self._layout.cell
+        cell, is_checked = self._layout.cell, False
         for at, part, target in parts_by_cell(window, cell.shape):
             path = self._path_of(at)
             try:
-                with io.FileIO(path) as stream:
-                    cell.read(stream, 0, os.fstat(stream.fileno()).st_size, part, out[target])
+                if not (is_checked := self._read_at_once(path, part, out[target])):
+                    with io.FileIO(path) as stream:
+                        cell.read(stream, 0, os.fstat(stream.fileno()).st_size, part, out[target])
             except Exception as error:
                 if not (isinstance(error, FileNotFoundError) and _is_absent(path)):
+                    self._store.check()
                     raise unreadable(path, error) from error
-                out[target] = self._layout.blank
+                is_checked, out[target] = False, self._layout.blank
+        if not is_checked:
+            self._store.check()
+
+    def _read_at_once(self, path: str, part: Window, out: np.ndarray) -> bool:
+        cell = self._layout.cell
+        if type(cell) is not Chunk or not cell.is_compressed:
+            return False
+        buffer = borrow(cell.most_bytes)
+        if (size := read_at_once(path, buffer, self._store)) >= 0:
+            cell.decode(buffer[:size], part, out)
+        give_back(buffer)
+        return size >= 0
 
     def are_absent(self, window: Window) -> bool:
         spans = [range(s.start // n, -(-s.stop // n)) for s, n in zip(window, self._layout.cell.shape, strict=True)]

@@ -29,12 +29,13 @@ _MOST_REMEMBERED = 1 << 15
 class Chunk:
     """A decoded block. Until it has an array or an offset in the scratch file, some thread is decoding it."""
 
-    __slots__ = ("array", "holders", "key", "maps", "nbytes", "offset", "readers", "shape")
+    __slots__ = ("array", "holders", "key", "maps", "nbytes", "offset", "piece", "readers", "shape")
 
     def __init__(self, key: Hashable | None, shape: Shape, nbytes: int) -> None:
         self.key, self.shape, self.nbytes = key, shape, nbytes
         self.array: np.ndarray | None = None
         self.offset: int | None = None
+        self.piece = b""  # where its array lies, in the form that the engine takes
         self.holders = 0
         self.readers = 0
         self.maps = 0  # if not 0, the array lists so many maps of files, and the bytes are theirs
@@ -81,6 +82,22 @@ class ChunkCache:
                 self._done_reading(chunk)
                 raise
         return chunk
+
+    def pin_decoded(self, keys: list[Hashable]) -> list[Chunk | None]:
+        """Pins those that are in memory, for little more than the cost of one."""
+        with self.budget.lock:
+            found, idle, nbytes = list(map(self._chunks.get, keys)), self._idle, 0
+            for number, chunk in enumerate(found):
+                if chunk is None or chunk.array is None:
+                    found[number] = None
+                    continue
+                chunk.readers += 1
+                if chunk in idle:
+                    del idle[chunk]
+                    nbytes += chunk.nbytes
+            self._evictable.transfer(self._in_use, nbytes)
+            self.counts["hits"] += len(found) - found.count(None)
+        return found
 
     def lend(self, names: list[Hashable]) -> list[Chunk | None]:
         """Pins what is held or mapped of these, each a key or an adopted chunk."""
@@ -136,8 +153,15 @@ class ChunkCache:
         if not chunks:
             return
         with self.budget.lock:
+            nbytes = 0
             while chunks:
-                self._change(chunks.pop(), readers=-1)
+                chunk = chunks.pop()
+                if chunk.readers == 1 and chunk.offset is None and not chunk.holders and self._is_kept(chunk):
+                    chunk.readers, nbytes = 0, nbytes + chunk.nbytes
+                    self._rank(chunk)
+                else:
+                    self._change(chunk, readers=-1)
+            self._in_use.transfer(self._evictable, nbytes)
             self.budget.changed.notify_all()
 
     def read(self, chunk: Chunk, part: Window, out: np.ndarray) -> None:
@@ -318,11 +342,15 @@ class ChunkCache:
             self._held.pop(chunk, None)
         if chunk.holders or chunk.readers:
             return
-        if chunk.array is not None and chunk.key is not None and not self.is_closed:  # then nothing would evict it
+        if self._is_kept(chunk):
             self._rank(chunk)
             self._in_use.transfer(self._evictable, chunk.nbytes)
         else:
             self._discard(chunk)
+
+    def _is_kept(self, chunk: Chunk) -> bool:
+        """Once nobody uses it. After closing, nothing would evict it."""
+        return chunk.array is not None and chunk.key is not None and not self.is_closed
 
     def _rank(self, chunk: Chunk) -> None:
         """Makes it idle, or moves it among those that are. Its former entry stays in the heap, and is passed over."""

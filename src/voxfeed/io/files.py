@@ -3,14 +3,19 @@
 import contextlib
 import io
 import os
+import struct
 from collections.abc import Iterable, Iterator
 from typing import Any, BinaryIO, NamedTuple
 
+import numpy as np
+
+from voxfeed import kernels
 from voxfeed.errors import MissingFileError, ReadError
 from voxfeed.io.paths import absolute, is_url
 from voxfeed.memory.sizes import MIB
 
 LONGEST_READ_AHEAD = 4 * MIB  # of a remote file's stream
+_REQUEST = struct.Struct("=5q")
 _READING = os.O_RDONLY | getattr(os, "O_BINARY", 0)
 
 
@@ -69,7 +74,9 @@ class File(NamedTuple):
         return data
 
     def read_into(self, buffer: Any) -> None:
-        """The whole file, into a uint8 array of its size. It makes few calls, since each hands the GIL over."""
+        """The whole file, into a uint8 array of its size."""
+        if read_at_once(self.path, buffer, self) == self.size:
+            return
         try:
             with io.FileIO(self.path) as stream:
                 done = count = stream.readinto(buffer)
@@ -118,6 +125,18 @@ class File(NamedTuple):
         else:
             return
         raise ReadError(f"{self.path}: the file {change} after it was opened. Restore it, or open it again.")
+
+
+def read_at_once(path: str, buffer: np.ndarray, witness: File) -> int:
+    """Reads all of a local file and then checks `witness`, in one call: each of Python's would hand the GIL over.
+
+    Returns the size, or -1 if anything is amiss. An ordinary read then finds out what.
+    """
+    if not kernels.pread.AVAILABLE:
+        return -1
+    first = os.fsencode(path) + b"\0"
+    request = _REQUEST.pack(kernels.rows.address(buffer), len(buffer), len(first), witness.size, witness.modified_ns)
+    return kernels.pread.read_file(request, first + os.fsencode(witness.path))
 
 
 def any_remote(files: Iterable[File]) -> bool:

@@ -1,7 +1,7 @@
-"""Reads windows of raw files, with system calls made from compiled code. Linux only.
+"""Reads windows of raw files, and small files whole, by system calls from compiled code. Linux only.
 
-There are three ways. A lasting map is quickest, but its pages count as memory. Without one, `pread` costs a system call
-for each row or band, and a short-lived map costs page faults, which are few where the page cache holds the file in
+A window has three ways. A lasting map is quickest, but its pages count as memory. Without one, `pread` costs a system
+call for each row or band, and a short-lived map costs page faults, which are few where the page cache holds the file in
 large folios. Either can be twice as quick as the other, so each array times both.
 """
 
@@ -85,6 +85,41 @@ def unmap(maps: list[tuple[int, int]]) -> None:
 
 
 @subroutine
+def _opened(path: int) -> int:
+    descriptor = _open(path, _OPEN_FLAGS | _NO_ACCESS_TIME)
+    return descriptor if descriptor >= 0 else _open(path, _OPEN_FLAGS)
+
+
+@subroutine
+def _is_as_it_was(file: Any) -> bool:
+    status = local_words(_STATX_WORDS)
+    if _statx(0, file[0], 0, _WANT_MTIME_AND_SIZE, address_of(status)):
+        return False
+    modified = status[_MTIME_SECONDS] * 1_000_000_000 + (status[_MTIME_NANOSECONDS] & 0xFFFFFFFF)
+    return status[_SIZE] == file[1] and modified == file[2]
+
+
+@Operation
+def read_file(request: Any, paths: Any) -> int:
+    """All of the file at the first of two paths. Returns its size, or -1 if it cannot be read or is over the room.
+
+    The request is an address and the room there; then where the second path starts, and that file's size and time. It
+    is checked afterwards, and must be as it was.
+    """
+    descriptor, witness, done, got = _opened(address_of(paths)), local_words(3), 0, 1
+    if descriptor < 0:
+        return -1
+    while got > 0 and done < request[1]:
+        got = _pread(descriptor, request[0] + done, request[1] - done, done)
+        done += max(got, 0)
+    if got > 0:
+        got = _pread(descriptor, address_of(witness), 1, done)
+    _close(descriptor)
+    witness[0], witness[1], witness[2] = address_of(paths) + request[2], request[3], request[4]
+    return done if got == 0 and _is_as_it_was(witness) else -1
+
+
+@subroutine
 def _read_fully(descriptor: int, address: int, count: int, offset: int) -> bool:
     while count > 0:
         got = _pread(descriptor, address, count, offset)
@@ -139,7 +174,7 @@ def _read_plane(part: Any, offset: int, descriptor: int, post: Any, mapped: Any)
 @subroutine
 def _read_window(row: Any, post: Any, wants_maps: bool) -> bool:
     raw, maps, part = words(row[NUMBERS]), words(row[SPACE]), local_words(ROW_WORDS)
-    status, mapped, faults = local_words(_STATX_WORDS), local_words(3), guard_state()[FAULTS]
+    mapped, faults = local_words(3), guard_state()[FAULTS]
     # After a fault a lasting map may hold zeros, so it is used only while there has been none since it was made.
     has_maps = row[SPACE] != 0 and address_of(post) != 0 and maps[0] == faults
     depth, number, descriptor, good = row[STOP + 1] - row[START + 1], -1, -1, True
@@ -158,10 +193,7 @@ def _read_window(row: Any, post: Any, wants_maps: bool) -> bool:
                     _munmap(mapped[0], _MAP_BYTES)
                 _close(descriptor)
             # Checked after the read, so that a write during it is noticed, and by path, in case it is replaced.
-            file = words(raw[FILES] + 24 * number)
-            good = good and not _statx(0, file[0], 0, _WANT_MTIME_AND_SIZE, address_of(status))
-            modified = status[_MTIME_SECONDS] * 1_000_000_000 + (status[_MTIME_NANOSECONDS] & 0xFFFFFFFF)
-            good, number = good and status[_SIZE] == file[1] and modified == file[2], -1
+            good, number = good and _is_as_it_was(words(raw[FILES] + 24 * number)), -1
         if is_over or not good:
             break
         if number < 0:
@@ -169,8 +201,7 @@ def _read_window(row: Any, post: Any, wants_maps: bool) -> bool:
             file = words(raw[FILES] + 24 * number)
             mapped[0], mapped[1], mapped[2] = maps[1 + number] if has_maps else 0, 0, file[1]
             if not mapped[0]:
-                mapped[2], descriptor = _MAP_BYTES if wants_maps else 0, _open(file[0], _OPEN_FLAGS | _NO_ACCESS_TIME)
-                descriptor = descriptor if descriptor >= 0 else _open(file[0], _OPEN_FLAGS)
+                mapped[2], descriptor = _MAP_BYTES if wants_maps else 0, _opened(file[0])
                 if descriptor < 0:
                     return False
         offset = block[1] + c * raw[STRIDES] + z * raw[STRIDES + 1]

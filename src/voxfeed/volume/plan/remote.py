@@ -48,19 +48,19 @@ class RemoteSource(Source):
         for unit in units:
             (present if len(units) == 1 or work.chunks.is_decoded(self.unit_key(unit)) else absent).append(unit)
         with allowing(1):
-            self._read_units(present, target, work)
+            self._read_units(map(self.unit_key, present), target, work)
         if not absent:
             return
         room = _Room(work, self._buffers + self.decode_bytes)
         if isinstance(self.reader, BackgroundReader):
             with contextlib.closing(self._begun_ahead(self.reader, absent, room, work.chunks)) as ready:
                 for unit in ready:
-                    self._read_units([unit], target, work)
+                    self._read_units([self.unit_key(unit)], target, work)
             return
 
         def fetch(unit: Window) -> None:
             with room.for_one() as own, allowing(1):
-                self._read_units([unit], target, own)
+                self._read_units([self.unit_key(unit)], target, own)
 
         overlapped(fetch, absent)
 

@@ -5,7 +5,7 @@ import itertools
 import math
 import struct
 from collections.abc import Callable, Hashable, Iterable
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -20,6 +20,7 @@ from voxfeed.util.windows import Shape, Window, overlap, relative, size_of, tile
 from voxfeed.volume.plan.workspace import Workspace, staging_bytes
 
 _PIECE = struct.Struct(f"={rows.PIECE_WORDS}q")
+_SEEMS_FULL, _ASK_EVERY = 256, 16
 
 
 class Target(Protocol):
@@ -56,6 +57,7 @@ class Source:
     """`key` is equal for sources that have equal voxels."""
 
     is_remote = False
+    _stored_in_a_row = 0
 
     def __init__(self, reader: Reader, key: Hashable) -> None:
         self.reader, self.key = reader, key
@@ -85,7 +87,7 @@ class Source:
     def unit_key(self, unit: Window) -> Hashable:
         return (self.key, unit[0].start, unit[1].start, unit[2].start, unit[3].start)
 
-    @property
+    @functools.cached_property
     def unit_bytes(self) -> int:
         return math.prod(self.grain) * self.dtype.itemsize if self.grain else 0
 
@@ -112,10 +114,12 @@ class Source:
         if not self.grain:
             with naming_errors(self.reader.name):
                 self._read_tiles(target.window, self.reader.fill, target, work)
-        elif isinstance(self.reader, SparseReader) and (value := self._blank(target.window, work)) is not None:
+            return
+        keys = iter(self.unit_keys(target.window))
+        if (value := self._blank(first := next(keys), target.window, work)) is not None:
             target.copy([piece(value, target.window)])
         else:
-            self._read_units(self.units(target.window), target, work)
+            self._read_units(itertools.chain([first], keys), target, work)
 
     def units(self, window: Window) -> Iterable[Window]:
         """Those that a window touches."""
@@ -131,13 +135,17 @@ class Source:
         starts = [range(s.start - s.start % n, s.stop, n) for s, n in zip(window, self.grain, strict=True)]
         return itertools.product([self.key], *starts)
 
-    def _blank(self, window: Window, work: Workspace) -> np.ndarray | None:
-        """The value of all its voxels, if none of them is stored."""
-        assert isinstance(self.reader, SparseReader)
-        if not work.chunks.lacks(self.unit_key(next(iter(self.units(window))))):
+    def _blank(self, first: Hashable, window: Window, work: Workspace) -> np.ndarray | None:
+        """The value of all its voxels, if none of them is stored. A store that seems full is seldom asked."""
+        if not (isinstance(self.reader, SparseReader) and work.chunks.lacks(first)):
             return None
-        value = self.reader.blank_value(window)
-        return None if value is None else np.array(value, self.dtype)
+        self._stored_in_a_row += 1
+        if self._stored_in_a_row > _SEEMS_FULL and self._stored_in_a_row % _ASK_EVERY:
+            return None
+        if (value := self.reader.blank_value(window)) is None:
+            return None
+        self._stored_in_a_row = 0
+        return np.array(value, self.dtype)
 
     def _read_tiles(
         self, window: Window, fill: Callable[[Window, np.ndarray], None], target: Target, work: Workspace
@@ -152,36 +160,44 @@ class Source:
             target.copy([piece(values, tile)])
         give_back(buffer)
 
-    def _read_units(self, units: Iterable[Window], target: Target, work: Workspace) -> None:
+    def _read_units(self, keys: Iterable[Any], target: Target, work: Workspace) -> None:
         """Pins a tile's worth of them at a time, so that one call copies them all."""
-        chunks, is_sparse = work.chunks, isinstance(self.reader, SparseReader)
+        chunks, remaining, count = work.chunks, iter(keys), max(1, work.tile_bytes // self.unit_bytes)
         pinned: list[Chunk] = []
-        pieces: list[bytes] = []
-        nbytes = 0
         try:
-            for unit in units:
-                key = self.unit_key(unit)
-                if is_sparse and chunks.lacks(key) and (value := self._blank(unit, work)) is not None:
-                    target.copy([piece(value, unit)])
-                elif key == work.key_in_hand or (chunk := chunks.pin(key, self, unit)) is None:
-                    self._read_uncached(key, unit, target, work)
-                else:
-                    pinned.append(chunk)
-                    if chunk.array is None:
-                        self._read_spilled(chunk, unit, target, work)
-                        continue
-                    pieces.append(piece(chunk.array, unit))
-                    if (nbytes := nbytes + chunk.nbytes) >= work.tile_bytes:
-                        target.copy(pieces)
-                        chunks.unpin(pinned)
-                        pieces, nbytes = [], 0
-            if pieces:
-                target.copy(pieces)
+            while some := list(itertools.islice(remaining, count)):
+                found = chunks.pin_decoded(some)
+                pinned += filter(None, found)
+                pieces = [
+                    (chunk and chunk.piece) or self._piece_of(key, chunk, pinned, target, work)
+                    for key, chunk in zip(some, found, strict=True)
+                ]
+                if any(pieces):
+                    target.copy(pieces)
+                chunks.unpin(pinned)
         except KeyboardInterrupt:
             chunks.start_over()
             raise
         finally:
             chunks.unpin(pinned)
+
+    def _piece_of(self, key: Any, chunk: Chunk | None, pinned: list[Chunk], target: Target, work: Workspace) -> bytes:
+        """Of a unit in the cache, which joins `pinned`. Any other is copied at once, and has none."""
+        assert self.grain
+        unit = tuple([slice(at, min(at + n, end)) for at, n, end in zip(key[1:], self.grain, self.shape, strict=True)])
+        if chunk is None:
+            if (value := self._blank(key, unit, work)) is not None:
+                target.copy([piece(value, unit)])
+                return b""
+            if key == work.key_in_hand or (chunk := work.chunks.pin(key, self, unit)) is None:
+                self._read_uncached(key, unit, target, work)
+                return b""
+            pinned.append(chunk)
+        if chunk.array is None:
+            self._read_spilled(chunk, unit, target, work)
+            return b""
+        chunk.piece = piece(chunk.array, unit)
+        return chunk.piece
 
     def _read_uncached(self, key: Hashable, unit: Window, target: Target, work: Workspace) -> None:
         if key != work.key_in_hand and unit == target.window and (out := target.as_stored()) is not None:
