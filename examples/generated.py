@@ -21,15 +21,15 @@ def _new(path: Path) -> Path:
 
 
 def scroll(folder: Path) -> None:
-    """Two fragments of 65 TIFF slices, in whose middle slices ink is a little denser than papyrus."""
-    for name, text in (("train/1", "PHILO\nDEMUS\nWROTE"), ("test/a", "ON\nMUSIC")):
+    """Two fragments of 65 TIFF slices, at whose surface ink is a little denser than papyrus."""
+    for name, text, depth in (("train/1", "PHILO\nDEMUS\nWROTE", 32), ("test/a", "ON\nMUSIC", 38)):
         ink, mask = Image.new("1", (320, 288)), Image.new("1", (320, 288))
         ImageDraw.Draw(ink).text((50, 40), text, 1, ImageFont.load_default(60), stroke_width=2)
         ImageDraw.Draw(mask).rounded_rectangle((20, 16, 300, 272), 40, 1)
         ink.save(_new(folder / name / "inklabels.png"))
         mask.save(folder / name / "mask.png")
         for z in range(65):
-            values = rng.normal(25000, 4000, (288, 320)) + 5000 * np.exp(-(((z - 32) / 5) ** 2)) * np.array(ink)
+            values = rng.normal(25000, 4000, (288, 320)) + 5000 * np.exp(-(((z - depth) / 5) ** 2)) * np.array(ink)
             path = _new(folder / name / "surface_volume" / f"{z:02}.tif")
             tifffile.imwrite(path, (values * np.array(mask)).clip(0, 65535).astype(np.uint16))
 
@@ -115,6 +115,25 @@ def sarcomas(folder: Path) -> None:
         image = rng.normal(300, 60, mask.shape) + 150 * mask
         _save_nifti(folder / name / "MR_T1_image.nii.gz", image.astype(np.float32), (1, 1, 3.3))
         _save_nifti(folder / name / "MR_T1_mask.nii.gz", mask.astype(np.uint8), (1, 1, 3.3))
+
+
+def pet_ct(folder: Path) -> None:
+    """A tumour that is faint in CT and bright in PET, and a dose that falls off around it. Every third has no PET."""
+    grids = {"CT": ((48, 48, 24), (2, 2, 3)), "SUV": ((26, 26, 20), (4.07, 4.07, 4)), "dose": ((30, 30, 22), (3, 3, 3))}
+    for number in range(6):
+        centre = rng.uniform(-10, 10, 3)
+        for name, (shape, spacing) in grids.items():
+            affine = nibabel.affines.from_matvec(np.diag(spacing), -np.multiply(shape, spacing) / 2)
+            affine[0] *= 1 if name == "SUV" else -1  # the scanners count X in opposite directions
+            places = nibabel.affines.apply_affine(affine, np.moveaxis(np.indices(shape), 0, -1))
+            distance = np.linalg.norm(places - centre, axis=-1)
+            values = {
+                "CT": rng.normal(40, 15, shape) + 60 * (distance < 18),
+                "SUV": rng.gamma(4, 0.25, shape) + 8 * (distance < 18),
+                "dose": 70 * np.clip((26 - distance) / 10, 0, 1),
+            }[name]
+            if name != "SUV" or number % 3:
+                nibabel.save(nibabel.Nifti1Image(values.astype("f4"), affine), _new(folder / f"{number}/{name}.nii.gz"))
 
 
 def brains(folder: Path) -> None:

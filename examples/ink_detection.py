@@ -1,4 +1,4 @@
-"""Finds ink in X-ray scans of papyrus: 2.5D patches within a mask, a held-out region, and a submission file.
+"""Finds ink in X-ray scans of papyrus: slices as channels, tiles inside a mask, a held-out region, and a submission.
 
     python examples/ink_detection.py [FOLDER] [--out submission.csv]
 
@@ -7,55 +7,50 @@ FOLDER holds train/ID/ and test/ID/, each with surface_volume/*.tif and mask.png
 
 import common
 import generated
-import numpy as np
-from torch import nn
 from torch.nn import functional
 
 import voxfeed as vf
 
-SLICES, PATCH = (24, 40), (16, 64, 64)
-HELD_OUT = 0.3  # the share of each fragment's rows, at its foot, that training never sees
+FIRST_SLICE, USUAL_FIRST_SLICE, SLICES = {"a": 30}, 24, 16  # the surface lies at another depth in each fragment
+TILE = 64
+SEEN = 0.7  # the share of each fragment's rows that training sees
 
 options = common.arguments(__doc__, generated.scroll, epochs=3, out="submission.csv")
 
 
-def fragments(part: str, **more: str) -> list[dict]:
-    """Their Volumes are unread."""
+def surface(fragment: dict) -> dict:
+    first = FIRST_SLICE.get(fragment["id"], USUAL_FIRST_SLICE)
+    return vf.Crop(z=(first, first + SLICES))(fragment)
+
+
+def rows(fragments: vf.Dataset, start: float, stop: float) -> vf.Dataset:
+    """A Crop is a wall: not even a rotated tile can see the rows behind it."""
+
+    def cropped(fragment: dict) -> dict:
+        height = fragment["mask"].shape[1]
+        return vf.Crop(y=(round(start * height), round(stop * height)))(fragment)
+
+    return fragments.map(cropped, lazy=True)
+
+
+def fragments_in(part: str, **more: str) -> vf.Dataset:
     masks = {"mask": part + "/{id}/mask.png", **more}
     found = vf.from_files({"image": part + "/{id}/surface_volume/*", **masks}, root=options.folder, label_maps=[*masks])
-    found = found.map(vf.Crop(z=SLICES), vf.Normalize(mean=25000, std=8000))
-    return [found.lazy(index) for index in range(len(found))]
+    return found.map(surface, lazy=True).map(vf.ZToChannels(), vf.Normalize(mean=25000, std=8000))
 
 
-def ink_in(fragment: dict) -> np.ndarray:
-    chances = vf.predict(model, fragment["image"], PATCH, activation="sigmoid", within=fragment["mask"], memory="1GB")
-    return chances[0] > 0.5
+def ink_in(fragment: dict) -> vf.Volume:
+    return vf.predict(model, fragment["image"], TILE, activation="sigmoid", reduce=0.5, within=fragment["mask"])
 
 
-def run_lengths(picture: np.ndarray) -> str:
-    """Pairs of a start and a length. Pixels are numbered from 1, row by row."""
-    edges = np.flatnonzero(np.diff(picture.ravel(), prepend=False, append=False)) + 1
-    edges[1::2] -= edges[::2]
-    return " ".join(map(str, edges))
-
-
-# A Crop is a wall: not even a rotated patch can see the rows behind it.
-seen, held_out = [], []
-for fragment in fragments("train", ink="train/{id}/inklabels.png"):
-    height = fragment["mask"].shape[1]
-    border = round(height * (1 - HELD_OUT))
-    seen.append(vf.Crop(y=(0, border))(fragment))
-    held_out.append(vf.Crop(y=(border, height))(fragment))
-
-patches = (
-    vf.Dataset(seen)
-    .patches(PATCH, per_volume=160, within="mask", foreground="ink", foreground_share=0.5)
-    .map(vf.RandomAffine(degrees=30, axes="yx"), vf.RandomFlip(axes="yx"))
+training = fragments_in("train", ink="train/{id}/inklabels.png")
+tiles = (
+    rows(training, 0, SEEN)
+    .grid(TILE, overlap=0.75, within="mask", cover=0.5)
+    .map(vf.RandomAffine(degrees=30), vf.RandomFlip())
 )
-loader = vf.DataLoader(patches, batch_size=8, shuffle=True, memory="512MB", device=common.DEVICE)
-
-# 2.5D: the slices become the channels of a 2D network. Its output has no Z, so vf.predict gives a 2D map.
-model = nn.Sequential(nn.Flatten(1, 2), common.network(2, channels=PATCH[0], classes=1))
+loader = vf.DataLoader(tiles, batch_size=8, shuffle=True, memory="256MiB", device=common.DEVICE)
+model = common.network(2, channels=SLICES, classes=1)
 common.train(
     model,
     loader,
@@ -63,9 +58,10 @@ common.train(
     options.epochs,
 )
 
-for fragment in held_out:
-    print(f"fragment {fragment['id']}, held out: Dice {common.dice(ink_in(fragment), fragment['ink'][0] > 0):.3f}")
+for fragment in map(rows(training, SEEN, 1).lazy, range(len(training))):
+    print(f"fragment {fragment['id']}, held out: Dice {common.dice(ink_in(fragment)[0], fragment['ink'][0] > 0):.3f}")
 
-rows = [f"{fragment['id']},{run_lengths(ink_in(fragment))}\n" for fragment in fragments("test")]
-options.out.write_text("Id,Predicted\n" + "".join(rows))
+test = fragments_in("test")
+lines = [f"{each['id']},{vf.to_rle(ink_in(each), order='rows')}\n" for each in map(test.lazy, range(len(test)))]
+options.out.write_text("Id,Predicted\n" + "".join(lines))
 print(f"wrote {options.out}")

@@ -7,6 +7,8 @@ from pathlib import Path
 import nibabel
 import numpy as np
 import pytest
+import SimpleITK
+import tifffile
 import torch
 import zarr
 from PIL import Image
@@ -101,7 +103,39 @@ def test_ink_detection(run):
     for start, length in np.array(row["Predicted"].split(), int).reshape(-1, 2):
         guess[start - 1 : start - 1 + length] = True
     assert (guess & truth).sum() / (guess | truth).sum() > 0.8
-    assert variables["run_lengths"](np.array([[1, 1, 0], [0, 1, 1]], bool)) == "1 2 5 2"
+    folder = variables["options"].folder / "train/1"
+    inside = np.array(Image.open(folder / "mask.png"))[:202]
+    corners = [(y, x) for y in [*range(0, 138, 16), 138] for x in range(0, 257, 16)]
+    kept = [[y, x] for y, x in corners if inside[y : y + 64, x : x + 64].mean() >= 0.5]
+    assert [variables["tiles"].lazy(n)["corner"].tolist() for n in range(len(variables["tiles"]))] == kept
+    slices = tifffile.imread(sorted(folder.glob("surface_volume/*"))[24:40])
+    np.testing.assert_allclose(variables["training"].sample(0)["image"], (slices - 25000.0) / 8000, atol=1e-5)
+
+
+def test_pet_ct(run):
+    printed, variables = run("pet_ct.py", "--epochs", 2)
+    folder, prepared = variables["options"].folder, variables["patients"].map(*variables["prepare"])
+    for path in Path("doses").iterdir():
+        guess, truth = nibabel.load(path), nibabel.load(folder / path.name[0] / "dose.nii.gz")
+        np.testing.assert_allclose(guess.affine, truth.affine, atol=1e-5)
+        assert np.corrcoef(guess.get_fdata().ravel(), truth.get_fdata().ravel())[0, 1] > 0.8
+    assert len(numbers_after("mean error", printed)) == 2 and not prepared.sample(0)["image"][1].any()
+    ct, pet, dose = (SimpleITK.ReadImage(folder / f"1/{name}.nii.gz") for name in ("CT", "SUV", "dose"))
+    ct, pet, dose = (SimpleITK.GetArrayFromImage(SimpleITK.Resample(image, ct)) for image in (ct, pet, dose))
+    np.testing.assert_allclose(prepared.sample(1)["image"], [np.clip((ct + 160) / 400, 0, 1), pet / 10], atol=1e-4)
+    np.testing.assert_allclose(prepared.sample(1)["dose"][0], dose, atol=1e-3)
+
+
+def test_self_supervised(run):
+    printed, variables = run("self_supervised.py", "--epochs", 2)
+    first, second, third, fourth = numbers_after("loss", printed)
+    assert second < first and fourth < third
+    views = [variables["views"].sample(n) for n in range(40)]
+    assert all(np.abs(each["image"] - each["other"]).max() > 0.1 for each in views)
+    assert np.corrcoef([[each[key].mean() for each in views] for key in ("image", "other")])[0, 1] > 0.9
+    for pair in map(variables["pairs"].sample, range(8)):
+        low = torch.nn.functional.interpolate(torch.tensor(pair["high"]), (16, 16), mode="bilinear", antialias=True)
+        assert (pair["image"] - low.numpy())[..., 1:-1, 1:-1].std() < 0.06 < pair["image"].std() / 4  # only the noise
 
 
 def test_multimodal(run):
