@@ -118,7 +118,7 @@ def sarcomas(folder: Path) -> None:
 
 
 def pet_ct(folder: Path) -> None:
-    """A tumour that is faint in CT and bright in PET, and a dose that falls off around it. Every third has no PET."""
+    """A tumour that shows in CT and in PET, and a dose that falls off around it. Every third has no PET."""
     grids = {"CT": ((48, 48, 24), (2, 2, 3)), "SUV": ((26, 26, 20), (4.07, 4.07, 4)), "dose": ((30, 30, 22), (3, 3, 3))}
     for number in range(6):
         centre = rng.uniform(-10, 10, 3)
@@ -128,7 +128,7 @@ def pet_ct(folder: Path) -> None:
             places = nibabel.affines.apply_affine(affine, np.moveaxis(np.indices(shape), 0, -1))
             distance = np.linalg.norm(places - centre, axis=-1)
             values = {
-                "CT": rng.normal(40, 15, shape) + 60 * (distance < 18),
+                "CT": rng.normal(40, 10, shape) + 150 * (distance < 18),
                 "SUV": rng.gamma(4, 0.25, shape) + 8 * (distance < 18),
                 "dose": 70 * np.clip((26 - distance) / 10, 0, 1),
             }[name]

@@ -21,8 +21,8 @@ frames = vf.from_files(
 ).slices("t")
 frames = frames.map(vf.Normalize())  # after the slices, so that bleaching is evened out
 train, held_out = frames.folds(3, by="id")[0]
-patches = train.patches((4, 32, 32), per_volume=4, foreground="label").map(vf.RandomFlip())
-loader = vf.DataLoader(patches, batch_size=8, shuffle=True, device=common.DEVICE)
+patches = train.patches((8, 24, 24), per_volume=8, foreground="label", foreground_share=0.5).map(vf.RandomFlip())
+loader = vf.DataLoader(patches, batch_size=4, shuffle=True, device=common.DEVICE)
 print(f"{len(frames)} time points of {frames.sample(0)['image'].shape}")
 
 model = common.network(3, channels=2, classes=2)

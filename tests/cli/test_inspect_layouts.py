@@ -4,6 +4,7 @@ import os
 import uuid
 from pathlib import Path
 
+import nibabel
 import numpy as np
 import pytest
 
@@ -79,7 +80,23 @@ def test_channels_that_are_named_by_words(image, label, channels):
     assert values(report) == expected[:2] + expected[3:]
 
 
-def test_channels_on_different_grids_stay_apart():
+@pytest.mark.parametrize(("cases", "folder"), [(3, "d"), (1, "d"), (2, "d{}/a{}")])
+def test_a_pet_and_its_label_go_on_the_grid_of_the_ct(cases, folder):
+    pet = np.arange(24, dtype="u1").reshape(2, 3, 4)
+    for case in range(cases):
+        os.makedirs(inner := "set/" + folder.format("/b" * case, case), exist_ok=True)
+        for name, array, step in ("ct", np.full((6, 9, 12), 7, "u1"), 1), ("suv", pet, 3), ("seg", pet % 3, 3):
+            affine = nibabel.affines.from_matvec(step * np.eye(3), [step / 2] * 3)
+            nibabel.save(nibabel.Nifti1Image(array.T, affine), f"{inner}/p{case}_{name}.nii")
+    report = run_json("inspect", "set")
+    assert report["count"] == cases and "all goes on that of ct" in report["python"]
+    assert ("vf.Concat(['ct', 'suv']" in report["python"]) == (cases == 3)
+    for sample in loaded(report):
+        np.testing.assert_allclose(sample["image"][:, 1::3, 1::3, 1::3], [np.full(pet.shape, 7), pet], atol=1e-4)
+        np.testing.assert_array_equal(sample["label"][0], np.kron(pet % 3, np.ones((3, 3, 3))))
+
+
+def test_channels_that_show_different_regions_stay_apart():
     for case in range(2):
         write(f"d/{case}_ct.nii", SHAPE)
         write(f"d/{case}_pet.nii", (3, 4, 3))

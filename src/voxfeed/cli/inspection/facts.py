@@ -4,7 +4,7 @@ import os
 from typing import Any
 
 import voxfeed as vf
-from voxfeed.cli.inspection.items import Found, Item, open_parts
+from voxfeed.cli.inspection.items import Found, Item, is_centred_in, open_parts
 from voxfeed.cli.inspection.naming import suffix_of
 from voxfeed.datasets.progress import for_each
 from voxfeed.errors import MemoryBudgetError, ReadError, VoxfeedError
@@ -73,7 +73,7 @@ def _kind(path: str) -> str:
 
 def _open(item: Item, options: dict[str, Any]) -> None:
     try:
-        item.volume = None if item.error else open_parts(item.parts, **options)
+        item.volume, item.finest = (None, None) if item.error else open_parts(item.parts, **options)
     except VoxfeedError as error:
         item.error = str(error)
 
@@ -81,7 +81,9 @@ def _open(item: Item, options: dict[str, Any]) -> None:
 def _open_label(item: Item, image: vf.Volume, notes: list[str]) -> None:
     """A label map that was asked for and does not fit is a failure. One that was guessed is only a note."""
     try:
-        label = open_parts(item.label_parts, label_map=True)
+        label, _ = open_parts(item.label_parts, label_map=True)
+        if item.finest and is_centred_in(label, image):  # it may have been drawn on any of the channels
+            label = vf.Resample(like=image)(label)
     except VoxfeedError as error:
         item.error = f"its label map cannot be read: {error}"
         return

@@ -1,11 +1,15 @@
 """What inspect has found."""
 
+import math
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+import numpy as np
+
 import voxfeed as vf
+from voxfeed.errors import UsageError
 from voxfeed.volume.volume import Volume
 
 Source = str | tuple[str, ...]
@@ -39,6 +43,7 @@ class Item:
     assumed: str = ""
     name: str = ""
     volume: Volume | None = None
+    finest: Part | None = None  # of channels that lie on different grids
     label: Volume | None = None
     error: str | None = None
 
@@ -67,6 +72,25 @@ def files_in(parts: Sequence[Part]) -> list[str]:
     return [path for part in parts for path in ([part.source] if isinstance(part.source, str) else part.source)]
 
 
-def open_parts(parts: Sequence[Part], **options: Any) -> Volume:
+def open_parts(parts: Sequence[Part], **options: Any) -> tuple[Volume, Part | None]:
+    """Also gives the channel on whose grid the others had to be put, as a PET on that of its CT."""
     volumes = [vf.open(part.source, **options) for part in parts]
-    return volumes[0] if len(volumes) == 1 else vf.concat(volumes)
+    try:
+        return volumes[0] if len(volumes) == 1 else vf.concat(volumes), None
+    except UsageError:
+        is_placed = all(volume.affine is not None and not volume._geometry.doubt for volume in volumes)
+        if options.get("label_map") or not is_placed or len({volume.spacing for volume in volumes}) == 1:
+            raise
+        finest = min(volumes, key=lambda volume: math.prod(volume.spacing))
+        if not all(is_centred_in(volume, finest) or is_centred_in(finest, volume) for volume in volumes):
+            raise
+    return vf.concat([vf.Resample(like=finest)(volume) for volume in volumes]), parts[volumes.index(finest)]
+
+
+def is_centred_in(volume: Volume, other: Volume) -> bool:
+    """Whether their affines put the middle of one inside the other."""
+    if volume.affine is None or other.affine is None:
+        return False
+    own, size = (np.array(each._plan.shape[:0:-1]) for each in (volume, other))
+    middle = np.linalg.solve(other.affine, volume.affine @ [*(own - 1) / 2, 1])[:3]
+    return bool(((middle > -0.5) & (middle < size - 0.5)).all())

@@ -36,10 +36,11 @@ def recipe(found: Found, options: dict[str, Any]) -> str:
     if len(found.items) == 1 and not found.patterns:
         has_label = items[0].label is not None
         lines += _assumed(items[0], has_label)
-        lines.append(f"image = {_opened(items[0].parts, arguments)}")
+        lines.append(f"image = {_opened(items[0].parts, arguments, items[0].finest)}")
         if has_label:
             lines.append(f"label = {_opened(items[0].label_parts, ', label_map=True')}")
         lines.append("dataset = vf.Dataset([{'image': image" + ", 'label': label" * has_label + "}])")
+        lines += _label_following(items, has_label)
     else:
         # A set's options would apply to its label maps too, which were opened without them.
         has_label = not options and _is_mostly_labelled(items)
@@ -59,6 +60,8 @@ def _assumed(first: Item, has_label: bool) -> list[str]:
     said = []
     if len(first.parts) > 1:
         said.append(f"the files named {', '.join(part.name for part in first.parts)} are an image's channels")
+    if first.finest:
+        said.append(f"they lie on different grids, and all goes on that of {first.finest.name}, by the affines")
     if "*" in first.parts[0].cut and not isinstance(first.parts[0].source, str):
         said.append("the files that differ at * are its slices")
     if has_label and len(first.label_parts) > 1:
@@ -97,11 +100,17 @@ def _typed(source: Source) -> str:
     return repr(_short(source) if isinstance(source, str) else [_short(path) for path in source])
 
 
-def _opened(parts: Sequence[Part], arguments: str) -> str:
+def _opened(parts: Sequence[Part], arguments: str, finest: Part | None = None) -> str:
     if len(parts) == 1:
         return f"vf.open({_typed(parts[0].source)}{arguments})"
-    sources = ", ".join(_typed(part.source) for part in parts)
-    return f"vf.concat([vf.open(source{arguments}) for source in [{sources}]])"
+    each, sources = f"vf.open(source{arguments})", ", ".join(_typed(part.source) for part in parts)
+    if finest:
+        each = f"vf.Resample(like={_opened([finest], arguments)})({each})"
+    return f"vf.concat([{each} for source in [{sources}]])"
+
+
+def _label_following(items: list[Item], has_label: bool) -> list[str]:
+    return ["dataset = dataset.map(vf.Resample(like='image'))"] * (has_label and any(item.finest for item in items))
 
 
 def _source_lines(
@@ -119,16 +128,17 @@ def _source_lines(
             return comments + _assumed(part[0], labelled) + lines, labelled
     part = chosen[:_MOST_LISTED]
 
-    def field(parts: Sequence[Part], arguments: str) -> str:
-        return _typed(parts[0].source) if len(parts) == 1 else _opened(parts, arguments)
+    def field(parts: Sequence[Part], arguments: str, finest: Part | None = None) -> str:
+        return _typed(parts[0].source) if len(parts) == 1 else _opened(parts, arguments, finest)
 
     rows = []
     for item in part:
         label = f", 'label': {field(item.label_parts, '')}" if has_label else ""
-        rows.append(f"    {{'image': {field(item.parts, arguments)}{label}}},")
+        rows.append(f"    {{'image': {field(item.parts, arguments, item.finest)}{label}}},")
     opening = "volumes=['image']" + ", label_maps=['label']" * has_label + arguments
     comments = _coverage(part, items) + _assumed(part[0], has_label)
-    return [*comments, "files = [", *rows, "]", f"dataset = vf.Dataset(files, {opening})"], has_label
+    lines = [*comments, "files = [", *rows, "]", f"dataset = vf.Dataset(files, {opening})"]
+    return lines + _label_following(part, has_label), has_label
 
 
 def _pattern_lines(
@@ -141,12 +151,15 @@ def _pattern_lines(
         for ordered in [patterns] + [dict(reversed(patterns.items()))] * has_label:
             extras = _extras(partial(vf.from_files, ordered, root=root, **options), fields, items, has_label)
             if extras is not None:
-                return [*_spelled(ordered), f"dataset = vf.from_files(patterns{rest})", *_filter_lines(extras, fields)]
+                return _spelled(
+                    ordered, items, [f"dataset = vf.from_files(patterns{rest})", *_filter_lines(extras, fields)]
+                )
         # from_files refuses a set in which one image lacks a channel or a structure.
         rows = {name: list(values) for values, name in names.items()}
         from_table = partial(vf.from_table, rows, patterns, root=root, **options)
         if rows and max(map(len, patterns.values())) > 1 and _extras(from_table, fields, items, has_label) == []:
-            return [f"rows = {_wrapped(rows)}", *_spelled(patterns), f"dataset = vf.from_table(rows, patterns{rest})"]
+            source = [f"dataset = vf.from_table(rows, patterns{rest})"]
+            return [f"rows = {_wrapped(rows)}", *_spelled(patterns, items, source)]
     return None
 
 
@@ -154,18 +167,33 @@ def _wrapped(value: Any) -> str:
     return pprint.pformat(value, width=100, compact=True, sort_dicts=False)
 
 
-def _spelled(patterns: Patterns) -> list[str]:
-    """A long list of patterns is written as the names in which they differ."""
-    lines, entries = [], []
+def _spelled(patterns: Patterns, items: list[Item], source: list[str]) -> list[str]:
+    """The patterns, the source, and the joining of channels, of which each is a field until then.
+
+    A long list of patterns is written as the names in which they differ.
+    """
+    lines, entries, names = [], [], [part.name for part in items[0].parts]
+    channels = repr(names)
     for key, texts in patterns.items():
-        value = repr(texts[0] if len(texts) == 1 else texts)
         if len(texts) > _MOST_SPELLED_OUT:
-            before, names, after = _differences(texts)
-            variable = "channels" if key == "image" else "structures"
-            lines.append(f"{variable} = {_wrapped(list(names))}")
-            value = f"[{before!r} + name + {after!r} for name in {variable}]"
-        entries.append(f"{key!r}: {value}")
-    return [*lines, f"patterns = {{{', '.join(entries)}}}"]
+            before, words, after = _differences(texts)
+            variable, each = "channels" if key == "image" else "structures", f"{before!r} + name + {after!r}"
+            lines.append(f"{variable} = {_wrapped(list(words))}")
+            if key == "image":
+                names, channels = list(words), variable
+                entries.append(f"**{{name: {each} for name in {variable}}}")
+            else:
+                entries.append(f"{key!r}: [{each} for name in {variable}]")
+        elif key == "image" and len(texts) > 1:
+            entries += [f"{name!r}: {text!r}" for name, text in zip(names, texts, strict=True)]
+        else:
+            entries.append(f"{key!r}: {texts[0] if len(texts) == 1 else texts!r}")
+    lines += [f"patterns = {{{', '.join(entries)}}}", *source]
+    if len(names) == 1:
+        return lines
+    finest = next((names[item.parts.index(item.finest)] for item in items if item.finest), None)
+    resampling = f"vf.Resample(like={finest!r}), " * (finest is not None)
+    return [*lines, f"dataset = dataset.map({resampling}vf.Concat({channels}, into='image'))"]
 
 
 def _filter_lines(extras: list[tuple], fields: list[str]) -> list[str]:
