@@ -14,6 +14,7 @@ from tests.datasets.test_patches import centres, every
 from tests.datasets.test_placing import assert_blocks_equal_samples
 from voxfeed.errors import UsageError
 
+pytestmark = pytest.mark.filterwarnings("error::voxfeed.VoxfeedWarning")
 LOW = np.arange(1, 1 + 12 * 20 * 24, dtype=np.int32).reshape(12, 20, 24)
 
 
@@ -21,8 +22,8 @@ def enlarged(array, factors):
     return np.kron(array, np.ones(factors, array.dtype))
 
 
-def pairs(factors=(2, 2, 2), low=LOW):
-    return vf.Dataset([{"low": low, "high": enlarged(low, factors)}], volumes=["low", "high"])
+def pairs(factors=(2, 2, 2), **options):
+    return vf.Dataset([{"low": LOW, "high": enlarged(LOW, factors)}], volumes=["low", "high"], **options)
 
 
 def assert_match(dataset, factors=(2, 2, 2)):
@@ -103,7 +104,8 @@ def test_steps_with_keys_part_the_fields_and_resampling_joins_them():
     assert patches.map(vf.Resize(2, keys="low"), vf.RandomFlip(p=1)).sample(0)["low"].shape == (1, 2, 2, 2)
     joined = patches.map(vf.Resample(like="high"), vf.Crop(x=(1, 4))).sample(0)
     assert joined["low"].shape == joined["high"].shape == (1, 8, 8, 3)
-    joined = patches.map(vf.Resample(0.25)).lazy(0)
+    assert_match(pairs().patches((2, 4, 8), 2, on="low").map(vf.Resize((2, 8, 8), fit=True)))
+    joined = pairs(spacing={"low": (2, 2, 2), "high": (1, 1, 1)}).patches(4, 1, on="low").map(vf.Resample(0.5)).lazy(0)
     assert joined["low"].shape == joined["high"].shape == (1, 16, 16, 16)
 
 
@@ -144,6 +146,14 @@ def test_a_field_that_was_made_from_the_other_knows_its_place():
     high = vf.open(enlarged(LOW, (2, 2, 2)))
     low = vf.Resize((10, 15, 24))(vf.Crop(z=(4, None), y=(2, 32))(high))
     assert_match(vf.Dataset([{"low": low, "high": high}]).patches(4, 9, on="low"))
+
+
+def test_identity_affines_say_nothing_and_a_crop_of_one_field_is_noticed():
+    with pytest.warns(vf.VoxfeedWarning, match="identity"):
+        assert_match(pairs(affine=np.eye(4)).patches(4, 3, on="low"))
+    with pytest.warns(vf.VoxfeedWarning, match="steps have cropped"):
+        pairs().map(vf.Crop(z=(0, 12), keys="high")).patches(4, 1, on="low").sample(0)
+    assert_match(pairs().map(vf.Crop(z=(4, 12), keys="high"), vf.Crop(z=(2, 6), keys="low")).patches(4, 3, on="low"))
 
 
 def test_spacings_in_different_units(tmp_path):

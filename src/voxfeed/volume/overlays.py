@@ -9,14 +9,14 @@ import numpy as np
 
 from voxfeed.errors import UsageError
 from voxfeed.util.warning import warn_once
+from voxfeed.volume.advice import seems_padded
+from voxfeed.volume.geometry import scaling
 from voxfeed.volume.grids import is_on_grid
 from voxfeed.volume.moves import Move, shift
-from voxfeed.volume.relating import Grid
+from voxfeed.volume.relating import Grid, is_upright
 from voxfeed.volume.volume import Volume
 
 ROUNDING = 1e-3  # of a voxel: headers round their geometry
-_MOST_TILT = 0.1  # of a voxel, anywhere in the volume
-_LEAST_FACTOR = 1.2  # sizes that are closer speak of padding or a crop, more than of a scale
 
 
 class Overlay(NamedTuple):
@@ -40,9 +40,8 @@ class Overlay(NamedTuple):
             matrix[0] = (depth, 0, 0, (depth - 1) / 2)
         size, lead_size = np.array(volume._plan.shape[1:]), lead._plan.shape[1:]
         axes = np.abs(matrix[:3, :3]).argmax(axis=0).tolist()  # the volume's, along each of the lead's
-        slopes, tilts = matrix[axes, (0, 1, 2)], np.abs(matrix[:3, :3])
-        tilts[axes, (0, 1, 2)] = 0
-        if len(set(axes)) < 3 or (tilts @ lead_size).max() > _MOST_TILT:
+        slopes = matrix[axes, (0, 1, 2)]
+        if not is_upright(matrix, lead_size):
             raise UsageError(
                 f"{step}: {volume._name} is tilted against {lead._name}, so no window of it has a patch's extent. "
                 "Put it on that grid first, with vf.Resample(like=)."
@@ -102,8 +101,8 @@ class Overlay(NamedTuple):
             scale[0], start[0], size = 1, 0, (self.volume._plan.shape[1], *size[1:])
         if (scale == 1).all() and not start.any() and size == self.volume._plan.shape[1:]:
             return self.volume
-        matrix = np.diag([*scale, 1])
-        matrix[:3, 3] = start + (scale - 1) / 2
+        matrix = scaling(scale)[0]
+        matrix[:3, 3] += start
         labels = dataclasses.replace(self.volume, _label_map=True)
         return Move(matrix[None], size).volume(labels, 0, ("nearest", matrix.tobytes(), size))
 
@@ -118,39 +117,44 @@ def _guide(volume: Volume, others: Iterable[Volume]) -> Volume:
 def _mapping(volume: Volume, lead: Volume, step: object) -> np.ndarray:
     """From a (z, y, x) index of the lead to one of the volume."""
     own, theirs = Grid.of(volume), Grid.of(lead)
-    factor, matrix = own.unit_factor(theirs), own.by_affines(theirs)
-    if matrix is not None and not own.made_up(theirs, volume._label_map or lead._label_map):
-        return matrix
     if own._geometry.has_source_of(theirs._geometry):
-        return own.by_places(theirs)
+        return own.by_places(theirs) if (matrix := own.by_affines(theirs)) is None else matrix
+    doubts, measured = [], [grid for grid in (own, theirs) if grid._geometry.has_spacing]
+    if (matrix := own.by_affines(theirs)) is not None:
+        if own._bareness() == theirs._bareness() == 2 and own.size != theirs.size and own.spacing == theirs.spacing:
+            doubts = ["both affines are the identity"]
+        elif found := own.made_up(theirs, volume._label_map or lead._label_map):
+            doubts = [f"{found[0]._name} may have a made-up affine: {found[1]}"]
+        else:
+            return matrix
+        measured = [grid for grid in measured if set(grid.spacing) != {1}]
     first = int(volume._planar or lead._planar)
-    size, lead_size = (np.array(each._plan.shape[1 + first :]) for each in (volume, lead))
-    scale = (factor * np.divide(theirs.spacing, own.spacing))[first:]
+    size, lead_size = np.array(own.size[first:]), np.array(theirs.size[first:])
+    spacing = np.multiply(theirs.spacing, own.unit_factor(theirs))[first:]
+    scale = spacing / own.spacing[first:]
     if (np.abs(scale * lead_size - size) > np.maximum(scale, 1) - ROUNDING).any():
-        if own.is_measured and theirs.is_measured:
+        if len(measured) == 2:
             raise UsageError(
                 f"{step}: {volume._name} spans {(size * own.spacing[first:]).round(4).tolist()} and {lead._name} spans "
-                f"{(lead_size * theirs.spacing[first:] * factor).round(4).tolist()}, and without a true affine for "
-                "each, nothing says where one lies in the other. Give vf.open the right spacing= or affine=."
+                f"{(lead_size * spacing).round(4).tolist()}, and without a true affine for each, nothing says where "
+                "one lies in the other. Give vf.open the right spacing= or affine=."
             )
         scale = size / lead_size
-        _check_stretch(volume, lead, scale, step)
-    scale = np.array([1.0] * first + scale.tolist())
-    matrix = np.diag([*scale, 1])
-    matrix[:3, 3] = (scale - 1) / 2
-    return matrix
-
-
-def _check_stretch(volume: Volume, lead: Volume, scale: np.ndarray, step: object) -> None:
-    """Only their shapes say that the two show the same region."""
-    (height, width), (lead_height, lead_width) = volume.shape[-2:], lead.shape[-2:]
-    is_distorted = abs(height * lead_width - width * lead_height) > max(height + width, lead_height + lead_width)
-    is_whole = not (scale % 1).any() or not ((1 / scale).round(9) % 1).any()
-    if (is_distorted and not is_whole) or 1 < max(scale.max(), 1 / scale.min()) < _LEAST_FACTOR:
-        spacing = tuple(np.divide(lead.spacing[-len(scale) :], scale).round(6).tolist())
+        if seems_padded(theirs, volume) or _is_distorted(size[-2:], lead_size[-2:]):
+            doubts.append(f"their shapes, {volume.shape} and {lead.shape}, look padded, cropped or transposed")
+        if not own.shows_part_of(theirs):
+            doubts.append("steps have cropped, padded or turned one of them otherwise than the other")
+    if doubts:
         warn_once(
-            "stretched field",
-            f"{step}: {volume._name}, of shape {volume.shape}, is taken to show the same region as {lead._name}, of "
-            f"shape {lead.shape}, though it looks padded, cropped or transposed. If that is right, open it with "
-            f"spacing={spacing}. If not, correct it first, as with vf.Crop(keys=).",
+            "taken for one region",
+            f"{step}: {volume._name} is taken to show the same region as {lead._name}, but {doubts[0]}. If it does, "
+            f"open it with spacing={tuple((spacing / scale).round(6).tolist())}, or both with their true affine=. "
+            "If not, correct it first, as with vf.Crop(keys=).",
         )
+    return scaling([1.0] * first + scale.tolist())[0]
+
+
+def _is_distorted(size: np.ndarray, other: np.ndarray) -> bool:
+    """Whether Y and X differ by factors that are neither the same, to a voxel, nor whole."""
+    is_whole = not (size % other).any() or not (other % size).any()
+    return not is_whole and abs(size[0] * other[1] - size[1] * other[0]) > max(size.sum(), other.sum())

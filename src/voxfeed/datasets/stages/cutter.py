@@ -6,14 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from voxfeed.datasets.stage import SampleBlock
+from voxfeed.datasets.stage import SampleBlock, Stage
 from voxfeed.datasets.stages.expanding import field_of, volumes_of
-from voxfeed.datasets.wording import warn
 from voxfeed.errors import UsageError
 from voxfeed.transforms.base import checked_size, size_for
 from voxfeed.transforms.fills import checked_fills, fills_for
 from voxfeed.util.tags import unless_default
-from voxfeed.util.warning import warned_topics
+from voxfeed.util.warning import once_among
 from voxfeed.util.windows import Shape
 from voxfeed.volume.grids import common_grid
 from voxfeed.volume.moves import shift
@@ -111,19 +110,14 @@ class Cutting:
     def __init__(self, size: Any, on: Any, fill: Any, label_fill: Any, name: str) -> None:
         self.size, self.on = checked_size(size, name), on
         self._fill, self._label_fill = checked_fills(fill, label_fill, name)
-        self._warned: set[str] = set()
 
     def options(self) -> dict[str, Any]:
         return unless_default(on=(self.on, None), fill=(self._fill, 0), label_fill=(self._label_fill, None))
 
-    def warn(self, topic: str, message: str) -> None:
-        if topic not in self._warned:
-            self._warned.add(topic)
-            warn(message)
-
-    def cutter(self, sample: Any, step: object) -> Cutter:
+    def cutter(self, sample: Any, step: Stage) -> Cutter:
         volumes = volumes_of(sample, step)
-        grid, overlays = self._laid_out(sample, volumes, step)
+        with once_among(step.warned):
+            grid, overlays = self._laid_out(sample, volumes, step)
         fills = fills_for(sample, self._fill, self._label_fill, step)
         return Cutter(sample, grid, size_for(self.size, grid, step), fills, overlays)
 
@@ -140,11 +134,7 @@ class Cutting:
                 ) from None
         if (lead := field_of(sample, self.on, "on", Volume)) is None:
             raise UsageError(f"{step}: this sample lacks on={self.on!r}. Name a field that all have: {list(volumes)}.")
-        token = warned_topics.set(self._warned)
-        try:
-            overlays = {key: Overlay.of(volume, lead, volumes.values(), step) for key, volume in volumes.items()}
-        finally:
-            warned_topics.reset(token)
+        overlays = {key: Overlay.of(volume, lead, volumes.values(), step) for key, volume in volumes.items()}
         return lead, {key: overlay for key, overlay in overlays.items() if not _coincides(overlay, volumes[key], lead)}
 
 

@@ -15,6 +15,7 @@ from voxfeed.datasets.stages.foreground import Mask
 from voxfeed.errors import UsageError
 from voxfeed.transforms.base import is_number, per_axis
 from voxfeed.util.tags import Tag, unless_default
+from voxfeed.util.warning import once_among, warn_once
 from voxfeed.volume.overlays import ROUNDING
 from voxfeed.volume.volume import Volume
 
@@ -52,7 +53,8 @@ class GridStage(CuttingStage):
         cutter = self._cutting.cutter(sample, self)
         overlaps = per_axis(self._overlap, cutter.lead, self, "overlap")
         corners = [np.array(grid_corners(*a)) for a in zip(cutter.last_corner, cutter.size, overlaps, strict=True)]
-        self._warn_of_split_voxels(cutter, corners)
+        with once_among(self.warned):
+            self._warn_of_split_voxels(cutter, corners)
         mask = None if self._within is None else field_of(sample, self._within, "within", Volume)
         if mask is None:
             return _Tiling(cutter, corners, TileRuns.of_all(math.prod(map(len, corners))))
@@ -66,7 +68,7 @@ class GridStage(CuttingStage):
             for axis in range(3) if key != self._within and not overlay.volume._label_map else ():
                 ratio, ends = 1 / overlay.scale[axis], np.append(corners[axis], cutter.size[axis])
                 if abs(ratio - round(ratio)) < ROUNDING < round(ratio) and (ends % round(ratio)).any():
-                    self._cutting.warn(
+                    warn_once(
                         "split voxels",
                         f"{self!r}: some tiles begin or end inside the voxels of {key!r}, so it is cut up to half a "
                         f"voxel off. With on={key!r}, and the size in its voxels, all fields match exactly.",
