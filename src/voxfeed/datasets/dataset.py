@@ -34,6 +34,7 @@ from voxfeed.datasets.stages.user_code import Call, UserStage
 from voxfeed.errors import OutOfRangeError, UsageError, VoxfeedError
 from voxfeed.transforms.apply import Apply
 from voxfeed.transforms.base import Transform
+from voxfeed.util.warning import once_among
 from voxfeed.volume.opening import forget_opened, open
 from voxfeed.volume.samples import rendered
 from voxfeed.volume.volume import Volume
@@ -119,7 +120,7 @@ class Dataset:
     def sample(self, index: int, seed: int = 0, epoch: int = 0) -> Any:
         """Sample `index` with NumPy arrays: what a loader with this seed gives in this epoch."""
         sample = self.lazy(index, seed, epoch)
-        with _naming_sample(operator.index(index)):
+        with _naming_sample(operator.index(index)), once_among(self._stage.warned):
             return rendered(sample)
 
     def __getitem__(self, index: int) -> Any:

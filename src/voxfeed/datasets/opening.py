@@ -11,7 +11,7 @@ from voxfeed.formats.channel_meta import without_channel_meta
 from voxfeed.formats.sources import source_at
 from voxfeed.util.tags import Tag
 from voxfeed.util.tree import entries, refill
-from voxfeed.util.warning import warned_topics
+from voxfeed.util.warning import once_among
 from voxfeed.volume.annotations import Annotations
 from voxfeed.volume.geometry import Geometry
 from voxfeed.volume.masks import is_grey_in_colour
@@ -168,7 +168,7 @@ def open_field(
 
     `warned` has the topics of the dataset's warnings so far.
     """
-    lender = _partner_of("affine", key, label_map, options)
+    lender = _partner_of("affine", key, label_map or isinstance(options.get("affine"), Volume), options)
     if isinstance(lender, str | int | Volume) or isinstance(options.get("affine"), str | int):
         others = {name: value for name, value in options.items() if name != "affine"}
         volume = open_field(key, source, label_map, others, warned, opened)
@@ -196,8 +196,7 @@ def open_field(
         if isinstance(chosen.get("key"), list | tuple):
             del chosen["key"]
     chosen |= own
-    outer = warned_topics.set(warned)
-    try:
+    with once_among(warned):
         if not label_map:
             return open_remembered(source, **chosen)
         if "c" not in own:  # it counts the images' channels
@@ -208,8 +207,6 @@ def open_field(
             if channels == 1 and is_grey_in_colour(open_remembered(source, **chosen)):
                 chosen["channels"] = 1
         return open_remembered(source, label_map=True, **chosen)
-    finally:
-        warned_topics.reset(outer)
 
 
 def is_missing(source: Any) -> bool:

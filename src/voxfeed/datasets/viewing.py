@@ -7,7 +7,7 @@ from voxfeed.formats.like import slice_files
 from voxfeed.formats.slice_names import named_after
 from voxfeed.memory.memo import Memo
 from voxfeed.memory.sizes import MIB
-from voxfeed.util.warning import warn_once, warned_topics
+from voxfeed.util.warning import once_among, warn_once
 from voxfeed.volume.opening import header_of, reader_of
 from voxfeed.volume.volume import Volume
 
@@ -21,8 +21,7 @@ def check_as_viewed(fields: Mapping[Any, Any], warned: set[str]) -> None:
     volumes = {key: value for key, value in fields.items() if isinstance(value, Volume)}
     if not volumes:
         return
-    outer = warned_topics.set(warned)
-    try:
+    with once_among(warned):
         for key, image in volumes.items():
             if not image._label_map:
                 _check_polarity(key, image, warned)
@@ -31,8 +30,6 @@ def check_as_viewed(fields: Mapping[Any, Any], warned: set[str]) -> None:
                         _check_turn(image, label)
                         if _SLICE_ORDER not in warned:
                             _check_slice_order(key, image, label_key, label)
-    finally:
-        warned_topics.reset(outer)
 
 
 def _check_polarity(key: Any, image: Volume, seen: set[str]) -> None:

@@ -15,7 +15,7 @@ from voxfeed.transforms.base import Fields, Transform, images_of, is_number
 from voxfeed.util.tags import Tag
 from voxfeed.volume.opening import as_target, concat
 from voxfeed.volume.plan import steps
-from voxfeed.volume.plan.functions import LargestChannel, Saturate, holds
+from voxfeed.volume.plan.functions import NEARLY_WHOLE, LargestChannel, Saturate, holds
 from voxfeed.volume.plan.steps import Plan
 from voxfeed.volume.volume import Volume, _numpy_dtype
 
@@ -246,7 +246,8 @@ class Regions(EachVolume):
             self._refuse(f"{volume._name} has {volume.shape[0]} channels. Make them one first, with vf.Argmax")
         most = max(map(len, self.regions))
         labels = np.array([each + each[:1] * (most - len(each)) for each in self.regions], float)
-        return _with_channels(self._label_map_of(volume, steps.within(volume._plan, labels[..., None].repeat(2, -1))))
+        intervals = labels[..., None] + np.multiply((-1, 1), NEARLY_WHOLE * (volume.dtype.kind == "f"))
+        return _with_channels(self._label_map_of(volume, steps.within(volume._plan, intervals)))
 
 
 @dataclass(frozen=True, repr=False)

@@ -136,10 +136,10 @@ class Geometry:
     def require_spacing(self, step: object, name: str) -> None:
         """For a step that is all about the spacing."""
         self.require(step, name)
-        if not self.has_spacing:
-            reason = "has no spacing, so its voxels count as 1 wide"
-        elif is_of_spacing(self.doubt):
+        if is_of_spacing(self.doubt):
             reason = f"is taken to have a spacing of ({', '.join(f'{n:.4g}' for n in self.spacing)}), but {self.doubt}"
+        elif not self.has_spacing:
+            reason = "has no spacing, so its voxels count as 1 wide"
         else:
             return
         warn_once(

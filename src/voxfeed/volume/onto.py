@@ -36,7 +36,7 @@ class Onto:
         guide = self._guide(volume)
         if move := self.move(guide, is_flat=volume._planar or self.target.planar):
             step = (self.step, self.target, Grid.of(guide))
-            gaps = [] if move.resize or volume._plan.is_view else self._gaps(guide, move.matrix)
+            gaps = [] if move.resize or volume._plan.is_view else _gaps(Grid.of(guide), self.target, move.matrix)
             volume = _bridging(refined(move), [gap for gap in gaps if gap[0] >= volume._planar], volume, fill, step)
         return self._arrived(volume)
 
@@ -141,28 +141,6 @@ class Onto:
             message = f"{self.step} aligns the edges of {volume._name} with those of {target._name}, but {doubt}"
             warn_once("aligned edges", message)
 
-    def _gaps(self, volume: Volume, matrix: np.ndarray) -> list[Gap]:
-        """In the target's indices, the slivers that a coarser spacing rounded off at the edges which it still has."""
-        own, size, to_target = volume._geometry, self.target.size, np.linalg.inv(matrix)
-        frames = mapped_gaps([(axis, -0.5, n - 0.5) for axis, n in enumerate(volume._plan.shape[1:])], to_target)
-        noted = mapped_gaps(own.gaps, to_target @ np.linalg.inv(own.to_source)) if own.gaps else []
-        gaps = []
-        for (axis, *ends), sign in itertools.product(frames, (-1, 1)):
-            # Positions are multiplied by the side's sign, so that they grow outwards.
-            opposite, edge = sorted(sign * end for end in ends)
-            start, stop = sorted((sign * -0.5, sign * (size[axis] - 0.5)))
-            side = [(sign * kept, sign * true) for at, kept, true in noted if at == axis and sign * (true - kept) > 0]
-            # A saved or rebuilt volume has no notes, but the grid that it was made from can be recognised.
-            is_aligned = abs(opposite - start) < _NEARLY_WHOLE and not own.has_source_of(self.target._geometry)
-            if is_aligned and 0 < stop - edge <= np.abs(to_target[axis, :3]).max() / 2 + 1e-6:
-                side.append((edge, stop))
-            if side and opposite < min(side)[0] <= edge + 1e-6:
-                kept, true = min(side)
-                for later in sorted(side):
-                    true = max(true, later[1]) if later[0] <= true + 1e-6 else true
-                gaps.append((axis, sign * kept, sign * true))
-        return gaps
-
     def _arrived(self, volume: Volume) -> Volume:
         """With exactly the target's geometry and unit, as far as it has its axes."""
         target, own, meta = self.target, Grid.of(volume), volume._meta
@@ -175,6 +153,34 @@ class Onto:
         is_there = (own.size, own.spacing, own.affine) == (target.size, target.spacing, target.affine)
         key = volume._key if is_there else volume._key and (volume._key, target)
         return dataclasses.replace(volume, _geometry=target._geometry, _meta=meta, _key=key)
+
+
+def _gaps(grid: Grid, target: Grid, matrix: np.ndarray) -> list[Gap]:
+    """In the target's indices, the slivers that a coarser spacing rounded off at the edges which it still has."""
+    own, size, to_target = grid._geometry, target.size, np.linalg.inv(matrix)
+    frames = mapped_gaps([(axis, -0.5, n - 0.5) for axis, n in enumerate(grid.size)], to_target)
+    noted = mapped_gaps(own.gaps, to_target @ np.linalg.inv(own.to_source)) if own.gaps else []
+    gaps = []
+    for (axis, *ends), sign in itertools.product(frames, (-1, 1)):
+        # Positions are multiplied by the side's sign, so that they grow outwards.
+        opposite, edge = sorted(sign * end for end in ends)
+        start, stop = sorted((sign * -0.5, sign * (size[axis] - 0.5)))
+        side = [(sign * kept, sign * true) for at, kept, true in noted if at == axis and sign * (true - kept) > 0]
+        # A saved or rebuilt volume has no notes, but the grid that it was made from can be recognised.
+        is_aligned = abs(opposite - start) < _NEARLY_WHOLE and not own.has_source_of(target._geometry)
+        if is_aligned and 0 < stop - edge <= np.abs(to_target[axis, :3]).max() / 2 + 1e-6:
+            side.append((edge, stop))
+        if side and opposite < min(side)[0] <= edge + 1e-6:
+            kept, true = min(side)
+            for later in sorted(side):
+                true = max(true, later[1]) if later[0] <= true + 1e-6 else true
+            gaps.append((axis, sign * kept, sign * true))
+    return gaps
+
+
+def falls_short(own: Grid, target: Grid) -> bool:
+    """Whether, by their affines, the one is the other at a spacing that has rounded an edge off."""
+    return (matrix := own.by_affines(target)) is not None and bool(_gaps(own, target, matrix))
 
 
 def _tidied(matrix: np.ndarray, size: Shape) -> np.ndarray:

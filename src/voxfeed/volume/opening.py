@@ -4,13 +4,12 @@ import dataclasses
 import hashlib
 import os
 import uuid
-import warnings
 from collections.abc import Hashable, Iterable, Mapping, Sequence, Set
 from typing import Any
 
 import numpy as np
 
-from voxfeed.errors import ReadError, UsageError, VoxfeedWarning
+from voxfeed.errors import ReadError, UsageError
 from voxfeed.formats.affines import disagreement, is_of_spacing, is_usable, spacing_of
 from voxfeed.formats.array import as_numpy
 from voxfeed.formats.channel_meta import joined_channel_meta, picks_of, without_channel_meta
@@ -96,7 +95,7 @@ def open(
     else:
         reader = open_reader(source, options)
         label_map = label_map or like is not None or isinstance(unpicked(reader), PlacedReader)
-        volume = from_reader(reader, _identity(reader, options), label_map)
+        volume = from_reader(reader, _identity(reader, options), label_map, _grid_name(reader, options))
         if label_map:
             _warn_of_fractional_labels(volume)
             warn_of_alpha(volume)
@@ -130,23 +129,22 @@ def reader_of(volume: Volume) -> Reader:
     return volume._plan.sources()[0].reader
 
 
-def from_reader(reader: Reader, key: Hashable, label_map: bool) -> Volume:
+def from_reader(reader: Reader, key: Hashable, label_map: bool, grid_name: str | None = None) -> Volume:
     header = reader.header
     if header.unit:
         common_cache.forget_with(reader, key)
     plan = from_source((RemoteSource if any_remote(reader.files) else Source)(reader, key))
-    volume = Volume(plan, reader.name, header.planar, Geometry.of(header, key), header.meta, False, key)
+    volume = Volume(plan, reader.name, header.planar, Geometry.of(header, grid_name or key), header.meta, False, key)
     return _as_label_map(volume) if label_map else volume
 
 
 def _warn_of_fractional_labels(volume: Volume) -> None:
     """nibabel rescales floats that it saves as integers, so that the label 1 comes back as 0.996."""
     if any(term % 1 for term in volume._meta.get("rescale", ())):
-        warnings.warn(
+        warn_once(
+            "nearly whole labels",
             f"{volume._name}: its slope and intercept are {volume._meta['rescale']}, so its labels may not be whole "
-            "numbers: 0.996 is not the class 1, and .long() makes it 0. Round it, and save it again as integers.",
-            VoxfeedWarning,
-            stacklevel=3,
+            'numbers: 0.996 is not the class 1, and .long() makes it 0. Round them with vf.Cast("int16", keys=...).',
         )
 
 
@@ -213,6 +211,14 @@ def _identity(reader: Reader, options: Options) -> str:
     files: list[tuple] = list(map(tuple, reader.files))
     described = f"({tag_name(type(reader))!r}, {reader.name!r}, {files!r}, {text})"
     return hashlib.blake2b(described.encode(errors="surrogateescape"), digest_size=16).hexdigest()
+
+
+def _grid_name(reader: Reader, options: Options) -> str | None:
+    """The same however a file's channels and values are read, so that it is known again when it is opened anew."""
+    if not reader.files or options.like:
+        return None
+    chosen = options.series, options.key, options.level, options.axes, options.upright, reader.header.shape[1:]
+    return f"{reader.files[0].path} {chosen}"
 
 
 def _modified(path: str) -> int | None:

@@ -18,7 +18,8 @@ from voxfeed.util.warning import warn_once
 from voxfeed.util.windows import Window, whole
 from voxfeed.volume.geometry import Geometry
 from voxfeed.volume.plan.execute import render
-from voxfeed.volume.plan.steps import Plan
+from voxfeed.volume.plan.steps import Plan, filtered
+from voxfeed.volume.values import Narrowing, warn_of_nearly_whole
 
 if TYPE_CHECKING:
     import torch
@@ -84,16 +85,16 @@ class Volume:
         return self._target
 
     def read(self, out: np.ndarray | None = None, dtype: Any = None) -> np.ndarray:
-        """All voxels, in a new array or in `out`."""
+        """All voxels, in a new array or in `out`. Values that an integer dtype cannot hold saturate, with a warning."""
         if out is None:
             chosen = self.dtype if dtype is None else _numpy_dtype(dtype)
-            return self._render(whole(self._plan.shape), None, chosen).reshape(self.shape)
+            return self._read(None, chosen).reshape(self.shape)
         target = out.numpy() if is_tensor(out) else out  # type: ignore[attr-defined]
         if not isinstance(target, np.ndarray) or target.shape != self.shape or not target.flags.writeable:
             raise UsageError(f"{self._name}: out= must be a writable array of shape {self.shape}.")
         if dtype is not None and _numpy_dtype(dtype) != target.dtype:
             raise UsageError(f"{self._name}: out= holds {target.dtype}, not dtype={dtype}. Give only one of the two.")
-        self._render(whole(self._plan.shape), self._with_z(target), target.dtype)
+        self._read(self._with_z(target), target.dtype)
         return out
 
     def tensor(self, dtype: Any = None) -> "torch.Tensor":
@@ -152,6 +153,19 @@ class Volume:
     @property
     def _affine(self) -> np.ndarray | None:
         return self._geometry.affine
+
+    def _read(self, out: np.ndarray | None, dtype: np.dtype) -> np.ndarray:
+        plan = self._plan
+        if dtype != plan.dtype and dtype.kind in "iu" and not np.can_cast(plan.dtype, dtype):
+            narrowing = Narrowing(self._label_map)
+            narrowed = self._changed(filtered(plan, narrowing, dtype.newbyteorder("="), plan.shape[0]), None)
+            values = narrowed._render(whole(plan.shape), out, dtype)
+            narrowing.warn(self._name, dtype)
+            return values
+        values = self._render(whole(plan.shape), out, dtype)
+        if self._label_map and dtype.kind == plan.dtype.kind == "f":
+            warn_of_nearly_whole(self._name, values)
+        return values
 
     def _render(self, window: Window, out: np.ndarray | None, dtype: np.dtype) -> np.ndarray:
         counted = counted_reads.get()

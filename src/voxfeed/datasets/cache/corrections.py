@@ -11,12 +11,17 @@ from typing import Any
 
 from voxfeed.datasets.cache.fresh import readers_of
 from voxfeed.datasets.stage import Stage
+from voxfeed.datasets.stages.mapping import TransformStage
 from voxfeed.datasets.stages.user_code import UserStage
 from voxfeed.errors import VoxfeedError
 from voxfeed.formats.affines import NO_ORIENTATION
 from voxfeed.formats.length_units import parse_length
 from voxfeed.formats.reader import Reader
-from voxfeed.volume.opening import open_remembered
+from voxfeed.transforms.geometry import Geometry
+from voxfeed.transforms.resample import Resample
+from voxfeed.volume.onto import falls_short
+from voxfeed.volume.opening import from_reader, open_remembered
+from voxfeed.volume.relating import Grid
 
 
 class Origin:
@@ -79,6 +84,21 @@ def _has_grey_masks(origin: Origin) -> bool:
     return any(opening.label_maps and opening.options.get("channels") == 1 for opening in origin.openings)
 
 
+def _goes_onto_a_grid_anew(origin: Origin) -> bool:
+    """By a place in the source, across a rounded edge, or between units."""
+    steps = [stage.transform for stage in origin.stages if isinstance(stage, TransformStage)]
+    moves: list[Any] = [step for step in steps if isinstance(step, Geometry)]
+    likes = [number for number, step in enumerate(moves) if getattr(step, "like", None) is not None]
+    if not likes:
+        return False
+    grids = [Grid.of(from_reader(reader, reader.name, False)) for reader in origin.readers]
+    earlier = moves[likes[0] + 1 :]  # the last comes first
+    if any(isinstance(step, Resample) or any(grid.affine is None for grid in grids) for step in earlier):
+        return True
+    targets = [moves[number].like for number in likes if isinstance(moves[number].like, Grid)]
+    return any(own.unit_factor(grid) != 1 or falls_short(own, grid) for own in grids for grid in grids + targets)
+
+
 CORRECTIONS: dict[str, Callable[[Origin], bool]] = {
     "DICOM segments, time points and pixel sizes": _of("dicom", where=lambda h: not _is_plain_dicom(h)),
     "NIfTI geometries that disagree or are damaged": _of("nifti", "analyze", where=lambda h: not _is_plain_nifti(h)),
@@ -92,6 +112,7 @@ CORRECTIONS: dict[str, Callable[[Origin], bool]] = {
     "MRC start indices": _of("mrc", where=lambda h: any(h.meta["start"])),
     "Imaris extents": _of("hdf5", where=lambda h: "ResolutionLevel" in h.meta["key"]),
     "Grey masks saved in colour": _has_grey_masks,
+    "Resample onto a grid": _goes_onto_a_grid_anew,
 }
 
 

@@ -18,6 +18,7 @@ from voxfeed.memory.memo import Memo
 from voxfeed.memory.sizes import MIB
 from voxfeed.util.windows import Shape, Window, size_of, tiles, whole
 from voxfeed.volume.plan.execute import fetch
+from voxfeed.volume.plan.functions import NEARLY_WHOLE
 from voxfeed.volume.plan.scanning import Scan
 from voxfeed.volume.plan.workspace import Workspace
 from voxfeed.volume.volume import Volume
@@ -149,7 +150,8 @@ def _fetch(volume: Volume, window: Window, work: Workspace) -> np.ndarray:
 
 def _has(values: np.ndarray, label: Any) -> np.ndarray:
     if label is not None:
-        matches = values == label
+        is_float = values.dtype.kind == "f" and label % 1 == 0
+        matches = (values > label - NEARLY_WHOLE) & (values < label + NEARLY_WHOLE) if is_float else values == label
     elif values.dtype.kind == "f":
         matches = np.abs(values) > 0  # NaN is not foreground
     else:

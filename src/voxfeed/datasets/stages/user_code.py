@@ -166,11 +166,11 @@ class UserStage(Stage):
     def make(self, index: int, draw: SeedKey, runner: Runner) -> Any:
         given = self.parents[0].make(index, draw, runner) if self.parents else None
         passed = set_apart(given, self.calls.calls[0].keys, self)
-        if self.parents and self.parents[0].may_part_pairs:
-            with once_among(self.warned):
-                check_labels(passed, same_size_only=True)
         try:
-            return rejoined(runner.call(self.calls, index, draw, passed), given, passed, self)
+            with once_among(self.warned):
+                if self.parents and self.parents[0].may_part_pairs:
+                    check_labels(passed, same_size_only=True)
+                return rejoined(runner.call(self.calls, index, draw, passed), given, passed, self)
         except MemoryBudgetError as error:
             if volumes_in(passed):
                 name_origin(error, f"{self!r} is given whole volumes. {READ_LESS}")

@@ -27,8 +27,10 @@ from voxfeed.loading.report import READING, SCRATCH, Stats
 from voxfeed.memory.budget import Reservation
 from voxfeed.memory.buffers import capacity
 from voxfeed.memory.sizes import KIB, MIB
+from voxfeed.util.warning import once_among
 from voxfeed.volume.plan.workspace import Workspace
 from voxfeed.volume.samples import volumes_in
+from voxfeed.volume.values import check_delivered_labels
 
 _MOST_GROUPS_AHEAD = 16
 _MOST_SAMPLES_PLANNED = 16384
@@ -226,6 +228,8 @@ class VolumePipeline(Pipeline):
             scheduler.share_out(render, shares, extra)
         if not job.failures:
             job.batch, job.shapes = assembly.batch, assembly.shapes if config.return_shapes else None
+            with once_among(self.stage.warned):
+                check_delivered_labels(job.samples[0], job.batch)
 
     def _render_shares(self, job: _Job, assembly: Any, tile_bytes: int, shares: Iterable[range]) -> None:
         """One thread's part of a batch, written straight into its buffers."""

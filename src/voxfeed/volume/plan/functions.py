@@ -9,6 +9,8 @@ import numpy as np
 from voxfeed import kernels
 from voxfeed.util.windows import Shape, Window
 
+NEARLY_WHOLE = 0.05
+
 
 class Function(abc.ABC):
     """A voxel's value must not depend on the window that it is part of."""
@@ -158,6 +160,13 @@ class LargestChannel(Function):
             out *= source.any(axis=0)
 
 
+def snap(labels: np.ndarray) -> np.ndarray:
+    """Float labels, with those just beside a whole number moved onto it. A header's slope leaves them there."""
+    whole = np.rint(labels)
+    with np.errstate(invalid="ignore"):
+        return np.where(np.abs(labels - whole) < NEARLY_WHOLE, whole, labels)
+
+
 def holds(dtype: np.dtype, label: int) -> bool:
     if dtype.kind == "f":
         return abs(label) <= 2 ** (np.finfo(dtype).nmant + 1)
@@ -172,10 +181,10 @@ class Relabel(Function):
     def __init__(self, mapping: Mapping[int, int], dtype: np.dtype) -> None:
         olds = sorted(old for old in mapping if holds(dtype, old))
         self._olds, self._news = np.array(olds, dtype), np.array([mapping[old] for old in olds], dtype)
-        self.scratch_per_voxel = dtype.itemsize
+        self.scratch_per_voxel = dtype.itemsize * (4 if dtype.kind == "f" else 1)
 
     def __call__(self, source: np.ndarray, box: Window, out: np.ndarray, window: Window, numbers: np.ndarray) -> None:
         if len(self._olds):
-            labels = np.ascontiguousarray(out)
+            labels = np.ascontiguousarray(snap(out) if out.dtype.kind == "f" else out)
             kernels.voxels.relabel(labels.reshape(-1), self._olds, self._news)
             out[...] = labels
