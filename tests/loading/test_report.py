@@ -140,3 +140,12 @@ def test_starting_workers_for_each_epoch_is_found():
     for _ in range(2):
         list(loader)
     assert loader.report()["bottleneck"] == "starting epochs", loader.report()
+
+
+def test_chunks_that_are_decoded_over_and_over_call_for_memory(tmp_path):
+    vf.open(np.random.default_rng(0).integers(0, 255, (64, 512, 512), "u1")).save(tmp_path / "scan.zarr")
+    patches = vf.from_files({"image": "{id}.zarr"}, root=tmp_path).patches(32, per_volume=200)
+    for memory, is_short in [("256MiB", False), ("4MiB", True)]:
+        with vf.DataLoader(patches, 4, shuffle=True, seed=0, num_workers=0, memory=memory) as loader:
+            list(loader)
+            assert ("raise memory=" in loader.report()["advice"]) == is_short
