@@ -40,6 +40,13 @@ def voxfeed(folder: Path) -> Iterable[Batch]:
     return vf.DataLoader(Folder(folder), batch_size=photos.BATCH, shuffle=True)
 
 
+def voxfeed_no_workers(folder: Path) -> Iterable[Batch]:
+    """torch's default, which is not voxfeed's."""
+    import voxfeed as vf
+
+    return vf.DataLoader(Folder(folder), batch_size=photos.BATCH, shuffle=True, num_workers=0)
+
+
 def dataloader(folder: Path) -> Iterable[Batch]:
     return torch.utils.data.DataLoader(Folder(folder), batch_size=photos.BATCH, shuffle=True)
 
@@ -48,7 +55,7 @@ WORKLOAD = replace(
     photos.WORKLOAD,
     name="swap-defaults",
     summary="The JPEGs of the photos workload in a Pillow Dataset, under each loader's default arguments; batch 32.",
-    sides=[voxfeed, dataloader],
+    sides=[voxfeed, voxfeed_no_workers, dataloader],
     targets=[faster(1, "dataloader"), smaller(1.25, "dataloader")],
     budget=None,
 )

@@ -283,3 +283,9 @@ def test_samples_that_are_gathered_do_not_share_a_reused_array(shape):
     np.testing.assert_array_equal(pair["corner"], [[1], [2]])
     first = made.map_batch(lambda batch: batch).sample(0)
     assert first["image"].shape == (1, *shape) and not first["image"].any() and not first["corner"].any()
+
+
+@pytest.mark.parametrize("other", ["Big Cat", "big cat.", "big\N{NO-BREAK SPACE}cat", "big \uff43\uff41\uff54"])
+def test_classes_that_differ_only_in_spelling_stay_apart_with_a_warning(other):
+    with pytest.warns(vf.VoxfeedWarning, match="are two classes"):
+        assert len(records(label=["big cat", "dog", other]).encode_classes("label").classes) == 3

@@ -220,6 +220,7 @@ def test_total_can_be_a_label(tmp_path):
         (b"subject,v\n7,1\n", "no column 'id'. The columns are: 'subject', 'v'"),
         (b"", "is empty, so it has no column 'id'"),
         (b"\x89PNG\r\n\x1a\n\0\0", "not a table"),
+        (b"id,v\n7,a\0\n12,b\n", "line 2 holds a NUL"),
         (b"\xd0\xcf\x11\xe0\0\0", "xlsx or CSV"),
         (b"PK\3\4 cut short", "workbook"),
         (b"PAR1\0 cut short", "Parquet"),
@@ -297,7 +298,7 @@ def test_run_lengths_that_look_like_thousands_are_reported_and_can_stay_text(tmp
     dataset = vf.Dataset([{"id": 0}, {"id": 1}])
     assert values(dataset.join(tmp_path / "t.csv", on="id", text="V"), "v") == ["-1", "3 120"]
     assert values(dataset.join({"id": [0, 1], "v": [5, 6]}, on="id", text=["v"]), "v") == ["5", "6"]
-    with pytest.raises(vf.VoxfeedError, match=r"text=: .*t\.csv has no column 'w'"):
+    with pytest.warns(match="text='v'"), pytest.raises(vf.VoxfeedError, match=r"text=: .*t\.csv has no column 'w'"):
         dataset.join(tmp_path / "t.csv", on="id", text="w")
 
 

@@ -25,6 +25,7 @@ from voxfeed.batching.ragged import Field, Ragged
 from voxfeed.batching.reads import PerPatch, Reads, of_patches
 from voxfeed.batching.split import uncollate
 from voxfeed.errors import UsageError
+from voxfeed.memory.buffers import fresh_bytes
 from voxfeed.memory.sizes import KIB
 from voxfeed.util.tree import contents, is_container, is_named_tuple, is_sequence
 from voxfeed.util.windows import Shape, largest_shape
@@ -47,7 +48,7 @@ _SCALARS = (int, float, str, bytes, np.generic)
 def collate(samples: Sequence[Any], indices: Sequence[Any], rules: Ragged, shapes: bool = True) -> tuple[Any, Any]:
     """The batch in memory of its own, and its true shapes (None with `shapes=False`)."""
     layout = Layout(samples, indices, rules, small=math.inf)
-    assembly = layout.bind([np.empty(size, np.uint8) for size in layout.sizes])
+    assembly = layout.bind([fresh_bytes(size) for size in layout.sizes])
     if layout.sizes:
         raise_first(assembly.write(range(len(samples)), Workspace(common_cache.chunks)))
     return assembly.batch, assembly.shapes if shapes else None

@@ -3,6 +3,8 @@
 import ctypes
 import functools
 import mmap
+import os
+import weakref
 from collections.abc import Sequence
 from typing import Any
 
@@ -13,6 +15,7 @@ from voxfeed.memory.sizes import KIB, MIB
 from voxfeed.util.collecting import on_collection
 
 _WORTH_REUSING = 128 * KIB
+_pools: "weakref.WeakSet[BufferPool]" = weakref.WeakSet()
 
 
 def capacity(nbytes: int) -> int:
@@ -32,6 +35,7 @@ class BufferPool:
         self._most_spares = most_spares
         self._reserved = Reservation(budget, "spare buffers", evictable=True)
         budget.evictors.append(self._evict)
+        _pools.add(self)
 
     def has_spares_for(self, sizes: Sequence[int]) -> bool:
         largest = capacity(max(sizes, default=0))
@@ -89,6 +93,16 @@ class BufferPool:
 
         if self._most_spares:
             self._budget.unless_busy(keep)
+
+
+def _leave_spares_to_parent() -> None:
+    """Or the child would keep the old pages of each one that the parent fills again."""
+    for pool in _pools:
+        pool._spares.clear()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_leave_spares_to_parent)
 
 
 @functools.lru_cache(maxsize=256)

@@ -85,7 +85,7 @@ VARIANTS = {
     "cache": ({}, {"version": 2, "directory": NotImplemented, "max_size": NotImplemented}),
 }
 # These only choose samples or give them fields, which each entry's name covers, or are tested with the user's code.
-OTHERS = {"join", "filter", "split", "folds", "select", "unbatch", "map", "patches", "fill_cache"}
+OTHERS = {"join", "join_rle", "filter", "split", "folds", "select", "unbatch", "map", "patches", "fill_cache"}
 
 
 def test_each_parameter_of_a_stage_has_a_variant():

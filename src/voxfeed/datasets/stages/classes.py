@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import unicodedata
 from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -185,7 +186,8 @@ def _sorted(present: set[Any], field: str) -> list[Any]:
     classes = sorted(present)
     seen: dict[str, Any] = {}
     for value in classes:
-        if (other := seen.setdefault(identity(value).casefold(), value)) != value:
+        spelling = unicodedata.normalize("NFKC", identity(value)).casefold().rstrip(".")
+        if (other := seen.setdefault(spelling, value)) != value:
             warn(f"encode_classes: {other!r} and {value!r} in {field!r} are two classes. Spell them alike if not.")
     return classes
 

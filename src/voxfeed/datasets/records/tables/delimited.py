@@ -72,7 +72,11 @@ def as_utf8(name: str, data: bytes) -> bytes:
             continue
         if "\0" not in text:
             return unicodedata.normalize("NFC", text).encode().rstrip(b"\x1a")
-    raise ReadError(f"{name}: this is not a table, or it is damaged. Save it as CSV, TSV, JSON, Parquet or xlsx.")
+    line = data.count(b"\n", 0, data.find(0)) + 1
+    cause = "" if encodings else f": line {line} holds a NUL character"
+    raise ReadError(
+        f"{name}: this is not a table, or it is damaged{cause}. Save it as CSV, TSV, JSON, Parquet or xlsx."
+    )
 
 
 def _rows(name: str, data: bytes, separator: str, trial: bool = False) -> Iterator[Row]:

@@ -5,6 +5,7 @@ import decimal
 import itertools
 import os
 import unicodedata
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -14,6 +15,7 @@ from voxfeed.datasets.records.columns import BLOCK, END, Column, blocks_of, plai
 from voxfeed.datasets.records.tables.table import Table, check_header
 from voxfeed.datasets.records.tables.values import restored_ints
 from voxfeed.datasets.records.tables.workbook import cell_text
+from voxfeed.datasets.wording import warn
 from voxfeed.errors import ReadError, UsageError, VoxfeedError
 
 
@@ -91,8 +93,6 @@ def _typed(values: Iterable[Any]) -> Column:
     if type(values) is np.ndarray and values.ndim == 1 and values.dtype.kind in "biufU":
         values = values.tolist()
     column = plain_column(values, _value)
-    if column.kind is object:
-        return _of_one_type(column)
     if column.kind is not str:
         return restored_ints(column)
     blocks = (END.join(map(str.strip, filled)) + END for filled in blocks_of(Column(column.text)))
@@ -109,9 +109,17 @@ def _value(value: Any) -> Any:
     return cell_text(value) if isinstance(value, datetime.date) else value
 
 
-def _of_one_type(column: Column) -> Column:
-    kinds = set(map(type, column)) - {type(None)}
-    if len(kinds) > 1 and kinds <= {int, float, str}:
-        kind = str if str in kinds else float
-        return Column.of(None if value is None else kind(value) for value in column)
-    return column
+def of_one_type(table: Table, title: str, is_key: bool) -> Column:
+    """Ints among floats become floats, and numbers among texts become texts. A key matches however it is spelled."""
+    column = table.columns[title]
+    counts = Counter(type(value) for value in column if value is not None)
+    if len(counts) < 2 or not counts.keys() <= {int, float, str}:
+        return column
+    if 0 < counts[str] <= counts.total() / 2 and not is_key:
+        row = next(row for row, value in enumerate(column) if type(value) is str)
+        warn(
+            f"{table.name}, {table.place(row)}, column {title!r}: {column[row]!r} is a text among numbers, so the "
+            f"whole column is read as text. Write a number or leave it empty, or pass text={title!r} if that is meant."
+        )
+    kind = str if counts[str] else float
+    return Column.of(None if value is None else kind(value) for value in column)

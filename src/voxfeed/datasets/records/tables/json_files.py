@@ -2,34 +2,19 @@
 
 import json
 import re
-from collections.abc import Collection
 from typing import Any
 
 from voxfeed.datasets.records.columns import Column
 from voxfeed.datasets.records.tables.frames import read_frame
 from voxfeed.datasets.records.tables.table import Table, Wanted, find_name, loose_name, unknown_name
-from voxfeed.datasets.wording import listed, warn
+from voxfeed.datasets.wording import listed
 from voxfeed.errors import ReadError, UsageError
 
 # A CSV file may start with a bracket too, as in "[mm],[kg]". JSON below a comment or a fence is refused as JSON.
 is_json = re.compile(rb"""\s*(?:(?:```|//|/\*|#).*\n\s*){0,20}(?:\{\s*["'}]|\[\s*["'{\[\]])""").match
 
 
-def read_json(name: str, data: bytes, wanted: Wanted, rows: str | None, text: Collection[str]) -> Table:
-    table = _read(name, data, wanted, rows)
-    for title, cells in table.columns.items():
-        if cells.kind is not object or find_name(title, text):
-            continue
-        if str in (kinds := set(map(type, cells))) and kinds & {int, float}:
-            row = next(row for row, cell in enumerate(cells) if type(cell) is str)
-            warn(
-                f"{table.name}, {table.place(row)}, column {title!r}: {cells[row]!r} is a text among numbers. Write "
-                f"a number or null, or pass text={title!r} to have texts throughout."
-            )
-    return table
-
-
-def _read(name: str, data: bytes, wanted: Wanted, rows: str | None) -> Table:
+def read_json(name: str, data: bytes, wanted: Wanted, rows: str | None) -> Table:
     values, lines = _parsed(name, data.decode())
     if rows is not None:
         if len(values) > 1 or not isinstance(values[0], dict):

@@ -6,9 +6,9 @@ from typing import Any
 
 from voxfeed.datasets.records.columns import Column
 from voxfeed.datasets.records.tables.delimited import as_utf8, read_delimited
-from voxfeed.datasets.records.tables.frames import read_frame, read_parquet
+from voxfeed.datasets.records.tables.frames import of_one_type, read_frame, read_parquet
 from voxfeed.datasets.records.tables.json_files import is_json, read_json
-from voxfeed.datasets.records.tables.table import Table, Wanted, find_name
+from voxfeed.datasets.records.tables.table import Table, Wanted, find_name, loose_name
 from voxfeed.datasets.records.tables.workbook import read_workbook
 from voxfeed.datasets.wording import printable
 from voxfeed.errors import ReadError, UsageError
@@ -29,6 +29,8 @@ def read_table(source: Any, wanted: Wanted, rows: str | None = None, text: Colle
             raise UsageError(f"text=: {table.no_column(name)}")
         if (cells := table.columns[title]).kind is not str:
             table.columns[title] = Column.of(None if cell is None else str(cell) for cell in cells)
+    for title in [title for title, cells in table.columns.items() if cells.kind is object]:
+        table.columns[title] = of_one_type(table, title, is_key=loose_name(title) in wanted.names)
     return table
 
 
@@ -48,7 +50,7 @@ def _read(source: Any, wanted: Wanted, rows: str | None, text: Collection[str]) 
             raise ReadError(f"{name}: this {reason}")
     data = as_utf8(name, data)
     if is_json(data):
-        return read_json(name, data, wanted, rows, text)
+        return read_json(name, data, wanted, rows)
     _refuse_rows(name, rows)
     return read_delimited(name, data, wanted, text)
 
