@@ -13,7 +13,7 @@ LONG_WINDOW = 12.0
 
 
 @dataclass
-class _Tally:
+class _Counts:
     epochs: int = 0
     batches: int = 0
     samples: int = 0
@@ -29,7 +29,7 @@ def time_epochs(workload: Workload, make_loader: Callable[[], Iterable[Batch]], 
     """
     start = time.perf_counter()
     loader = make_loader()
-    first, later = _Tally(), _Tally()
+    first, later = _Counts(), _Counts()
     try:
         _run_epoch(workload, loader, first)
         opened = now = time.perf_counter()
@@ -53,27 +53,29 @@ def time_epochs(workload: Workload, make_loader: Callable[[], Iterable[Batch]], 
     )
 
 
-def _is_enough(tally: _Tally, window: float, seconds: float, min_samples: int) -> bool:
-    return window >= seconds and tally.samples >= min_samples and (tally.epochs >= MIN_EPOCHS or window >= LONG_WINDOW)
+def _is_enough(counts: _Counts, window: float, seconds: float, min_samples: int) -> bool:
+    return (
+        window >= seconds and counts.samples >= min_samples and (counts.epochs >= MIN_EPOCHS or window >= LONG_WINDOW)
+    )
 
 
-def _run_epoch(workload: Workload, loader: Iterable[Batch], tally: _Tally) -> None:
-    counted, before = next(iter(workload.batch)), tally.samples
+def _run_epoch(workload: Workload, loader: Iterable[Batch], counts: _Counts) -> None:
+    counted, before = next(iter(workload.batch)), counts.samples
     for batch in loader:
-        if not tally.batches:
-            tally.first_batch_at = time.perf_counter()
+        if not counts.batches:
+            counts.first_batch_at = time.perf_counter()
             _check_fields(workload, batch)
-        tally.batches += 1
-        tally.samples += len(batch[counted])
+        counts.batches += 1
+        counts.samples += len(batch[counted])
         if workload.distinct:
-            tally.distinct += len(set(batch[workload.distinct].tolist()))
+            counts.distinct += len(set(batch[workload.distinct].tolist()))
         if workload.step_seconds:
             step_start = time.perf_counter()
             time.sleep(workload.step_seconds)
-            tally.stepping += time.perf_counter() - step_start
-    if tally.samples == before:
+            counts.stepping += time.perf_counter() - step_start
+    if counts.samples == before:
         raise ValueError("an epoch had no samples")
-    tally.epochs += 1
+    counts.epochs += 1
 
 
 def _check_fields(workload: Workload, batch: Batch) -> None:

@@ -1,15 +1,20 @@
 """Training programs as people write them. Each gets a loader class, and gives all that it received."""
 
+import abc
 import argparse
+import collections
 import contextlib
 import dataclasses
+import enum
 import functools
 import logging
 import multiprocessing
 import os
 import random
+import re
 import sqlite3
 import threading
+import typing
 from unittest import mock
 
 import numpy as np
@@ -83,6 +88,56 @@ def settings_in_a_closure_and_a_registry(loader_class, folder):
     dataset = Items(lambda index: REGISTRY["fill"]((options.size,), index))
     with mock.patch.dict(REGISTRY, fill=functools.partial(np.full, dtype="i2")):
         return epochs(loader_class(dataset, 4, num_workers=2), before=lambda epoch: setattr(options, "size", 3 + epoch))
+
+
+class Split(enum.Enum):
+    TRAIN = 1
+    TEST = 2
+
+
+class Pair(typing.NamedTuple):
+    image: np.ndarray
+    label: int
+
+
+class Step(typing.Protocol):
+    def __call__(self, value: int) -> int: ...
+
+
+@dataclasses.dataclass(frozen=True, slots=True)
+class Times(Step):
+    factor: int
+
+    def __call__(self, value):
+        return value * self.factor
+
+
+class Base(Items, abc.ABC, typing.Generic[typing.AnyStr]):
+    pattern, logger, lock = re.compile(r"\d"), logging.getLogger("programs"), threading.Lock()
+
+    @abc.abstractmethod
+    def label(self, index): ...
+
+    @functools.cached_property
+    def table(self):
+        return collections.defaultdict(lambda: -1, {2: 20})
+
+    def __getitem__(self, index):
+        with self.lock:
+            return Pair(np.full(2, self.table[index]), self.label(index))
+
+
+class Derived(Base[str]):
+    split, step = Split.TRAIN, Times(1)
+
+    def label(self, index):
+        return self.step(index) if self.split is Split.TEST and self.pattern.match(str(index)) else 0
+
+
+@program
+def classes_of_every_kind(loader_class, folder):
+    with mock.patch.multiple(Derived, split=Split.TEST, step=Times(3)):
+        return list(loader_class(Derived(), 4, num_workers=2))
 
 
 @program

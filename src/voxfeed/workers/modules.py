@@ -153,7 +153,7 @@ class ModuleState:
                     self.offer(kind, name, value)  # patched in from a script or a test
             elif hasattr(type(value), "__get__"):
                 self.visit(value)
-            elif not name.startswith("__") and type(kind) in (type, abc.ABCMeta):
+            elif not name.startswith(("__", "_abc_")) and type(kind) in (type, abc.ABCMeta):
                 self.offer(kind, name, value)
 
     def offer(self, owner: Any, name: str, value: Any) -> None:

@@ -120,7 +120,7 @@ def overview(report: Report) -> list[tuple[str, str]]:
     if not images:
         return []
 
-    def tally(key: str) -> str:
+    def counted_by(key: str) -> str:
         counts = Counter(str(image[key]) for image in images).most_common()
         return ", ".join(value if len(counts) == 1 else f"{value} ({count:,})" for value, count in counts)
 
@@ -142,9 +142,9 @@ def overview(report: Report) -> list[tuple[str, str]]:
     axes = "(C, Z, Y, X)" if len(first["shape"]) == 4 else "(C, Y, X)"
     labelled = [image["label"] for image in images if image["label"]]
     rows = [
-        ("format", tally("format")),
+        ("format", counted_by("format")),
         ("shape", f"{shape_text(first['shape'])}, as {axes}" if is_one_shape else spread("shape", "CZYX", ".0f")),
-        ("dtype", tally("dtype")),
+        ("dtype", counted_by("dtype")),
         ("spacing", spread("spacing", "ZYX", ".4g")),
         ("on disk", format_size(report["disk_bytes"])),
         ("as float32", format_size(report["float32_bytes"])),

@@ -1,7 +1,7 @@
 """A Source on a server, whose windows are fetched by many requests at once.
 
 Requests for raw planes are declared as scratch. For units, scratch covers one request, and each further one takes
-its bytes from the budget while it is under way: most units are found in the cache, which a grant for all would empty.
+its bytes from the budget while it is under way: most units are found in the cache, which reserving all would empty.
 """
 
 import contextlib
