@@ -14,17 +14,19 @@ from benchmarks.workloads import WORKLOADS
 
 OURS, PEER, INK, PALE = "#1565c0", "#7d8791", "#30363d", 0.3
 TITLES = {
-    "scroll": "Patches of a TIFF stack",
+    "scroll-roomy": "Patches of a TIFF stack",
+    "tiles": "Small tiles of .npy",
+    "chunks": "Patches of a Zarr store",
+    "photos": "Resized JPEGs",
     "volumes": "Rotated patches of .npy",
     "nifti": "Rotated patches of .nii.gz",
     "knees": "Resized DICOM series",
-    "frames": "Clipped Parquet frames",
 }
 
 
 def draw(workloads: Mapping[str, Results], machine: str, path: Path) -> None:
     """Speed is scaled within each workload. Memory has one scale, and shows both Peak and Peak RSS."""
-    figure = Figure(figsize=(10, 6), layout="constrained")
+    figure = Figure(figsize=(10, 7), layout="constrained")
     speed, memory = figure.subplots(1, 2, sharey=True)
     row, labels = 0.0, {}
     for name, results in workloads.items():

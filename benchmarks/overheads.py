@@ -18,7 +18,8 @@ from benchmarks.runner import TIMEOUT, compile_voxfeed
 from benchmarks.targets import Outcome
 from benchmarks.workloads import WORKLOADS
 
-NAMES = ("scroll", "volumes", "knees", "frames")
+NAMES = ("scroll", "tiles", "chunks", "photos", "volumes", "knees", "frames")
+MOST_CALLS = {"scroll": 200, "tiles": 50, "volumes": 200}  # the workloads of raw patches
 TIME_IMPORT = "import time, numpy; start = time.perf_counter(); import voxfeed; print(time.perf_counter() - start)"
 
 
@@ -62,16 +63,22 @@ def stepping(name: str) -> Iterator[Outcome]:
         for kind, figures in _probe("step_beside", name, side).items():
             label, remark = f"{name}: step of {kind} beside {side}", f" (waits {figures['waiting']:.1%})"
             outcome = _at_most(label, 0.1, figures["slower"], "{:+.1%}", remark)
-            yield outcome if side == "voxfeed" else replace(outcome, goal="", met=None)
+            yield outcome if side == "voxfeed" and kind != "pure Python" else replace(outcome, goal="", met=None)
 
 
 def holding_the_gil(name: str) -> Iterator[Outcome]:
     figures = _probe("gil", name)
-    remark = f" ({figures['seconds'] * 1e6:,.0f} µs a sample)"
-    yield _at_most(f"{name}: share of a sample with the GIL held", 0.03, figures["share"], "{:.1%}", remark)
+    remark = f" ({figures['share']:.0%} of the CPU time)"
+    outcome = _at_most(f"{name}: GIL a sample", 100, figures["seconds"] * 1e6, "{:,.0f} µs", remark)
+    yield outcome if name in MOST_CALLS else replace(outcome, goal="", met=None)
 
 
-PARTS = {"start": starting, "step": stepping, "gil": holding_the_gil}
+def calling(name: str) -> Iterator[Outcome]:
+    if name in MOST_CALLS:
+        yield _at_most(f"{name}: calls a patch", MOST_CALLS[name], _probe("calls", name), "{:,.0f}")
+
+
+PARTS = {"start": starting, "step": stepping, "gil": holding_the_gil, "calls": calling}
 
 
 def main() -> int:

@@ -8,6 +8,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from pathlib import Path
@@ -126,6 +127,17 @@ def gil(name: str) -> dict[str, float]:
     return gil_during(lambda: len(next(batches)["image"]))
 
 
+def calls(name: str) -> float:
+    """Of Python and C functions, for each sample of an epoch after the first."""
+    loader, events = _voxfeed(name, num_workers=0), Counter[str]()
+    samples = sum(len(batch["image"]) for batch in loader)
+    sys.setprofile(lambda frame, event, _: events.update([event]))
+    for _ in loader:
+        pass
+    sys.setprofile(None)
+    return (events["call"] + events["c_call"]) / samples
+
+
 if __name__ == "__main__":
-    probes = {probe.__name__: probe for probe in (first_batch, step_beside, gil)}
+    probes = {probe.__name__: probe for probe in (first_batch, step_beside, gil, calls)}
     print(json.dumps(probes[sys.argv[1]](*sys.argv[2:])))

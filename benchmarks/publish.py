@@ -3,17 +3,19 @@
 import argparse
 import json
 from collections.abc import Iterable
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from benchmarks.report import Results, outcome_rows, report, table
-from benchmarks.results import Failure, Result, median_of
+from benchmarks.report import Results, show_rate, table
+from benchmarks.results import MIB, Failure, Result, median_of
 from benchmarks.targets import Outcome
+from benchmarks.workload import LIMIT, is_ours
 from benchmarks.workloads import WORKLOADS
 
 START, END = "<!-- figures: start -->", "<!-- figures: end -->"
-CHARTED = ("scroll", "volumes", "nifti", "knees", "frames")
+CHARTED = ("scroll-roomy", "tiles", "chunks", "photos", "volumes", "nifti", "knees")
+COLUMNS = ("Workload", "Work", "voxfeed", "Fastest peer", "Ratio", "Floor, aim", "Of the limit", "Peak, MiB")
+COLUMNS += ("Peer's peak (RSS)", "Other figures")
 
 # For each section of a record, its entries by name.
 Merged = dict[str, dict[str, dict[str, Any]]]
@@ -21,7 +23,7 @@ Merged = dict[str, dict[str, dict[str, Any]]]
 
 def merge(records: Iterable[dict[str, Any]]) -> Merged:
     """A later entry replaces an earlier one whole, since sides are comparable only within one run."""
-    merged: Merged = {"workloads": {}, "cold": {}, "overheads": {}}
+    merged: Merged = {"workloads": {}, "overheads": {}}
     for record in records:
         for section, entries in merged.items():
             entries |= {name: entry | {"machine": record["machine"]} for name, entry in record.get(section, {}).items()}
@@ -36,29 +38,54 @@ def results_of(entry: dict[str, Any]) -> Results:
 
 
 def figures(merged: Merged) -> str:
+    """One table, with a row for each workload."""
+    entries = {name: merged["workloads"][name] for name in WORKLOADS if name in merged["workloads"]}
     machines: dict[str, list[str]] = {}
-    outcomes, reports = [], []
-    for cold in (False, True):
-        entries = merged["cold" if cold else "workloads"]
-        for name in filter(entries.__contains__, WORKLOADS):
-            entry, label = entries[name], name + ", cold" * cold
-            machines.setdefault(entry["machine"], []).append(label)
-            outcomes += [_labelled(Outcome(**target), label) for target in entry["targets"]]
-            reports.append(report(WORKLOADS[name], results_of(entry), [], markdown=True, cold=cold))
-    parts = ["### Targets", table(outcome_rows(outcomes), markdown=True)] if outcomes else []
-    if overheads := [dict(entry) for entry in merged["overheads"].values()]:
-        for machine in dict.fromkeys([entry.pop("machine") for entry in overheads]):
-            machines.setdefault(machine, []).append("overheads")
-        parts += ["### Overheads", table(outcome_rows([Outcome(**entry) for entry in overheads]), markdown=True)]
+    for name, entry in entries.items():
+        machines.setdefault(entry["machine"], []).append(name)
     lines = [
-        f"Measured on {machine}{' (' + '; '.join(labels) + ')' if len(machines) > 1 else ''}."
-        for machine, labels in machines.items()
+        f"Measured on {machine}{' (' + ', '.join(names) + ')' if len(machines) > 1 else ''}."
+        for machine, names in machines.items()
     ]
-    return "\n\n".join(part.strip() for part in (*lines, *parts, *reports))
+    rows = [_row(name, entry, merged) for name, entry in entries.items()]
+    return "\n\n".join([*lines, table([list(COLUMNS), *rows], markdown=True, numbers=slice(2, -1))])
 
 
-def _labelled(outcome: Outcome, label: str) -> Outcome:
-    return replace(outcome, name=f"{label}: {outcome.name.removeprefix('voxfeed: ')}")
+def _row(name: str, entry: dict[str, Any], merged: Merged) -> list[str]:
+    workload, cells = WORKLOADS[name], dict.fromkeys(COLUMNS, "")
+    results = results_of(entry)
+    ran = {side: result for side, result in results.items() if isinstance(result, Result)}
+    outcomes = [Outcome(**target) for target in entry["targets"]]
+    cells["Workload"], cells["Work"] = f"`{name}`", workload.summary
+    if ours := next((result for side, result in ran.items() if is_ours(side)), None):
+        cells["voxfeed"], cells["Peak, MiB"] = f"{show_rate(ours.rate)} {workload.unit}/s", f"{ours.peak / MIB:,.0f}"
+        cells["Peak, MiB"] += f" of {workload.budget / MIB:,.0f}" if workload.budget else ""
+        if peers := [side for side in ran if not is_ours(side) and side != LIMIT]:
+            best = max(peers, key=lambda side: ran[side].rate)
+            cells["Fastest peer"], cells["Ratio"] = best, f"{ours.rate / ran[best].rate:.2f}x"
+            cells["Peer's peak (RSS)"] = f"{ran[best].peak / MIB:,.0f} ({ran[best].peak_rss / MIB:,.0f})"
+            names = [f"voxfeed: rate over {peer}{end}" for peer in (best, "the best peer") for end in ("", " (aim)")]
+            goals = [outcome for outcome in outcomes if outcome.name in names]
+            cells["Floor, aim"] = ", ".join(_marked(goal.goal.removeprefix("at least "), goal) for goal in goals)
+            outcomes = [outcome for outcome in outcomes if outcome not in goals]
+        cells["Of the limit"] = f"{ours.rate / ran[LIMIT].rate:.0%}" if LIMIT in ran else ""
+    others = [outcome for outcome in outcomes if not (outcome.met and "(budget + " in outcome.name)]
+    for label, overhead in merged["overheads"].items():
+        if label.partition(": ")[0] == name:
+            others.append(Outcome(**{key: value for key, value in overhead.items() if key != "machine"}))
+    notes = [_note(outcome, name) for outcome in others]
+    notes += [f"{side} failed: {result.reason}" for side, result in results.items() if isinstance(result, Failure)]
+    cells["Other figures"] = "; ".join(notes)
+    return list(cells.values())
+
+
+def _marked(text: str, outcome: Outcome) -> str:
+    return f"**{text}**" if outcome.met is False else text
+
+
+def _note(outcome: Outcome, workload: str) -> str:
+    name = outcome.name.removeprefix("voxfeed: ").removeprefix(f"{workload}: ")
+    return f"{name}: {outcome.shown}" + (f" ({_marked(outcome.goal, outcome)})" if outcome.goal else "")
 
 
 def between_markers(page: str, text: str) -> str:

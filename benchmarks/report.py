@@ -80,9 +80,10 @@ def outcome_rows(outcomes: Sequence[Outcome]) -> list[list[str]]:
     return [["Target", "Goal", "Measured", "Met"], *rows]
 
 
-def table(rows: list[list[str]], markdown: bool) -> str:
+def table(rows: list[list[str]], markdown: bool, numbers: slice = slice(1, None)) -> str:
     if markdown:
-        rule = ["---", *["---:"] * (len(rows[0]) - 1)]
+        columns = range(len(rows[0]))
+        rule = ["---:" if column in columns[numbers] else "---" for column in columns]
         return "\n".join(f"| {' | '.join(row)} |" for row in (rows[0], rule, *rows[1:]))
     first, *others = (max(map(len, column)) for column in zip(*rows, strict=True))
     return "\n".join("   ".join([row[0].ljust(first), *map(str.rjust, row[1:], others)]).rstrip() for row in rows)

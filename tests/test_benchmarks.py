@@ -379,12 +379,12 @@ def record(machine, section, **rates):
 
 def test_published_figures_are_the_latest_of_each_workload():
     records = [record("A", "workloads", scroll=700, knees=300), record("B", "workloads", scroll=150)]
-    text = publish.figures(publish.merge([*records, record("A", "cold", knees=400)]))
-    assert "Measured on B (scroll).\n\nMeasured on A (knees; knees, cold)." in text
-    assert "| scroll: rate over peer | at least 2.00x | 1.50x | NO |" in text
-    assert "| knees: rate over peer | at least 2.00x | 3.00x | yes |" in text
-    assert "| voxfeed | 150 |" in text and "700" not in text
-    assert "### knees, cold page cache" in text and "lost failed: gone" in text
+    overhead = {"name": "knees: first batch", "goal": "at most 1 s", "value": 2, "shown": "2 s", "met": False}
+    text = publish.figures(publish.merge([*records, {"machine": "A", "overheads": {overhead["name"]: overhead}}]))
+    assert "Measured on B (scroll).\n\nMeasured on A (knees)." in text
+    assert "| 150 patches/s | peer | 1.50x | **2.00x** |" in text and "700" not in text
+    assert "| peer | 3.00x | 2.00x |" in text
+    assert "first batch: 2 s (**at most 1 s**); lost failed: gone |" in text
 
 
 def test_publishing_rewrites_only_what_lies_between_the_markers():
