@@ -114,6 +114,7 @@ def bare_resizer(paths: list[Path]) -> Callable[[np.ndarray], None]:
 
 
 def limit(folder: Path) -> Iterable[Batch]:
+    """voxfeed's kernels read the pixel bytes and resize them, without headers, each slice's extremes or padding."""
     series = [sorted(path.iterdir()) for path in dicom.series_folders(folder)]
     resizers = [bare_resizer(paths) for paths in series]
     return BareLoop(

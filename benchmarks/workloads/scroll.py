@@ -126,6 +126,7 @@ def window_copier(slices: list[np.ndarray], mask: np.ndarray) -> Callable[..., N
 
 
 def limit(folder: Path) -> Iterable[Batch]:
+    """A compiled loop casts and scales each window from lasting maps. It does not flip."""
     mapped, rng = MappedPatches(folder), np.random.default_rng(0)
     corners, copy = [mapped.corner(rng) for _ in range(PATCHES)], window_copier(mapped.slices, mapped.ink)
     return BareLoop(

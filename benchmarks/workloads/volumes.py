@@ -209,6 +209,7 @@ def bare_sampler(image: np.ndarray, label: np.ndarray) -> Callable[[np.ndarray, 
 
 
 def limit(folder: Path, before: Callable[[int], None] = lambda index: None) -> Iterable[Batch]:
+    """voxfeed's kernels on volumes in memory, without reading, statistics, or fill beyond the edges."""
     from scipy.spatial.transform import Rotation
 
     samplers = [bare_sampler(*map(np.load, paths.values())) for paths in files(folder, ".npy")]
