@@ -21,7 +21,7 @@ from voxfeed.datasets.stages.cutter import Cutting
 from voxfeed.datasets.stages.expanding import UnbatchStage
 from voxfeed.datasets.stages.files import FilesStage, TableStage
 from voxfeed.datasets.stages.grid import GridStage
-from voxfeed.datasets.stages.join import JoinStage
+from voxfeed.datasets.stages.join import joined
 from voxfeed.datasets.stages.labels import CocoStage, RunsStage
 from voxfeed.datasets.stages.lazy_code import ApplyStage, LazyStage
 from voxfeed.datasets.stages.mapping import ListStage, OpenStage, TransformStage
@@ -148,13 +148,24 @@ class Dataset:
         raise AttributeError("This dataset has no classes. Call .encode_classes(field) first.")
 
     def join(
-        self, table: Any, on: Any, boxes: str | None = None, *, rows: str | None = None, text: Any = ()
+        self,
+        table: Any,
+        on: Any,
+        boxes: str | None = None,
+        *,
+        points: str | None = None,
+        world: str | None = None,
+        unit: str | None = None,
+        keep: bool = False,
+        rows: str | None = None,
+        text: Any = (),
     ) -> "Dataset":
-        """Adds the columns of each sample's one row. With `boxes="name"`, its rows, however many, become that field.
+        """Adds the columns of each sample's one row. With `boxes=` or `points=`, all its rows become that field.
 
+        `world` is "RAS" or "LPS" for physical coordinates, in `unit` or else the image's. `keep` is as in `vf.Points`.
         `rows` names the list inside a JSON file. `text` names columns that stay text, though they look like numbers.
         """
-        return self._of(JoinStage(self._stage, table, on, boxes, rows, text))
+        return self._of(joined(self._stage, table, on, boxes, points, world, unit, keep, rows, text))
 
     def join_rle(
         self,

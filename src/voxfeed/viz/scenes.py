@@ -208,7 +208,7 @@ def _captions(sample: Fields) -> list[str]:
 def _named(kind: Any, key: Any, sample: Fields) -> tuple[Annotations, list[str]]:
     """The rows that can be seen, and their names."""
     value = sample[key]
-    rows = value._visible() if isinstance(value, Annotations) else kind(_numpy(value))
+    rows = value._visible() if isinstance(value, Annotations) else kind([])._like(_numpy(value), {})
 
     def column(name: str, default: Any, other: Any = None) -> np.ndarray:
         values = rows._columns.get(name, sample.get(f"{key}_{name}", other))

@@ -14,6 +14,7 @@ from voxfeed.util.windows import Shape
 from voxfeed.volume.cells import CellIndex
 from voxfeed.volume.displacement import DisplacementField
 
+LARGEST_SHARE = 1.5  # a share of the image may be rounded up, or reach over the edge
 _FEW = 128  # so many cost less to move than to look up
 
 
@@ -43,12 +44,13 @@ class Annotations(abc.ABC):
     _kind: ClassVar[str]  # as in messages and in the cache's entries
     _form: ClassVar[str]  # of a row, for messages
     _numbers_an_axis: ClassVar[int]
+    _empty_axes: ClassVar[int]  # of a bare []
     _pending: tuple[Motion, ...] = ()
     _frame: Shape | None = None
     _min_visibility = 0.0  # the share of its extent that a row needs inside the frame
     _last_cut: tuple[Shape, Any] | None = None
 
-    def __init__(self, coordinates: Any, columns: Mapping[str, Any], empty_axes: int) -> None:
+    def _begin(self, coordinates: Any, columns: Mapping[str, Any], /, *more: Any) -> None:
         name, widths = type(self).__name__, (2 * self._numbers_an_axis, 3 * self._numbers_an_axis)
         try:
             rows = np.array(as_numpy(coordinates), np.float64)
@@ -56,7 +58,7 @@ class Annotations(abc.ABC):
         except (TypeError, ValueError) as error:
             raise UsageError(f"{name} takes rows of {self._form}, and columns of like values: {error}") from error
         if rows.size == 0 and rows.shape[1:] not in [(width,) for width in widths]:
-            rows = rows.reshape(0, empty_axes * self._numbers_an_axis)
+            rows = rows.reshape(0, self._empty_axes * self._numbers_an_axis)
         if rows.ndim != 2 or rows.shape[1] not in widths:
             raise UsageError(
                 f"{name} takes an (N, {widths[0]}) or (N, {widths[1]}) array of {self._form}, but got shape "
@@ -135,7 +137,9 @@ class Annotations(abc.ABC):
 
     @classmethod
     def _from_state(cls, coordinates: Any, columns: Mapping[str, Any], /, *more: Any) -> Self:
-        return cls(coordinates, **columns)
+        annotations = cls.__new__(cls)
+        annotations._begin(coordinates, columns, *more)
+        return annotations
 
     def _like(self, coordinates: Any, columns: Mapping[str, Any]) -> Self:
         """Of this kind, from rows that are yet to be checked."""
@@ -167,6 +171,10 @@ class Annotations(abc.ABC):
         starts = np.floor(firsts).astype(np.int64)
         stops = np.maximum(np.ceil(lasts).astype(np.int64), starts + 1)
         return np.flatnonzero((np.bincount(starts, minlength=stops.max() + 1) - np.bincount(stops)).cumsum()).tolist()
+
+    def _marked(self, size: Shape) -> Self:
+        """All rows. A kind that says which are visible says so for an image of this size."""
+        return self
 
     def _shown(self) -> Self:
         """Of rows with nothing pending, those that are not marked as out of sight."""

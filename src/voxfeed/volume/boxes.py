@@ -2,14 +2,21 @@
 
 import functools
 import itertools
+import warnings
+from collections.abc import Mapping
 from typing import Any, Self
 
 import numpy as np
 
+from voxfeed.errors import VoxfeedWarning
 from voxfeed.util.tags import Tag
 from voxfeed.util.windows import Shape
-from voxfeed.volume.annotations import Annotations, Motion
+from voxfeed.volume.annotations import LARGEST_SHARE, Annotations, Motion
 
+_SHARES = (
+    "Boxes: no coordinate is much above 1, but boxes are in pixels. If they are fractions of the image, multiply them "
+    "by its width and height."
+)
 _POINTS_AN_EDGE = {2: 33, 3: 9}  # by which a box of so many axes follows a bend
 
 
@@ -27,16 +34,39 @@ class Boxes(Annotations):
     with their columns.
     """
 
-    _kind, _form, _numbers_an_axis = "boxes", "x1, y1, x2, y2 or x1, y1, z1, x2, y2, z2", 2
+    _kind, _form, _numbers_an_axis, _empty_axes = "boxes", "x1, y1, x2, y2 or x1, y1, z1, x2, y2, z2", 2, 2
+    _may_be_shares = False
     _tag = Tag("Boxes", "_columns", "_frame", _corners=lambda boxes: boxes._settled()._coordinates)
 
     def __init__(self, /, xyxy: Any, **columns: Any) -> None:
-        super().__init__(xyxy, columns, empty_axes=2)
+        self._begin(xyxy, columns)
+        if self._look_like_shares():
+            self._may_be_shares = True
+            warnings.warn(_SHARES, VoxfeedWarning, stacklevel=2)
+
+    def _begin(self, coordinates: Any, columns: Mapping[str, Any], /, *more: Any) -> None:
+        super()._begin(coordinates, columns)
         self._coordinates = np.sort(self._coordinates.reshape(-1, 2, self._axes), axis=1).reshape(-1, 2 * self._axes)
 
     @property
     def xyxy(self) -> np.ndarray:
         return self._array()
+
+    def _look_like_shares(self) -> bool:
+        """What a patch leaves of a box can be as small, but then starts at 0."""
+        corners = self._coordinates
+        return bool((np.abs(corners) < LARGEST_SHARE).all() and (corners[:, : self._axes] % 1).any())
+
+    def _like(self, coordinates: Any, columns: Mapping[str, Any]) -> Self:
+        """The user's last function may well give shares. They matter only if a step moves them."""
+        boxes = super()._like(coordinates, columns)
+        boxes._may_be_shares = boxes._look_like_shares()
+        return boxes
+
+    def _moved(self, motion: Motion, before: Shape, after: Shape, view: bool) -> Self:
+        if self._may_be_shares and min(before[1:]) > 2 * LARGEST_SHARE:
+            warnings.warn(_SHARES, VoxfeedWarning, stacklevel=1)
+        return super()._moved(motion, before, after, view)
 
     def _carried(self, coordinates: np.ndarray, motion: Motion) -> np.ndarray:
         axes, indices = self._axes, coordinates[:, None, ::-1] - 0.5

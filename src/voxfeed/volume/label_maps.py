@@ -20,12 +20,12 @@ from voxfeed.formats.runs import Runs, edges_of_bands, edges_of_pairs, text_of_e
 from voxfeed.io.files import File
 from voxfeed.memory.sizes import MIB
 from voxfeed.util.windows import Shape
+from voxfeed.volume.annotations import LARGEST_SHARE
 from voxfeed.volume.opening import from_reader, open
 from voxfeed.volume.volume import Volume
 
 _BAND_BYTES = 8 * MIB
 _LARGEST_LABEL = 2**31 - 1
-LARGEST_SHARE = 1.5  # a share of the image may be rounded up, or reach over the edge
 
 
 def rasterize(polygons: Any, like: Volume | Sequence[int], labels: Any = 1, *, scale: float = 1.0) -> Volume:

@@ -21,7 +21,7 @@ class Points(Annotations):
     "visible" says which are inside.
     """
 
-    _kind, _form, _numbers_an_axis = "points", "x, y or x, y, z", 1
+    _kind, _form, _numbers_an_axis, _empty_axes = "points", "x, y or x, y, z", 1, 3
     _tag = Tag("Points", "_columns", "_frame", "_keep", "_classes", xyz=lambda points: points._settled()._coordinates)
 
     def __init__(self, /, xyz: Any, *, keep: bool = False, **columns: Any) -> None:
@@ -29,10 +29,10 @@ class Points(Annotations):
             raise UsageError(f"Points: keep= is True or False, not {keep!r:.60}. Give the column another name.")
         self._begin(xyz, columns, bool(keep), ())
 
-    def _begin(self, xyz: Any, columns: Mapping[str, Any], keep: bool, classes: Sequence[Any]) -> None:
-        super().__init__(xyz, columns, empty_axes=3)
-        self._keep = keep
-        if keep:
+    def _begin(self, coordinates: Any, columns: Mapping[str, Any], /, *more: Any) -> None:
+        super()._begin(coordinates, columns)
+        self._keep, classes = more
+        if self._keep:
             visible = self._columns.setdefault("visible", np.ones(len(self._coordinates), bool))
             if visible.ndim != 1 or (len(visible) and visible.dtype.kind not in "biuf"):
                 raise UsageError('Points: with keep=True, "visible" is a bool or a number for each. Rename the column.')
@@ -60,12 +60,6 @@ class Points(Annotations):
     def _state(self) -> tuple[Any, ...]:
         return (*super()._state(), self._keep, self._classes)
 
-    @classmethod
-    def _from_state(cls, coordinates: Any, columns: Mapping[str, Any], /, *more: Any) -> Self:
-        points = cls.__new__(cls)
-        points._begin(coordinates, columns, *more)
-        return points
-
     def _with_classes(self, name: str, number_of: Callable[[Any], int], count: int) -> Self:
         encoded = super()._with_classes(name, number_of, count)
         return encoded._but(_classes=tuple(range(count))) if name == "label" else encoded
@@ -83,6 +77,9 @@ class Points(Annotations):
 
     def _cut_candidates(self, size: Shape) -> Any:
         return slice(None) if self._keep else super()._cut_candidates(size)
+
+    def _marked(self, size: Shape) -> Self:
+        return self._cut(size) if self._keep else self
 
     def _shown(self) -> Self:
         if not self._keep:

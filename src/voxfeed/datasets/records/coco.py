@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from voxfeed.datasets.records.columns import Column, identity
-from voxfeed.datasets.records.tables.boxes import warn_of_shares
+from voxfeed.datasets.records.tables.coordinates import warn_of_shares
 from voxfeed.errors import ReadError
 from voxfeed.formats.drawn import Shapes
 from voxfeed.formats.geojson import read_json
@@ -129,8 +129,9 @@ class Coco:
         rows = self._rows_of(image)
         labels = self._labels[rows]
         names = np.array([self._names[label] for label in labels.tolist()], np.str_)
+        columns = {"label": labels, "name": names, "iscrowd": self._crowds[rows]}
         instances = {"instance": np.arange(1, len(rows) + 1)} if self.has_outlines else {}
-        return Boxes(self._corners[rows], label=labels, name=names, iscrowd=self._crowds[rows], **instances)
+        return Boxes._from_state(self._corners[rows], columns | instances)
 
     def layers(self, image: int) -> list[Shapes]:
         """The outlines, labelled from 1 in the order of the boxes."""

@@ -1,18 +1,22 @@
-"""Adds a table's columns, or its boxes, to the samples that its rows belong to."""
+"""Adds a table's columns, or its boxes or points, to the samples that its rows belong to."""
 
-from collections.abc import Iterable, Mapping, Sequence
+import functools
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from voxfeed.datasets.fields import RecordStage, as_dict, column, fields_of, look_for_fields, names_in
 from voxfeed.datasets.records.columns import Column, row_codes, shared_codes
-from voxfeed.datasets.records.tables.boxes import BOX_HEADER, BoxTable
+from voxfeed.datasets.records.tables.coordinates import BOX_HEADER, POINT_HEADER, BoxTable, CoordinateTable, PointTable
 from voxfeed.datasets.records.tables.reading import read_table
 from voxfeed.datasets.records.tables.table import Table, Wanted, as_fields, find_name, lower_name, warn_of_empty_cells
+from voxfeed.datasets.records.tables.world import World
 from voxfeed.datasets.stage import Inputs, Record, SeedKey, Stage
+from voxfeed.datasets.stages.expanding import ExpandingStage
 from voxfeed.datasets.wording import counted, listed, warn
 from voxfeed.errors import UsageError
+from voxfeed.volume.volume import Volume
 
 if TYPE_CHECKING:
     from voxfeed.datasets.runner import Runner
@@ -50,7 +54,8 @@ class Matches:
             samples = listed(map(self._with_places, doubled), len(doubled), "; ")
             problems.append(
                 f"{self.table.name} has several rows for {counted(len(doubled), 'sample')}: {samples}. Remove the "
-                "extra rows, join on more fields, or, if each row is a box, pass boxes='name'."
+                "extra rows, join on more fields, or, if each row is a box or a point, pass boxes='name' or "
+                "points='name'."
             )
         if problems:
             raise UsageError("\n".join(problems))
@@ -76,48 +81,59 @@ def _key(columns: Mapping[str, Sequence[Any]], index: int) -> str:
     return ", ".join(f"{name}={cells[index]!r}" for name, cells in columns.items())
 
 
+def joined(
+    parent: Stage,
+    source: Any,
+    on: Any,
+    boxes: Any,
+    points: Any,
+    world: Any,
+    unit: Any,
+    keep: bool,
+    rows: Any,
+    text: Any,
+) -> Stage:
+    for name, value in ("boxes", boxes), ("points", points):
+        if not isinstance(value, str | None):
+            raise UsageError(f"join: {name}= is the name of the new field, such as {name}={name!r}, not {value!r}.")
+    if boxes is not None and points is not None:
+        raise UsageError("join takes boxes= or points=. For both, join the table twice.")
+    if (keep and points is None) or ((world or unit) and boxes is None and points is None):
+        raise UsageError(
+            "join: world= and unit= go with boxes= or points=, and keep= with points=, as in points='xyz'."
+        )
+    names = names_in(on)
+    if not names:
+        raise UsageError("join needs on=, the field that samples and rows share, such as on='id'.")
+    headers = names_in(on.values()) if isinstance(on, Mapping) else names
+    wanted, key = Wanted.all_of(headers), boxes if points is None else points
+    if key is not None:
+        more = BOX_HEADER if points is None else POINT_HEADER
+        wanted = Wanted(wanted.names | more.names, wanted.enough + more.enough)
+    table = read_table(source, wanted, rows, names_in(text))
+    if key is not None and not table.columns:  # An empty file holds no rows, as a bare header does.
+        coordinates = ["x1", "y1", "x2", "y2"] if points is None else ["x", "y", "z"]
+        table = table._replace(columns=dict.fromkeys([*headers, *coordinates], Column.of(())))
+    fields, problems = look_for_fields(parent, names)
+    titles = [title for header in headers if (title := find_name(header, table.columns)) is not None]
+    problems += [table.no_column(header) for header in headers if find_name(header, table.columns) is None]
+    if problems:
+        hint = ["Where the two names differ, write on={'field': 'column'}."] if table.columns else []
+        raise UsageError("\n".join(problems + hint))
+    matches = Matches(parent, table, fields, titles)
+    if key is None:
+        return JoinStage(parent, table, titles, matches.single_rows())
+    meaning = World(table.name, world.upper() if isinstance(world, str) else world, unit)
+    if points is None:
+        return AnnotationJoinStage(parent, key, BoxTable(table, titles, in_world=bool(world)), matches, meaning)
+    return AnnotationJoinStage(parent, key, PointTable(table, titles, bool(world), bool(keep)), matches, meaning)
+
+
 class JoinStage(RecordStage):
-    def __init__(
-        self,
-        parent: Stage,
-        table: Any,
-        on: str | Iterable[str] | Mapping[str, str],
-        boxes: str | None = None,
-        rows: str | None = None,
-        text: Any = (),
-    ) -> None:
+    """Sample i gets the columns of row `rows[i]`."""
+
+    def __init__(self, parent: Stage, table: Table, titles: list[str], rows: np.ndarray) -> None:
         self.parents = (parent,)
-        self.columns: dict[str, Column] = {}
-        self.box_field = boxes
-        if not isinstance(boxes, str | None):
-            raise UsageError(f"join: boxes= is the name of the new field, such as boxes='boxes', not {boxes!r}.")
-        names = names_in(on)
-        if not names:
-            raise UsageError("join needs on=, the field that samples and rows share, such as on='id'.")
-        headers = names_in(on.values()) if isinstance(on, Mapping) else names
-        wanted = Wanted.all_of(headers)
-        if boxes is not None:
-            wanted = Wanted(wanted.names | BOX_HEADER.names, wanted.enough + BOX_HEADER.enough)
-        table = read_table(table, wanted, rows, names_in(text))
-        if boxes is not None and not table.columns:  # An empty file holds no boxes, as a bare header does.
-            table = table._replace(columns=dict.fromkeys([*headers, "x1", "y1", "x2", "y2"], Column.of(())))
-        fields, problems = look_for_fields(parent, names)
-        titles = [title for header in headers if (title := find_name(header, table.columns)) is not None]
-        problems += [table.no_column(header) for header in headers if find_name(header, table.columns) is None]
-        if problems:
-            hint = ["Where the two names differ, write on={'field': 'column'}."] if table.columns else []
-            raise UsageError("\n".join(problems + hint))
-        matches = Matches(parent, table, fields, titles)
-        if boxes is None:
-            self._add_columns(table, titles, matches.single_rows())
-        else:
-            self._add_boxes(table, titles, matches)
-
-    def __repr__(self) -> str:
-        return f"join({list(self.columns) if self.box_field is None else [self.box_field]})"
-
-    def _add_columns(self, table: Table, titles: list[str], rows: np.ndarray) -> None:
-        parent = self.parents[0]
         existing = {lower_name(str(name)): name for name in parent.record(0)} if len(parent) else {}
         added: dict[str, Column] = {}
         for title, cells in table.columns.items():
@@ -136,36 +152,13 @@ class JoinStage(RecordStage):
         self.columns = as_fields(added)
         warn_of_empty_cells(table, added, rows)
 
-    def _add_boxes(self, table: Table, titles: list[str], matches: Matches) -> None:
-        parent = self.parents[0]
-        if len(parent) and self.box_field in parent.record(0):
-            raise UsageError(f"The samples have a field {self.box_field!r} already. Give boxes= another name.")
-        self.box_table = BoxTable(table, titles)
-        filled = self.box_table.filled_rows()
-        if len(keyless := filled[~matches.keyed[filled]]):
-            raise UsageError(
-                f"{table.name}: the boxes on {listed(map(table.place, keyless), len(keyless))} belong to no image, "
-                f"since {' or '.join(map(repr, titles))} is empty there. Fill it in on every row."
-            )
-        if len(parent) and len(matches.rows) and not (matches.stops > matches.starts).any():
-            raise UsageError(
-                f"No row of {table.name} belongs to any sample. The first sample has {_key(matches.sample_keys, 0)}. "
-                f"{matches.example()}Make the pattern's field cover the same text, suffix included."
-            )
-        if any(stage.parents and not isinstance(stage, RecordStage) for stage in parent.walk()):
-            warn("Boxes do not follow the steps before their join. Put .join(..., boxes=) before .map and .patches.")
-        warn_of_empty_cells(table, self.box_table.titles, filled)
-        self.rows, self.starts, self.stops = matches.rows, matches.starts, matches.stops
+    def __repr__(self) -> str:
+        return f"join({list(self.columns)})"
 
     def _fields(self, index: int) -> Record:
-        if self.box_field is None:
-            return {name: cells[index] for name, cells in self.columns.items()}
-        rows = self.rows[self.starts[index] : self.stops[index]]
-        return {self.box_field: self.box_table.boxes(rows[~np.isnan(self.box_table.xyxy[rows, 0])])}
+        return {name: cells[index] for name, cells in self.columns.items()}
 
     def column(self, name: str) -> Column:
-        if name == self.box_field:
-            return super().column(name)
         return self.columns[name] if name in self.columns else column(self.parents[0], name)
 
     def record(self, index: int) -> Record:
@@ -180,3 +173,64 @@ class JoinStage(RecordStage):
     def trace(self, index: int, inputs: Inputs) -> None:
         self.parents[0].trace(index, inputs)
         inputs.add(self._fields(index))
+
+
+class AnnotationJoinStage(RecordStage):
+    """A sample's rows, however many, become the field `key`. A record has them in the table's coordinates."""
+
+    def __init__(self, parent: Stage, key: str, coordinates: CoordinateTable, matches: Matches, world: World) -> None:
+        self.parents, self.key, self.coordinates, self.world = (parent,), key, coordinates, world
+        self.rows, self.starts, self.stops = matches.rows, matches.starts, matches.stops
+        table, filled = matches.table, coordinates.filled_rows()
+        kind = coordinates.annotations(filled[:0])._kind
+        if len(parent) and key in parent.record(0):
+            raise UsageError(f"The samples have a field {key!r} already. Give {kind}= another name.")
+        if len(keyless := filled[~matches.keyed[filled]]):
+            raise UsageError(
+                f"{table.name}: the {kind} on {listed(map(table.place, keyless), len(keyless))} belong to no image, "
+                f"since {' or '.join(map(repr, matches.row_keys))} is empty there. Fill it in on every row."
+            )
+        if len(parent) and len(matches.rows) and not (matches.stops > matches.starts).any():
+            raise UsageError(
+                f"No row of {table.name} belongs to any sample. The first sample has {_key(matches.sample_keys, 0)}. "
+                f"{matches.example()}Make the pattern's field cover the same text, suffix included."
+            )
+        steps = [stage for stage in parent.walk() if stage.parents and not isinstance(stage, RecordStage)]
+        if any(not world.system or stage.is_random or isinstance(stage, ExpandingStage) for stage in steps):
+            warn(
+                f"{kind.title()} do not follow the steps before their join. Put .join(..., {kind}=) before .map and "
+                ".patches."
+            )
+        warn_of_empty_cells(table, coordinates.titles, filled)
+
+    def __repr__(self) -> str:
+        return f"join({[self.key]})"
+
+    def _rows_of(self, index: int) -> np.ndarray:
+        return self.rows[self.starts[index] : self.stops[index]]
+
+    def _fields(self, index: int) -> Record:
+        return {self.key: self.coordinates.annotations(self._rows_of(index))}
+
+    def column(self, name: str) -> Column:
+        return super().column(name) if name == self.key else column(self.parents[0], name)
+
+    def record(self, index: int) -> Record:
+        return fields_of(self.parents[0], index) | self._fields(index)
+
+    def make(self, index: int, draw: SeedKey, runner: "Runner") -> Record:
+        sample = as_dict(self.parents[0].make(index, draw, runner), "join")
+        volumes = [value for value in sample.values() if isinstance(value, Volume)]
+        table = self.coordinates.fitted_to(volumes)
+        image = min(volumes, key=lambda v: (v._planar and table.axes == 3, v._label_map, v._target), default=None)
+        make = functools.partial(table.annotations, self._rows_of(index), None)
+        return sample | {self.key: self.world.placed(make, image, table.axes)}
+
+    def parameters(self) -> None:
+        return None
+
+    def trace(self, index: int, inputs: Inputs) -> None:
+        self.parents[0].trace(index, inputs)
+        inputs.add(self._fields(index))
+        if self.world.system:
+            inputs.add((self.world.system, self.world.unit, self.coordinates.are_round))
