@@ -8,6 +8,7 @@ from voxfeed.errors import MemoryBudgetError, VoxfeedError, VoxfeedWarning
 from voxfeed.formats.opening import register_reader
 from voxfeed.formats.reader import Header, Reader
 from voxfeed.transforms.affine import RandomAffine
+from voxfeed.transforms.annotations import Heatmap
 from voxfeed.transforms.apply import Apply
 from voxfeed.transforms.elastic import RandomElastic
 from voxfeed.transforms.fields import Argmax, Cast, Channels, Concat, Copy, Regions, Threshold, ZToChannels
@@ -60,6 +61,7 @@ __all__ = [
     "Dataset",
     "Difference",
     "Header",
+    "Heatmap",
     "MapLabels",
     "MemoryBudgetError",
     "Normalize",

@@ -11,7 +11,8 @@ from hypothesis import strategies as st
 
 from tests.fuzz.effort import for_all, seeds, untimed_in_a_soak
 from tests.fuzz.mutations import mutated
-from voxfeed.datasets.records.tables.boxes import BOX_HEADER, BoxTable, is_box_file
+from voxfeed.datasets.records.tables.boxes import is_box_file
+from voxfeed.datasets.records.tables.coordinates import BOX_HEADER, BoxTable
 from voxfeed.datasets.records.tables.reading import read_table
 from voxfeed.datasets.records.tables.table import Wanted
 from voxfeed.errors import ReadError
@@ -37,7 +38,7 @@ def assert_read_or_refused(path, data):
             assert len(column) == len(table.lines)
             assert len(set(map(type, column)) - {type(None)}) <= 1
         boxes = BoxTable(table)
-        boxes.boxes(boxes.filled_rows())
+        boxes.annotations(boxes.filled_rows())
     except ReadError as error:
         assert str(path) in str(error)
 

@@ -11,7 +11,7 @@ from typing import Any
 
 from voxfeed.datasets.cache.stage import CacheStage
 from voxfeed.datasets.context import name_origin
-from voxfeed.datasets.opening import Opening, with_no_boxes
+from voxfeed.datasets.opening import Opening, with_like_annotations
 from voxfeed.datasets.runner import Runner
 from voxfeed.datasets.stage import Record, SeedKey, Stage
 from voxfeed.datasets.stages.batched import BatchStage
@@ -77,7 +77,7 @@ class Dataset:
         if isinstance(items, Dataset):
             self._stage = OpenStage(items._stage, opening)
         elif type(items) in (list, tuple):
-            self._stage = ListStage(with_no_boxes(items, opening.optional), opening)
+            self._stage = ListStage(with_like_annotations(items, opening.optional), opening)
         else:
             self._stage = UserStage(None, Call(items, opening, is_source=True))
 

@@ -226,13 +226,18 @@ def is_missing(source: Any) -> bool:
     return False
 
 
-def with_no_boxes(items: Sequence[Any], optional: Sequence[Any]) -> Sequence[Any]:
-    """Where an optional field holds annotations, the items that lack it get empty ones with the same columns."""
-    for key in optional:
-        values = (item.get(key) for item in items if isinstance(item, Mapping))
-        if isinstance(model := next((value for value in values if value is not None), None), Annotations):
-            empty = model._emptied()
-            items = [{**item, key: empty} if item.get(key) is None else item for item in items]
+def with_like_annotations(items: Sequence[Any], optional: Sequence[Any]) -> Sequence[Any]:
+    """The items' annotations learn of each other's classes. Those that lack an optional field get empty ones."""
+    first = items[0] if items and isinstance(items[0], Mapping) else {}
+    for key in dict.fromkeys([*optional, *[key for key, value in first.items() if isinstance(value, Annotations)]]):
+        values = {at: item.get(key) for at, item in enumerate(items) if isinstance(item, Mapping)}
+        if isinstance(model := next((value for value in values.values() if value is not None), None), Annotations):
+            if key in optional:
+                values |= dict.fromkeys([at for at, value in values.items() if value is None], model._emptied())
+            places, items = [at for at, value in values.items() if type(value) is type(model)], list(items)
+            for at, value in zip(places, model._of_one_dataset([values[at] for at in places]), strict=True):
+                if value is not items[at].get(key):
+                    items[at] = {**items[at], key: value}
     return items
 
 

@@ -172,6 +172,11 @@ class Annotations(abc.ABC):
         stops = np.maximum(np.ceil(lasts).astype(np.int64), starts + 1)
         return np.flatnonzero((np.bincount(starts, minlength=stops.max() + 1) - np.bincount(stops)).cumsum()).tolist()
 
+    @classmethod
+    def _of_one_dataset(cls, parts: Sequence[Self]) -> Sequence[Self]:
+        """The same, with whatever each has to know of the others."""
+        return parts
+
     def _marked(self, size: Shape) -> Self:
         """All rows. A kind that says which are visible says so for an image of this size."""
         return self

@@ -47,8 +47,12 @@ class Points(Annotations):
 
     @classmethod
     def concat(cls, parts: Sequence[Self]) -> Self:
-        classes = dict.fromkeys(label for part in parts for label in part._classes)
-        return super().concat(parts)._but(_classes=tuple(classes))
+        return super().concat(cls._of_one_dataset(parts))
+
+    @classmethod
+    def _of_one_dataset(cls, parts: Sequence[Self]) -> Sequence[Self]:
+        classes = tuple(dict.fromkeys(label for part in parts for label in part._classes))
+        return [part if part._classes == classes else part._but(_classes=classes) for part in parts]
 
     def _array(self) -> np.ndarray:
         return (self._visible()._coordinates.round(7) + 0.0).astype(np.float32)

@@ -99,9 +99,7 @@ def joined(
     if boxes is not None and points is not None:
         raise UsageError("join takes boxes= or points=. For both, join the table twice.")
     if (keep and points is None) or ((world or unit) and boxes is None and points is None):
-        raise UsageError(
-            "join: world= and unit= go with boxes= or points=, and keep= with points=, as in points='xyz'."
-        )
+        raise UsageError("join: world= and unit= go with boxes='name' or points='name', and keep= with points=.")
     names = names_in(on)
     if not names:
         raise UsageError("join needs on=, the field that samples and rows share, such as on='id'.")

@@ -9,7 +9,15 @@ from typing import Any
 import numpy as np
 
 from voxfeed.datasets.records.tables.box_formats import BoxFile, read_voc, read_yolo, starts_as_yolo
-from voxfeed.datasets.records.tables.coordinates import BOX_HEADER, BoxTable, Kinds, array_of, box_layout, wider
+from voxfeed.datasets.records.tables.coordinates import (
+    BOX_HEADER,
+    BoxTable,
+    CoordinateTable,
+    Kinds,
+    array_of,
+    box_layout,
+    wider,
+)
 from voxfeed.datasets.records.tables.delimited import as_utf8
 from voxfeed.datasets.records.tables.frames import parquet_header
 from voxfeed.datasets.records.tables.reading import read_table
@@ -118,7 +126,7 @@ def box_values(source: Any, name: str) -> list[Any] | None:
 def read_box_file(path: str, kinds: Kinds, sample: Mapping[str, Any]) -> Boxes:
     """The boxes belong to the sample's first image."""
     file = _read_file(path)
-    table = BoxTable(file.table, in_shares=file.in_shares)
+    table: CoordinateTable = BoxTable(file.table, in_shares=file.in_shares)
     volumes = [value for value in sample.values() if isinstance(value, Volume)]
     if volumes:
         image = min(volumes, key=lambda volume: volume.label_map)
