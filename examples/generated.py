@@ -75,10 +75,13 @@ def _save_nifti(path: Path, values: np.ndarray, spacing: tuple[float, ...]) -> N
     nibabel.save(nibabel.Nifti1Image(values, affine), _new(path))
 
 
-def _save_ome_zarr(path: Path, values: np.ndarray, **attributes: object) -> None:
+def _save_ome_zarr(
+    path: Path, values: np.ndarray, spacing: tuple = (2, 0.5, 0.5), unit: str = "micrometer", **attributes: object
+) -> None:
     """(T, C, Z, Y, X), with a chunk for each channel of each time point."""
-    axes = [{"name": name, "type": {"t": "time", "c": "channel"}.get(name, "space")} for name in "tczyx"]
-    level = {"path": "0", "coordinateTransformations": [{"type": "scale", "scale": [1, 1, 2, 0.5, 0.5]}]}
+    axes = [{"name": "t", "type": "time"}, {"name": "c", "type": "channel"}]
+    axes += [{"name": name, "type": "space", "unit": unit} for name in "zyx"]
+    level = {"path": "0", "coordinateTransformations": [{"type": "scale", "scale": [1, 1, *spacing]}]}
     array = {"shape": values.shape, "chunks": (1, 1, *values.shape[2:]), "dtype": values.dtype.str, "order": "C"}
     for name, content in {
         ".zgroup": {"zarr_format": 2},
@@ -146,3 +149,58 @@ def brains(folder: Path) -> None:
         for modality, bright in (("flair", label > 0), ("t2", label % 3 == 1), ("t1ce", label == 4)):
             image = (rng.normal(500, 40, label.shape) + 250 * bright) * rng.uniform(0.5, 2)
             _save_nifti(folder / f"case{number}/case{number}_{modality}.nii.gz", image.astype(np.int16), spacing)
+
+
+def lungs(folder: Path) -> None:
+    """CT scans with a nodule each, but for the last. As in LUNA16, some lie the other way round."""
+    rows, spacing, origin = [], np.array([0.7, 0.7, 1.25]), np.array([-198.1, -195.0, -335.2])
+    for number in range(7):
+        name, turn = f"1.3.6.1.4.1.14519.5.2.1.6279.6001.{number}", (-1) ** number
+        centre, diameter = rng.uniform(0.35, 0.65, 3) * (96, 96, 48), rng.uniform(6, 14)
+        distance = np.linalg.norm((np.indices((96, 96, 48)).T - centre) * spacing, axis=3)
+        values = rng.normal(-850, 30, distance.shape) + 900 * (distance < diameter / 2) * (number < 6)
+        values.astype("<i2").tofile(_new(folder / f"subset{number % 2}/{name}.raw"))
+        (folder / f"subset{number % 2}/{name}.mhd").write_text(
+            f"ObjectType = Image\nNDims = 3\nBinaryData = True\nTransformMatrix = {turn} 0 0 0 {turn} 0 0 0 1\n"
+            f"Offset = {' '.join(map(str, origin))}\nElementSpacing = {' '.join(map(str, spacing))}\n"
+            f"DimSize = 96 96 48\nElementType = MET_SHORT\nElementDataFile = {name}.raw\n"
+        )
+        rows.append(",".join(map(str, [name, *origin + centre * spacing * (turn, turn, 1), diameter])))
+    (folder / "annotations.csv").write_text("\n".join(["seriesuid,coordX,coordY,coordZ,diameter_mm", *rows[:6]]))
+
+
+def tomograms(folder: Path) -> None:
+    """Noisy volumes of 10 Å voxels, in which ribosomes are dark and viruses bright."""
+    rows, voxels = ["experiment,particle_type,x,y,z"], np.indices((64, 64, 32)).T
+    for name in ("TS_1", "TS_2", "TS_3"):
+        values = rng.normal(0, 1, voxels.shape[:3])
+        for number, cell in enumerate(np.ndindex(4, 4, 2)):
+            centre = 16 * np.array(cell) + rng.uniform(5, 11, 3)
+            values += (-5, 5)[number % 3 == 0] * np.exp(-((voxels - centre) ** 2).sum(3) / 12)
+            rows.append(",".join([name, ("ribosome", "virus")[number % 3 == 0], *map(str, 10.012 * centre)]))
+        _save_ome_zarr(folder / name / "denoised.zarr", values[None, None].astype("<f4"), (10.012,) * 3, "angstrom")
+    (folder / "picks.csv").write_text("\n".join(rows))
+
+
+def slides(folder: Path) -> None:
+    """Aperio files of 0.5 µm pixels with an oval of tissue, and QuPath's outline of a darker tumour in it."""
+    for name in ("a", "b"):
+        angles = np.linspace(0, 2 * np.pi, 60)
+        ring = (
+            rng.uniform(900, 1100, 2) + (300 + 60 * np.sin(3 * angles))[:, None] * np.c_[np.cos(angles), np.sin(angles)]
+        )
+        picture = Image.new("RGB", (2048, 2048), (245, 245, 245))
+        ImageDraw.Draw(picture).ellipse((150, 300, 1900, 1750), (230, 170, 200))
+        ImageDraw.Draw(picture).polygon((ring - 0.5).ravel().tolist(), (140, 80, 160))
+        with tifffile.TiffWriter(folder / f"{name}.svs") as tiff:
+            for factor in (1, 4, 16):
+                options = {"description": "Aperio Image Library\n|MPP = 0.5", "metadata": None}
+                tiff.write(np.asarray(picture.reduce(factor)), tile=(128, 128), compression="jpeg", **options)
+                if factor == 1:
+                    tiff.write(np.asarray(picture.reduce(32)), **options)  # the thumbnail
+        geometry, properties = (
+            {"type": "Polygon", "coordinates": [ring.tolist()]},
+            {"classification": {"name": "Tumor"}},
+        )
+        features = [{"type": "Feature", "geometry": geometry, "properties": properties}]
+        (folder / f"{name}.geojson").write_text(json.dumps({"type": "FeatureCollection", "features": features}))

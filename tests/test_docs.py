@@ -93,7 +93,12 @@ SHARED_WITH_OTHER_MODULES = {"is_random", "fields", "has_unlisted_files"}  # not
 
 def test_the_reference_lists_exactly_the_public_names():
     dataset = vf.Dataset([{"image": vf.open(np.zeros((2, 2)))}])
-    instances = {vf.Dataset: dataset, vf.DataLoader: vf.DataLoader(dataset), vf.Boxes: vf.Boxes([])}
+    instances = {
+        vf.Dataset: dataset,
+        vf.DataLoader: vf.DataLoader(dataset),
+        vf.Boxes: vf.Boxes([]),
+        vf.Points: vf.Points([]),
+    }
     public = {f"vf.{name}" for name in vf.__all__} | {"voxfeed.cluster.fill_cache"}
     for name in vf.__all__:
         kind = getattr(vf, name)

@@ -78,6 +78,36 @@ def test_timelapse(run):
     np.testing.assert_array_equal(sample["label"], store["labels/nuclei/0"][2])
 
 
+def test_nodules(run):
+    printed, variables = run("nodules.py", "--epochs", 1)
+    assert "(4, 1, 32, 32, 32) with boxes of (1, 6)" in printed
+    whole = 0
+    for batch in variables["loader"]:
+        for image, boxes in zip(batch["image"], batch["boxes"], strict=True):
+            if boxes.min() > 1 and boxes.max() < 31:  # then the box is the extent of what is dense
+                dense, whole = (image[0] > 0.45).nonzero().flip(1), whole + 1
+                np.testing.assert_allclose(boxes[0], [*dense.amin(0), *dense.amax(0) + 1], atol=1.5)
+    assert whole > 4
+
+
+def test_particles(run):
+    printed, variables = run("particles.py")
+    assert "heat maps of (8, 2, 24, 24, 24) for ['ribosome', 'virus']" in printed
+    assert numbers_after("held out: precision", printed)[0] > 0.8
+    for batch in variables["loader"]:
+        for channel, sign in enumerate((-1, 1)):
+            assert sign * batch["image"][:, 0][batch["heat"][:, channel] > 0.8].mean() > 2
+
+
+def test_slides(run):
+    printed, variables = run("slides.py", "--epochs", 1)
+    assert "of (3, 128, 128) at (1.0, 1.0) um" in printed and 30 < len(variables["tiles"]) < 2 * 64 * 0.7
+    batches = list(variables["loader"])
+    image, label = (torch.cat([batch[key] for batch in batches]) for key in ("image", "label"))
+    assert ((image[:, 1] < 0.88).float().mean((1, 2)) > 0.45).all()  # tissue
+    assert label.any() and ((image[:, 1] < 0.5) != label[:, 0].bool()).float().mean() < 0.002
+
+
 def test_slow_patches(run):
     printed, _ = run("slow_patches.py", "--epochs", 1)
     assert "120 patches from 6 runs" in printed and numbers_after("runs,", printed)[0] > 2

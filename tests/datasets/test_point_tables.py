@@ -134,6 +134,16 @@ def test_a_spacing_alone_is_a_world(tmp_path):
     assert dataset.sample(0)["p"].tolist() == [[25, 5]]
 
 
+def test_placed_points_refuse_to_move_with_another_grid(tmp_path):
+    fine, coarse = (vf.open(np.zeros((n, n), np.uint8), spacing=80 / n) for n in (40, 10))
+    dataset = vf.Dataset([{"fine": fine, "coarse": coarse, "id": "a"}])
+    dataset = dataset.join(table(tmp_path, "id,x,y\na,20,10\n"), "id", points="p", world="RAS")
+    assert dataset.grid(20, on="fine").sample(0)["p"].tolist() == [[10, 5]]
+    for wrong in dataset.grid(5, on="coarse"), dataset.map(vf.Heatmap("p", "coarse", 1, "heat")):
+        with pytest.raises(vf.VoxfeedError, match=r"size \(40, 40\)"):
+            wrong.sample(0)
+
+
 def test_the_cache_tells_worlds_apart(tmp_path):
     affine = np.array([[1.0, 0, 0, -25], [0, 1, 0, -20], [0, 0, 1, 0], [0, 0, 0, 1]])
     dataset = vf.Dataset([{"image": vf.open(np.zeros((30, 40, 50), np.uint8), affine=affine), "id": "a"}])

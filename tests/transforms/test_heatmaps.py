@@ -87,7 +87,7 @@ def test_channels_mean_the_same_in_every_sample_of_a_list_or_a_table(tmp_path):
 
 
 def test_it_is_cached_and_a_new_sigma_misses(tmp_path):
-    sample, xyz, labels = sample_of((40, 40), 9)
+    sample, xyz, labels = sample_of((40, 40), 30)
     for sigma in 1, 2, 2:
         heat = vf.Dataset([sample]).map(vf.Heatmap("points", "image", sigma, "heat")).cache(tmp_path).lazy(0)["heat"]
         assert heat.target

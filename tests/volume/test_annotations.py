@@ -161,6 +161,18 @@ def test_patches_are_centred_on_points_and_3d_boxes_by_class():
     assert {tuple(sample["image"][:, 3, 3, 3]) for sample in limited} == {(10, 10, 5)}
 
 
+def test_a_patch_drops_boxes_that_it_hardly_shows():
+    boxes = vf.Boxes([[6, 0, 11, 2], [7, 2, 11, 4], [4, 4, 12, 6], [-9, 6, 2, 8]], id=range(4))
+    dataset = vf.Dataset([{"image": ramps((8, 16)), "boxes": boxes}])
+    tiles = dataset.grid(8, min_visibility=0.5).map(vf.RandomFlip(), vf.Resize(5))
+    assert [tile["boxes_id"].tolist() for tile in tiles] == [[2, 3], [0, 1, 2]]
+    zoomed_out = dataset.grid(8, min_visibility=0.9).map(vf.RandomAffine(scale=(0.4, 0.4)))
+    assert zoomed_out.sample(0)["boxes_id"].tolist() == [0, 1, 2, 3]
+    assert dataset.patches(8, 1, min_visibility=1).sample(0, seed=1).keys() == dataset.patches(8, 1).sample(0).keys()
+    with pytest.raises(vf.VoxfeedError, match="min_visibility="):
+        dataset.patches(8, 1, min_visibility=50)
+
+
 def shift_points(sample):
     return sample | {"points": sample["points"] + 1}
 

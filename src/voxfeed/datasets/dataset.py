@@ -32,6 +32,7 @@ from voxfeed.datasets.stages.splitting import folds, split
 from voxfeed.datasets.stages.time_points import TimePointStage
 from voxfeed.datasets.stages.user_code import Call, UserStage
 from voxfeed.errors import OutOfRangeError, UsageError, VoxfeedError
+from voxfeed.transforms.annotations import MinVisibility
 from voxfeed.transforms.apply import Apply
 from voxfeed.transforms.base import Transform
 from voxfeed.util.warning import once_among
@@ -264,6 +265,7 @@ class Dataset:
         jitter: Any = 0,
         fill: Any = 0,
         label_fill: Any = None,
+        min_visibility: float = 0,
     ) -> "Dataset":
         """Random patches, each with its `"corner"`. A volume smaller than the patch is padded with fill at the end.
 
@@ -271,10 +273,11 @@ class Dataset:
         weighs, and then shifted to lie inside. `within` names a mask that the centres stay in.
         `jitter` lets that voxel lie off the centre: at 1, anywhere in the patch.
         `on` names the field whose voxels measure the patch. Others are cut on their own grids, over the same extent.
+        `min_visibility` drops the boxes of which the patch shows a smaller share.
         """
         placing = foreground, foreground_share, classes, within, jitter
         cutting = Cutting(size, on, fill, label_fill, "patches")
-        return self._of(PatchStage(self._stage, cutting, per_volume, *placing))
+        return self._of(PatchStage(self._stage, cutting, per_volume, *placing))._with_min_visibility(min_visibility)
 
     def grid(
         self,
@@ -286,13 +289,19 @@ class Dataset:
         cover: float = 0,
         fill: Any = 0,
         label_fill: Any = None,
+        min_visibility: float = 0,
     ) -> "Dataset":
         """Patches that cover each volume, each with its `"corner"`. `overlap` is in voxels, or a share if below 1.
 
         `within` keeps the tiles that touch that mask, and have at least the share `cover` inside it.
         The rest is as in `patches`.
         """
-        return self._of(GridStage(self._stage, Cutting(size, on, fill, label_fill, "grid"), overlap, within, cover))
+        stage = GridStage(self._stage, Cutting(size, on, fill, label_fill, "grid"), overlap, within, cover)
+        return self._of(stage)._with_min_visibility(min_visibility)
+
+    def _with_min_visibility(self, share: float) -> "Dataset":
+        step = MinVisibility(share)
+        return self.map(step) if share else self
 
     def slices(self, axis: str = "z", context: int = 0, foreground: Any = None) -> "Dataset":
         """2D samples, each with its `"slice"`. Images get `context` neighbours to each side in C.

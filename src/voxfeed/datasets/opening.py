@@ -230,7 +230,7 @@ def with_like_annotations(items: Sequence[Any], optional: Sequence[Any]) -> Sequ
     """The items' annotations learn of each other's classes. Those that lack an optional field get empty ones."""
     first = items[0] if items and isinstance(items[0], Mapping) else {}
     for key in dict.fromkeys([*optional, *[key for key, value in first.items() if isinstance(value, Annotations)]]):
-        values = {at: item.get(key) for at, item in enumerate(items) if isinstance(item, Mapping)}
+        values: dict[int, Any] = {at: item.get(key) for at, item in enumerate(items) if isinstance(item, Mapping)}
         if isinstance(model := next((value for value in values.values() if value is not None), None), Annotations):
             if key in optional:
                 values |= dict.fromkeys([at for at, value in values.items() if value is None], model._emptied())

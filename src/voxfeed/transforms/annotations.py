@@ -62,17 +62,18 @@ class Heatmap(Transform):
         points, like = sample[self.points], sample[self.like]
         if len(points._coordinates) and points._axes != like.ndim - 1:
             self._refuse(f"the points are {points._axes}D, but {like} is {like.ndim - 1}D")
-        if points._frame and points._frame[1 - like.ndim :] != like.shape[1:][-points._axes :]:
-            self._refuse(f"the points lie in a patch of {points._frame}, which is not the size of {like}")
+        if len(points._coordinates) and (size := points._frame or points._size) not in (None, like.shape[1:]):
+            self._refuse(f"the points count the voxels of an image of size {size}, and not those of {like}")
         sigmas = [sigma or 1 for sigma in per_axis(self.sigma, like, self, "sigma")]
         return sample | {self.into: heatmap(points, like, sigmas, self._labels(points))}
 
     def _labels(self, points: Points) -> tuple[Any, ...] | None:
-        if len(points._coordinates) and "label" not in points._columns and (self.classes or points._classes):
-            self._refuse(f'the channel of a point is its column "label", but these have {list(points._columns)}')
+        column = points._class_column
+        if len(points._coordinates) and column not in points._columns and (self.classes or points._classes):
+            self._refuse(f"the channel of a point is its column {column!r}, but these have {list(points._columns)}")
         if self.classes is not None:
             if len(points._coordinates) and not set(self.classes) & set(points._classes):
-                self._refuse(f'the points\' column "label" holds none of the classes, but {list(points._classes)[:20]}')
+                self._refuse(f"the points' column {column!r} holds none of the classes, but {points._classes[:20]}")
             return self.classes
         if points._classes and not self._are_labels(points._classes):
             self._refuse(f"the labels {list(points._classes)[:20]} are not all numbers or text. Give classes=")

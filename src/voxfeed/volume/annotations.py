@@ -47,6 +47,7 @@ class Annotations(abc.ABC):
     _empty_axes: ClassVar[int]  # of a bare []
     _pending: tuple[Motion, ...] = ()
     _frame: Shape | None = None
+    _size: Shape | None = None  # of the image that a table's physical coordinates were placed on, after any moves
     _min_visibility = 0.0  # the share of its extent that a row needs inside the frame
     _last_cut: tuple[Shape, Any] | None = None
 
@@ -193,15 +194,21 @@ class Annotations(abc.ABC):
 
     def _moved(self, motion: Motion, before: Shape, after: Shape, view: bool) -> Self:
         """From an image of size `before` to one of size `after`. A view keeps what lies around it."""
+        if self._size not in (None, before[-self._axes :]):
+            raise UsageError(
+                f"{self} count the voxels of an image of size {self._size}, but would move with one of size {before}. "
+                "world= places them on the sample's first image: name that in on= or keys=, or put another first."
+            )
         start = self if view and self._frame else self._cut(before)
-        moved = start._but(_pending=(*start._pending, motion), _frame=after[-self._axes :])
+        frame = after[-self._axes :]
+        moved = start._but(_pending=(*start._pending, motion), _frame=frame, _size=self._size and frame)
         return moved if view else moved._visible()
 
     def _flattened(self) -> Self:
         """Without Z."""
         visible = self._visible()
         kept = [at for at in range(visible._coordinates.shape[1]) if at % visible._axes < 2]
-        return visible._taken(slice(None), visible._coordinates[:, kept])
+        return visible._taken(slice(None), visible._coordinates[:, kept])._but(_size=self._size and self._size[-2:])
 
     def _visible(self) -> Self:
         return self._cut(self._frame) if self._frame else self

@@ -42,7 +42,7 @@ class HeatmapReader(Reader):
         centres, channels = np.zeros((count, 3)), np.zeros(count, np.int64)
         centres[:, -axes:] = near._coordinates[:, ::-1]
         if self._channels is not None:
-            channels[:] = [self._channels.get(label, -1) for label in near._columns["label"].tolist()]
+            channels[:] = [self._channels.get(label, -1) for label in near._columns[near._class_column].tolist()]
         weights = np.empty((3, max(out.shape[1:])), np.float32)
         kernels.gaussians.paint_gaussians(
             centres, channels - window[0].start, self._sigmas, radii, corner, weights, out

@@ -22,22 +22,30 @@ class Points(Annotations):
     """
 
     _kind, _form, _numbers_an_axis, _empty_axes = "points", "x, y or x, y, z", 1, 3
-    _tag = Tag("Points", "_columns", "_frame", "_keep", "_classes", xyz=lambda points: points._settled()._coordinates)
+    _tag = Tag(
+        "Points",
+        "_columns",
+        "_frame",
+        "_keep",
+        "_classes",
+        "_class_column",
+        xyz=lambda points: points._settled()._coordinates,
+    )
 
     def __init__(self, /, xyz: Any, *, keep: bool = False, **columns: Any) -> None:
         if not isinstance(keep, bool | np.bool_):
             raise UsageError(f"Points: keep= is True or False, not {keep!r:.60}. Give the column another name.")
-        self._begin(xyz, columns, bool(keep), ())
+        self._begin(xyz, columns, bool(keep), (), "label")
 
     def _begin(self, coordinates: Any, columns: Mapping[str, Any], /, *more: Any) -> None:
         super()._begin(coordinates, columns)
-        self._keep, classes = more
+        self._keep, classes, self._class_column = more
         if self._keep:
             visible = self._columns.setdefault("visible", np.ones(len(self._coordinates), bool))
             if visible.ndim != 1 or (len(visible) and visible.dtype.kind not in "biuf"):
                 raise UsageError('Points: with keep=True, "visible" is a bool or a number for each. Rename the column.')
         # The labels that there are, also once some are out of sight, so that every patch has the same heat maps.
-        labels = self._columns.get("label", np.empty(0))
+        labels = self._columns.get(self._class_column, np.empty(0))
         own = dict.fromkeys(labels.tolist() if labels.ndim == 1 else ())
         self._classes = tuple(classes if own.keys() <= set(classes) else own)
 
@@ -59,14 +67,16 @@ class Points(Annotations):
 
     def _labels(self) -> np.ndarray | None:
         others = [name for name in self._columns if name != "visible"]
-        return self._columns.get(others[0] if len(others) == 1 else "label")
+        return self._columns.get(others[0] if len(others) == 1 else self._class_column)
 
     def _state(self) -> tuple[Any, ...]:
-        return (*super()._state(), self._keep, self._classes)
+        return (*super()._state(), self._keep, self._classes, self._class_column)
 
     def _with_classes(self, name: str, number_of: Callable[[Any], int], count: int) -> Self:
         encoded = super()._with_classes(name, number_of, count)
-        return encoded._but(_classes=tuple(range(count))) if name == "label" else encoded
+        if name != self._class_column and self._class_column in self._columns:
+            return encoded
+        return encoded._but(_class_column=name, _classes=tuple(range(count)))
 
     def _carried(self, coordinates: np.ndarray, motion: Motion) -> np.ndarray:
         return motion.forward((coordinates + _INSIDE * (coordinates % 1 == 0.5))[:, ::-1])[:, ::-1]

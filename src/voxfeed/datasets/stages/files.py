@@ -12,10 +12,9 @@ from voxfeed.datasets.records.columns import Column
 from voxfeed.datasets.records.locating import Columns, Located, Source, as_discovered, discover, locate
 from voxfeed.datasets.records.patterns import Pattern
 from voxfeed.datasets.records.tables.boxes import (
-    Kinds,
+    BoxForm,
     has_box_suffix,
     is_box_file,
-    no_boxes,
     read_box_file,
     survey_box_files,
 )
@@ -69,7 +68,7 @@ class _PatternStage(RecordStage):
         self.options = checked_options(options, patterns)
         self._warned: set[str] = set()
         self.sources: dict[str, list[Located]] = {}
-        self.box_kinds: dict[str, Kinds] = {}
+        self.box_forms: dict[str, BoxForm] = {}
 
     def __repr__(self) -> str:
         return f"{self.source_name}({list(self.patterns)})"
@@ -90,7 +89,7 @@ class _PatternStage(RecordStage):
     def make(self, index: int, draw: SeedKey, runner: "Runner") -> Record:
         sample: Record = dict.fromkeys(self.sources)
         order = opening_order(self.sources, self.label_maps, self.options)
-        for key in sorted(order, key=self.box_kinds.__contains__):  # boxes are measured against their image
+        for key in sorted(order, key=self.box_forms.__contains__):  # boxes are measured against their image
             sample[key] = self._open(key, self._sources(key, index), sample)
         check_as_viewed(sample, self._warned)
         return sample | {name: column[index] for name, column in self.columns.items()}
@@ -100,9 +99,9 @@ class _PatternStage(RecordStage):
 
     def _open(self, key: str, sources: list[Source], opened: Record) -> Any:
         if key in self.optional and is_missing(sources):  # an HTTP server is not asked before this
-            return no_boxes(self.box_kinds[key]) if key in self.box_kinds else None
-        if key in self.box_kinds:
-            boxes = [read_box_file(_box_path(source), self.box_kinds[key], opened) for source in sources]
+            return self.box_forms[key].no_boxes() if key in self.box_forms else None
+        if key in self.box_forms:
+            boxes = [read_box_file(_box_path(source), self.box_forms[key], opened) for source in sources]
             return boxes[0] if len(boxes) == 1 else Boxes.concat(boxes)
         volumes = [
             open_field(key, source, key in self.label_maps, self.options, self._warned, opened) for source in sources
@@ -177,7 +176,7 @@ class _PatternStage(RecordStage):
             if pattern.is_web and has_box_suffix(pattern.text):
                 rows = rows[np.logical_not(overlapped(is_missing, map(located[0].__getitem__, rows.tolist())))]
         if not len(rows):
-            self.box_kinds |= {key: {}} if has_box_suffix(pattern.text) else {}
+            self.box_forms |= {key: BoxForm({})} if has_box_suffix(pattern.text) else {}
             return []
 
         def source(number: int) -> Source:
@@ -185,12 +184,12 @@ class _PatternStage(RecordStage):
 
         if not is_box_file(first if isinstance(first := source(0), str) else first[0]):
             return []
-        self.box_kinds[key], unreadable = survey_box_files(lambda n: _box_path(source(n)), len(rows) * len(located))
+        self.box_forms[key], unreadable = survey_box_files(lambda n: _box_path(source(n)), len(rows) * len(located))
         return unreadable
 
     def parameters(self) -> Any:
         options = self.options | unless_default(optional=(self.optional, []), targets=(self.targets, []))
-        return list(self.patterns), self.label_maps, options, self.box_kinds
+        return list(self.patterns), self.label_maps, options, {key: form.kinds for key, form in self.box_forms.items()}
 
     def trace(self, index: int, inputs: Inputs) -> None:
         inputs.add_record(self, index, self.patterns)

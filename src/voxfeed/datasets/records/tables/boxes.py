@@ -4,7 +4,7 @@ import contextlib
 import re
 import warnings
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -46,8 +46,15 @@ def has_box_suffix(path: str) -> bool:
     return path.lower().endswith(_TEXT_SUFFIXES)
 
 
-def no_boxes(kinds: Kinds) -> Boxes:
-    return Boxes(np.empty((0, 4)), **{name: array_of([], kind) for name, kind in kinds.items()})
+class BoxForm(NamedTuple):
+    """What all of a pattern's files give, the empty ones too."""
+
+    kinds: Kinds
+    axes: int = 2
+
+    def no_boxes(self) -> Boxes:
+        columns = {name: array_of([], kind) for name, kind in self.kinds.items()}
+        return Boxes._from_state(np.empty((0, 2 * self.axes)), columns)
 
 
 def _read_file(path: str) -> BoxFile:
@@ -72,7 +79,7 @@ def require_size(place: str, size: tuple[float, float] | None, image: Volume) ->
         )
 
 
-def survey_box_files(path_of: Callable[[int], str], count: int) -> tuple[Kinds, list[str]]:
+def survey_box_files(path_of: Callable[[int], str], count: int) -> tuple[BoxForm, list[str]]:
     """The columns that a dataset's box files have between them, and what is wrong with those that were read.
 
     Of many files only an even spread is read, and then as many more as it takes to see one box.
@@ -80,7 +87,7 @@ def survey_box_files(path_of: Callable[[int], str], count: int) -> tuple[Kinds, 
     kinds: Kinds = {}
     problems: list[str] = []
     unlabelled: list[str] = []
-    step, seen_box = -(-count // _SURVEYED), False
+    step, seen_box, axes = -(-count // _SURVEYED), False, 2
     for start in range(step):
         for index in range(start, count, step):
             try:
@@ -91,7 +98,7 @@ def survey_box_files(path_of: Callable[[int], str], count: int) -> tuple[Kinds, 
                 problems.append(str(error))
                 continue
             rows = table.filled_rows()
-            seen_box |= len(rows) > 0
+            seen_box, axes = seen_box or len(rows) > 0, max(axes, table.axes)
             for name, kind in table.kinds.items():
                 kinds[name] = wider(kinds.get(name, kind), kind)
                 if table.columns[name].empty[rows].any():
@@ -101,7 +108,7 @@ def survey_box_files(path_of: Callable[[int], str], count: int) -> tuple[Kinds, 
     if unlabelled:
         places = listed(unlabelled, len(unlabelled))
         warn(f"Empty cells, which are None, stand in {counted(len(unlabelled), 'column')} of boxes: {places}.")
-    return kinds, problems
+    return BoxForm(kinds, axes), problems
 
 
 def box_file_table(path: str) -> BoxTable:
@@ -123,9 +130,11 @@ def box_values(source: Any, name: str) -> list[Any] | None:
     return box_values(table.annotations(table.filled_rows()), name)
 
 
-def read_box_file(path: str, kinds: Kinds, sample: Mapping[str, Any]) -> Boxes:
+def read_box_file(path: str, form: BoxForm, sample: Mapping[str, Any]) -> Boxes:
     """The boxes belong to the sample's first image."""
-    file = _read_file(path)
+    file, kinds = _read_file(path), form.kinds
+    if not file.table.columns:
+        return form.no_boxes()
     table: CoordinateTable = BoxTable(file.table, in_shares=file.in_shares)
     volumes = [value for value in sample.values() if isinstance(value, Volume)]
     if volumes:

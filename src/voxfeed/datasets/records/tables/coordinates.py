@@ -182,7 +182,7 @@ class PointTable(CoordinateTable):
 
     def _made(self, values: np.ndarray, columns: Mapping[str, np.ndarray], to_index: np.ndarray | None) -> Annotations:
         xyz = values if to_index is None else values @ to_index[:-1, :-1].T + to_index[:-1, -1]
-        return Points._from_state(xyz, columns, self._keep, self._classes)
+        return Points._from_state(xyz, columns, self._keep, self._classes, "label")
 
 
 def _larger_size(table: Table, titles: dict[str, str]) -> Names:

@@ -51,7 +51,7 @@ class World:
                 f"{self.name}: most of the {annotations._kind} of {image} lie outside it. "
                 f"{self._advice(make, image, axes)}",
             )
-        return annotations._marked(size)
+        return annotations._marked(size)._but(_size=size[-axes:] if self.system else None)
 
     def _to_index(self, image: Volume, axes: int) -> np.ndarray | None:
         if self.system is None:
