@@ -140,15 +140,37 @@ def pet_ct(folder: Path) -> None:
 
 
 def brains(folder: Path) -> None:
-    """Cases of different spacings. Label 2 shows in FLAIR, 1 in T2, and the rare 4 in T1 with contrast."""
+    """Brains among zeros. Label 2 shows in FLAIR, 1 in T2 too, and the rare 4 in T1 with contrast."""
     for number in range(5):
-        spacing = (1 + 0.1 * number, 1 + 0.1 * number, 2 - 0.2 * number)
-        distance = _tumour((60, 56, 36 + number), spacing)
+        case, distance = f"BraTS2021_{number:05}", _tumour((60, 56, 36), (1, 1, 1.5))
         label = np.select([distance < 6, distance < 11, distance < 17], [4, 1, 2]).astype(np.uint8)
-        _save_nifti(folder / f"case{number}/case{number}_seg.nii.gz", label, spacing)
-        for modality, bright in (("flair", label > 0), ("t2", label % 3 == 1), ("t1ce", label == 4)):
-            image = (rng.normal(500, 40, label.shape) + 250 * bright) * rng.uniform(0.5, 2)
-            _save_nifti(folder / f"case{number}/case{number}_{modality}.nii.gz", image.astype(np.int16), spacing)
+        _save_nifti(folder / case / f"{case}_seg.nii.gz", label, (1, 1, 1.5))
+        for name, bright in {"flair": label > 0, "t1": 0, "t1ce": label == 4, "t2": label % 3 == 1}.items():
+            image = (rng.normal(500, 40, label.shape) + 250 * bright) * rng.uniform(0.5, 2) * (distance < 30)
+            _save_nifti(folder / case / f"{case}_{name}.nii.gz", image.astype(np.int16), (1, 1, 1.5))
+
+
+def heads(folder: Path) -> None:
+    """CT of eight patients, of whom two come twice. Half of the slices have a bright spot of blood."""
+    rows = ["SOPInstanceUID,bleed"]
+    for study in range(10):
+        y, x = np.ogrid[-32:32, -26 - study : 26 + study]
+        radius, series = np.hypot(y / 1.2, x), pydicom.uid.generate_uid()
+        for z in range(6):
+            bleeds, centre = (z + study) % 2, rng.uniform(-6, 6, 2)
+            blood = bleeds * 40 * (np.hypot(y - centre[0], x - centre[1]) < 12)
+            units = np.select([radius < 21, radius < 24], [rng.normal(30, 4, radius.shape) + blood, 1000], -1000)
+            file = pydicom.Dataset()
+            file.SOPClassUID, file.Modality, file.SeriesInstanceUID = pydicom.uid.CTImageStorage, "CT", series
+            file.ImagePositionPatient, file.ImageOrientationPatient = [0, 0, 5 * z], [1, 0, 0, 0, 1, 0]
+            file.PixelSpacing, file.RescaleSlope, file.RescaleIntercept = [3, 3], 1, -1024
+            file.WindowCenter, file.WindowWidth = 35, 100
+            file.PatientAge, file.PatientSex = f"{40 + 5 * (study % 8):03}Y", "FM"[study % 2]
+            file.set_pixel_data((units + 1024).astype(np.uint16), "MONOCHROME2", 12)
+            path = folder / f"patient{study % 8}/study{study}/{rng.integers(1 << 32):08x}.dcm"
+            file.save_as(_new(path), enforce_file_format=True)
+            rows.append(f"{file.SOPInstanceUID},{bleeds}")
+    (folder / "labels.csv").write_text("\n".join(rows))
 
 
 def lungs(folder: Path) -> None:

@@ -13,6 +13,8 @@ import torch
 import zarr
 from PIL import Image
 
+import voxfeed as vf
+
 EXAMPLES = Path(__file__).resolve().parents[1] / "examples"
 
 
@@ -168,8 +170,43 @@ def test_self_supervised(run):
         assert (pair["image"] - low.numpy())[..., 1:-1, 1:-1].std() < 0.06 < pair["image"].std() / 4  # only the noise
 
 
-def test_multimodal(run):
-    _, variables = run("multimodal.py", "--epochs", 3)
+def test_head_ct(run):
+    import albumentations
+    import pydicom
+
+    printed, variables = run("head_ct.py")
+    assert numbers_after("accuracy", printed)[0] > 0.9
+    patients = [{record["patient"] for record in variables[part].records()} for part in ("training", "held_out")]
+    assert not patients[0] & patients[1]
+    files = map(pydicom.dcmread, (variables["options"].folder / "patient0/study0").iterdir())
+    files = sorted(files, key=lambda file: file.ImagePositionPatient[2])
+    units = [pydicom.pixels.apply_modality_lut(file.pixel_array, file) for file in files[1:4]]
+    planes = [np.clip((units[1] - level) / width + 0.5, 0, 1) for level, width in variables["WINDOWS"]]
+    planes += [np.clip((plane - 34.5) / 99 + 0.5, 0, 1) for plane in units]  # the standard's linear VOI
+    shrunk = [Image.fromarray(np.float32(plane)).resize((39, 48), Image.Resampling.BILINEAR) for plane in planes]
+    expected = albumentations.PadIfNeeded(48, 48)(image=np.dstack(shrunk))["image"].transpose(2, 0, 1)
+    sample = variables["prepared"](variables["studies"]).sample(2)
+    np.testing.assert_allclose(sample["image"], expected, atol=1e-4)
+    assert sample["features"].tolist() == [np.float32(0.4), 1] and sample["bleed"] == 0
+
+
+def test_brats(run):
+    from monai import transforms as monai
+
+    _, variables = run("brats.py", "--epochs", 3)
+    record = variables["scans"].records()[0]
+    theirs = monai.Compose(
+        [
+            monai.LoadImaged(["image", "seg"]),
+            monai.EnsureChannelFirstd("image"),
+            monai.ConvertToMultiChannelBasedOnBratsClassesd("seg"),
+            monai.Orientationd(["image", "seg"], "RAS"),
+            monai.NormalizeIntensityd("image", nonzero=True, channel_wise=True),
+        ]
+    )({"image": [record[name] for name in variables["SEQUENCES"]], "seg": record["seg"]})
+    ours = variables["cases"].map(vf.Regions(list(variables["REGIONS"].values()))).sample(0)
+    for key in "image", "seg":
+        np.testing.assert_allclose(ours[key].transpose(0, 3, 2, 1), theirs[key], atol=1e-4)
     [path] = Path("predictions").iterdir()
     case = path.name.removesuffix(".nii.gz")
     guess, truth = nibabel.load(path), nibabel.load(variables["options"].folder / case / f"{case}_seg.nii.gz")

@@ -12,6 +12,7 @@ IMAGE = np.random.default_rng(0).normal(size=(2, 20, 40, 44)).astype(np.float32)
 LABEL = (IMAGE[:1] > 1).astype(np.uint8)
 AFFINE = np.diag([1.0, 2.0, 3.0, 1.0])
 FACTOR = 2
+pytestmark = pytest.mark.filterwarnings("ignore:The label map")  # a small one stands beside the large image
 
 
 @pytest.fixture

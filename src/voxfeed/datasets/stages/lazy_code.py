@@ -18,6 +18,7 @@ from voxfeed.util.tags import Tag
 from voxfeed.util.tree import replaced
 from voxfeed.util.warning import once_among
 from voxfeed.volume.annotations import Annotations
+from voxfeed.volume.room import reading_in
 from voxfeed.volume.samples import rendered, volumes_in
 from voxfeed.volume.volume import Volume
 
@@ -40,7 +41,7 @@ class LazyStage(Stage):
         outer = seeds_of_thread.set(draw.number(self._salt, index, "step", n) for n in itertools.count())
         try:
             with runner.reading(repr(self)) as own:
-                with observed(self.user_code()), once_among(self.warned):
+                with observed(self.user_code()), once_among(self.warned), reading_in(runner.workspace):
                     rng = functools.partial(draw.rng, self._salt, index)
                     sample = self.call.apply(replaced(given, _copied), rng, {})
                 sample = _with_new_owned(self.call.opening.lazy(sample, kinds_of(given), repr(self)), given, own)

@@ -150,6 +150,8 @@ class UserStage(Stage):
             self.parents = () if parent is None else (parent,)
             self.calls = Calls((call,), 0 if parent is None else parent.draws_so_far())
         self.draws = len(self.calls.calls)
+        if call.keys is not None:
+            self.may_part_pairs = True
         self._length = len(call.code if parent is None else parent)
 
     def __len__(self) -> int:
