@@ -2,6 +2,7 @@
 
 import json
 import zlib
+from collections.abc import Iterator
 from pathlib import Path
 
 import nibabel
@@ -226,3 +227,31 @@ def slides(folder: Path) -> None:
         )
         features = [{"type": "Feature", "geometry": geometry, "properties": properties}]
         (folder / f"{name}.geojson").write_text(json.dumps({"type": "FeatureCollection", "features": features}))
+
+
+def _abdomens(count: int) -> Iterator[tuple[np.ndarray, np.ndarray, tuple[float, ...]]]:
+    """CT in thick slices of a body in air, with one organ; its label; and the spacing."""
+    for number in range(count):
+        shape, spacing = (96, 90, 18 + number), (1.1 + 0.03 * number, 1.1 + 0.03 * number, 5.0)
+        x, y, _ = np.ogrid[tuple(slice(-1, 1, n * 1j) for n in shape)]
+        label = (_tumour(shape, spacing) < 20).astype(np.uint8)
+        image = np.where(np.hypot(x / 0.85, y / 0.7) < 1, 20, -1000) + 90 * label + rng.normal(0, 15, shape)
+        yield image.round().astype(np.int16), label, spacing
+
+
+def spleens(folder: Path) -> None:
+    """As a task of the Medical Segmentation Decathlon."""
+    cases = [{kind: f"./{kind}sTr/spleen_{number}.nii.gz" for kind in ("image", "label")} for number in range(5)]
+    for case, (image, label, spacing) in zip(cases, _abdomens(5), strict=True):
+        _save_nifti(folder / case["image"], image.astype(np.float32), spacing)
+        _save_nifti(folder / case["label"], label, spacing)
+    described = {"name": "Spleen", "labels": {"0": "background", "1": "spleen"}, "training": cases, "test": []}
+    (folder / "dataset.json").write_text(json.dumps(described))
+
+
+def nnunet_raw(folder: Path) -> None:
+    """As a dataset in nnUNet_raw: MR that is 0 outside the body."""
+    for number, (image, label, spacing) in enumerate(_abdomens(5)):
+        image = np.where(image > -500, (image + 200) * rng.uniform(1, 3), 0).astype(np.float32)
+        _save_nifti(folder / f"imagesTr/organ_{number:03}_0000.nii.gz", image, spacing)
+        _save_nifti(folder / f"labelsTr/organ_{number:03}.nii.gz", label, spacing)

@@ -1,4 +1,5 @@
 import csv
+import json
 import re
 import runpy
 import sys
@@ -214,3 +215,55 @@ def test_brats(run):
     for label in (1, 2, 4):
         a, b = guess.get_fdata() == label, truth.get_fdata() == label
         assert (a & b).sum() / (a | b).sum() > 0.5
+
+
+def test_spleen(run):
+    from monai import transforms
+
+    printed, variables = run("spleen.py")
+    folder, keys = variables["options"].folder, ("image", "label")
+    [path] = Path("predictions").iterdir()
+    guess, truth = nibabel.load(path), nibabel.load(folder / "labelsTr" / path.name)
+    np.testing.assert_allclose(guess.affine, truth.affine, atol=1e-5)
+    assert (guess.get_fdata() != truth.get_fdata()).sum() < 0.3 * truth.get_fdata().sum(), printed
+
+    tutorial = transforms.Compose(
+        [
+            transforms.LoadImaged(keys, ensure_channel_first=True),
+            transforms.ScaleIntensityRanged("image", -57, 164, 0, 1, clip=True),
+            transforms.CropForegroundd(keys, "image", allow_smaller=True),
+            transforms.Orientationd(keys, "RAS", labels=None),
+            transforms.Spacingd(keys, (1.5, 1.5, 2), mode=("bilinear", "nearest")),
+        ]
+    )
+    for index, case in enumerate(json.loads((folder / "dataset.json").read_text())["training"]):
+        ours = variables["scans"].map(*variables["prepare"]).lazy(index)
+        theirs = tutorial({key: folder / case[key] for key in keys})
+        for key in keys:
+            np.testing.assert_allclose(ours[key].affine, theirs[key].affine, atol=1e-4)
+            np.testing.assert_allclose(ours[key][0], theirs[key].numpy()[0].T, atol=1e-4)
+
+
+def test_nnunet(run):
+    """Beside nnU-Net's recipe for thick slices, in the calls that it makes, but for clipping the spline's overshoot."""
+    from batchgenerators.augmentations.utils import resize_segmentation
+    from scipy.ndimage import find_objects, map_coordinates
+    from skimage.transform import resize
+
+    printed, variables = run("nnunet.py", "--epochs", 3)
+    assert numbers_after("held out: Dice", printed)[0] > 0.8
+    folder = variables["options"].folder
+    for ours in variables["prepared"]:
+        file = nibabel.load(folder / f"imagesTr/{ours['case']}_0000.nii.gz")
+        image, label = file.get_fdata().T, nibabel.load(folder / f"labelsTr/{ours['case']}.nii.gz").get_fdata().T
+        [box] = find_objects((image != 0).astype(int))
+        image, label = (image[box] - image[box].mean()) / image[box].std(), label[box]
+        spacings = zip(file.header.get_zooms()[::-1], variables["SPACING"], image.shape, strict=True)
+        depth, *size = [round(float(old) / new * length) for old, new, length in spacings]
+        positions = len(image) / depth * (np.arange(depth) + 0.5) - 0.5
+        slices = map_coordinates(np.arange(len(image)), [positions], order=0, mode="nearest")
+        expected = [resize(image[z], size, 3, mode="edge", anti_aliasing=False, clip=False) for z in slices]
+        np.testing.assert_allclose(ours["image"][0], expected, atol=1e-4)
+        differs = ours["label"][0] != [resize_segmentation(label[z], size, 1) for z in slices]
+        shares = np.array([resize(label[z], size, 1, mode="edge", anti_aliasing=False) for z in slices])
+        np.testing.assert_allclose(shares[differs], 0.5, atol=1e-9)  # ties, which rounding errors decide there

@@ -28,6 +28,8 @@ _MODULES = (
     "slow_volumes",
     "features",
     "recipe",
+    "spleen",
+    "nnunet",
     "predict",
 )
 WORKLOADS: dict[str, Workload] = {

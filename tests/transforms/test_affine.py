@@ -54,6 +54,12 @@ def test_turning_about_z_alone_leaves_2d_fields_in_their_plane():
             tilting(sample)
 
 
+def test_a_target_is_float32_whether_or_not_it_is_interpolated():
+    sample = {"dose": vf.open(np.ones((3, 4, 5), np.uint16), target=True)}
+    for step in vf.RandomAffine(9, p=0), vf.OneOf([vf.RandomAffine(9), []], [0, 1]), vf.Resample(like="dose"):
+        assert step(sample)["dose"].dtype == np.float32
+
+
 @pytest.mark.parametrize(
     ("attempt", "words"),
     [

@@ -69,8 +69,10 @@ def test_a_volume_larger_than_the_budget_is_scanned_once_and_counted(tmp_path, f
     voxels[40:44, 100:108, 7:19] = 1
     voxels.flush()
     cropped = vf.Dataset([{"image": vf.open(tmp_path / "large.npy")}]).map(vf.CropForeground("image"))
-    with vf.DataLoader(cropped, memory="400KiB") as loader, pytest.raises(vf.MemoryBudgetError):
-        list(loader)
+    by_function = vf.Dataset([cropped.records()[0]]).map(lambda sample: vf.CropForeground("image")(sample), lazy=True)
+    for dataset in cropped, by_function:
+        with vf.DataLoader(dataset, memory="400KiB") as loader, pytest.raises(vf.MemoryBudgetError):
+            list(loader)
     with vf.DataLoader(cropped, memory="16MiB") as loader:
         assert [batch["image"].shape for _ in range(3) for batch in loader] == [(1, 1, 4, 8, 12)] * 3
     assert (sum(fetched), max(fetched)) == (voxels.size, 1 << 18)

@@ -158,12 +158,13 @@ def images_of(fields: Fields) -> dict[Any, Volume]:
     return {key: v for key, v in fields.items() if isinstance(v, Volume) and not (v._label_map or v._target)}
 
 
-def as_float32(fields: Fields) -> Fields:
+def as_float32(fields: Fields, targets: bool = False) -> Fields:
     """The images that a step spares, so that a batch's dtype does not depend on the sample or the draw."""
     return {
         key: image._changed(steps.as_float32(image._plan), "float32")
-        for key, image in images_of(fields).items()
-        if image._plan.dtype != steps.FLOAT32
+        for key, image in fields.items()
+        if isinstance(image, Volume) and not image._label_map and image._plan.dtype != steps.FLOAT32
+        if targets or not image._target
     }
 
 

@@ -66,7 +66,7 @@ class Geometry(Transform):
         fills = fills_for(volumes, self.fill, self.label_fill, self, sample)
         move = self._move(grid, rng)
         if move is None:
-            return as_float32(chosen) if self._interpolates else {}
+            return as_float32(chosen, targets=True) if self._interpolates else {}
         return self._moved(chosen, grid, move, fills)
 
     def _warn_of_arrays(self, sample: Fields, grid: Volume) -> None:

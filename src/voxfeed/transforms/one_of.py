@@ -67,7 +67,7 @@ class OneOf(RandomTransform):
         if isinstance(x, Volume):
             return as_float32({0: x}).get(0, x) if self._converting() else x
         for step in self._converting():
-            x = x | as_float32({key: x.get(key) for key in step.keys or x})
+            x = x | as_float32({key: x.get(key) for key in step.keys or x}, targets=not step._images_only)
         return x
 
     def _converting(self) -> list[Transform]:

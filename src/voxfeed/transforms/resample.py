@@ -115,4 +115,4 @@ class Resample(Resizing):
             grid = common_grid(volumes, f"{self}, to move {boxes} (keys= can name them with just their image),")
             if move := onto.move(grid, is_flat=any(chosen[key]._planar for key in boxes)):
                 changes.update({key: move.annotations(chosen[key], grid) for key in boxes})
-        return changes | as_float32(changes)
+        return changes | as_float32(changes, targets=True)

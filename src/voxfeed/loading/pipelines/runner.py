@@ -32,6 +32,7 @@ from voxfeed.volume.plan.measurement import is_measured, measure
 from voxfeed.volume.plan.sources import HeldReader, Source
 from voxfeed.volume.plan.steps import from_source
 from voxfeed.volume.plan.workspace import LARGEST_TILE, Workspace
+from voxfeed.volume.room import reading_in
 from voxfeed.volume.samples import rendered, volumes_in
 from voxfeed.volume.volume import Volume, counted_reads
 
@@ -177,7 +178,11 @@ class CountingRunner(Runner):
 
         outer = counted_reads.set(read)
         try:
-            with Reservation(scheduler.budget, USER_CODE) as reserved, self._stats.timing(step):
+            with (
+                Reservation(scheduler.budget, USER_CODE) as reserved,
+                self._stats.timing(step),
+                reading_in(self.workspace),
+            ):
                 yield lambda value: self._adopt(value, reserved)[0]
         finally:
             counted_reads.reset(outer)
