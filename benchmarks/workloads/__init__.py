@@ -11,6 +11,7 @@ _MODULES = (
     "tiles",
     "chunks",
     "photos",
+    "slide",
     "resize",
     "volumes",
     "nifti",

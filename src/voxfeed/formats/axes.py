@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from voxfeed import kernels
 from voxfeed.errors import ReadError
 from voxfeed.formats.channel_meta import Names, channel_meta
 from voxfeed.memory.scratch import borrow, borrowed_bytes, give_back
@@ -97,7 +98,7 @@ class Axes:
             for tile in [stored] if decoded else tiles(stored, _REORDER_BYTES // out.itemsize):
                 buffer = borrow(math.prod(size := size_of(tile)) * out.itemsize)
                 read(tile, values := np.ndarray(size, out.dtype, buffer))
-                target[relative(tile, stored)] = values
+                _reorder(values, target if decoded else target[relative(tile, stored)])
                 give_back(buffer)
 
     def pieces(self, window: Window, out: np.ndarray) -> list[tuple[Window, np.ndarray]]:
@@ -136,6 +137,15 @@ class Axes:
         space = window[2:] if self.planar else window[1:]
         boxes = _boxes(window[0].start, window[0].stop, [self.stored_shape[axis] for axis in self._channel_axes])
         return [tuple([(channels + space)[position] for position in self._to_stored]) for channels in boxes]
+
+
+def _reorder(values: np.ndarray, target: np.ndarray) -> None:
+    """NumPy takes colours apart a byte at a time, in a third of the time that decoding a JPEG takes."""
+    planes = target.transpose(-1, *range(target.ndim - 1))
+    if values.dtype == np.uint8 and 2 <= len(planes) <= 4 and planes.flags.c_contiguous:
+        kernels.colours.to_planes(values.reshape(-1), planes.reshape(len(planes), -1))
+    else:
+        target[...] = values
 
 
 def _boxes(start: int, stop: int, shape: Sequence[int]) -> list[Window]:
