@@ -12,12 +12,12 @@ from voxfeed.transforms.annotations import Heatmap
 from voxfeed.transforms.apply import Apply
 from voxfeed.transforms.elastic import RandomElastic
 from voxfeed.transforms.fields import Argmax, Cast, Channels, Concat, Copy, Regions, Threshold, ZToChannels
-from voxfeed.transforms.foreground import CropForeground
+from voxfeed.transforms.foreground import CropForeground, Mask
 from voxfeed.transforms.geometry import CenterSquare, Crop, CropOrPad, Pad, RandomFlip, RandomRotate90
 from voxfeed.transforms.intensity import Clip, Difference, Normalize, Rescale, Scale, SigmaClip, Window
 from voxfeed.transforms.labels import MapLabels
 from voxfeed.transforms.one_of import OneOf
-from voxfeed.transforms.orientation import Reorient
+from voxfeed.transforms.orientation import Reorient, Transpose
 from voxfeed.transforms.random_intensity import (
     RandomBiasField,
     RandomBlur,
@@ -63,6 +63,7 @@ __all__ = [
     "Header",
     "Heatmap",
     "MapLabels",
+    "Mask",
     "MemoryBudgetError",
     "Normalize",
     "OneOf",
@@ -90,6 +91,7 @@ __all__ = [
     "Scale",
     "SigmaClip",
     "Threshold",
+    "Transpose",
     "Volume",
     "VoxfeedError",
     "VoxfeedWarning",

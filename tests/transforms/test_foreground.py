@@ -106,3 +106,32 @@ def test_without_foreground_it_warns_and_keeps_all():
 def test_refusals(attempt, words):
     with pytest.raises(vf.VoxfeedError, match=words):
         attempt()
+
+
+@pytest.mark.parametrize("is_flat", [False, True])
+def test_mask_fills_the_chosen_channels_of_images_in_every_patch(is_flat):
+    rng = np.random.default_rng(0)
+    image, mask = rng.integers(1, 99, (3, 9, 20, 22), np.int16), rng.integers(-1, 2, (9, 20, 22)[is_flat:], np.int8)
+    cases = vf.Dataset([{"image": image, "mask": mask}], volumes=["image"], label_maps=["mask"], axes={"image": "CZYX"})
+    step = vf.Mask("mask", above=-1, fill=-0.5, channels=[0, 2])
+    expected = np.where((mask > -1) | (np.arange(3) == 1)[:, None, None, None], image, -0.5)
+    whole = cases.map(step).sample(0)
+    assert whole["image"].dtype == np.float32 and (whole["image"] == expected).all() and (whole["mask"] == mask).all()
+    assert (cases.map(step, vf.Channels([2])).sample(0)["image"] == expected[2:]).all()
+    for patches in (cases.map(step).patches(5, 6), cases.patches(5, 6).map(step)):
+        for batch in vf.DataLoader(patches, batch_size=3, num_workers=0):
+            for patch, (z, y, x) in zip(batch["image"].numpy(), batch["corner"].tolist(), strict=True):
+                assert (patch == expected[:, z : z + 5, y : y + 5, x : x + 5]).all()
+
+
+def test_mask_refuses_a_mask_that_does_not_fit():
+    image = vf.open(np.ones((2, 4, 8, 8)))
+    for mask, step, message in [
+        (image, vf.Mask("mask"), "has 2 channels. Make them one"),
+        (vf.open(np.ones((4, 8, 8))), vf.Mask("mask", channels=[2]), "has 2 channels"),
+        (vf.open(np.ones((2, 8, 8))), vf.Mask("mask", keys="image"), "shape"),
+        (image, vf.Mask("other"), "'other' is not among"),
+    ]:
+        with pytest.raises(vf.VoxfeedError, match=message):
+            step({"image": image, "mask": mask})
+    assert vf.Mask("mask")({"image": image, "mask": None})["image"].read().all()

@@ -267,3 +267,20 @@ def test_volumes_on_different_grids_are_refused():
 def test_mistakes_are_named(make, cause):
     with pytest.raises(vf.VoxfeedError, match=cause):
         make(vf.open(noise((4, 5, 6))))
+
+
+@pytest.mark.parametrize("axes", ["zyx", "xzy", "yxz", "zxy", "xy"])
+def test_transpose_keeps_every_voxel_and_point_at_its_place_in_the_world(axes):
+    values, affine = np.arange(4 * 5 * 6).reshape(4, 5, 6), np.diag([1.0, -2, 3, 1])
+    moved = vf.Transpose(axes)({"image": vf.open(values, affine=affine), "marks": vf.Points([[5, 1, 2]])})
+    assert (moved["image"].read()[0] == values.transpose(["zyx".index(letter) for letter in f"z{axes}"[-3:]])).all()
+    ((z, y, x),) = np.argwhere(moved["image"].read()[0] == values[2, 1, 5])
+    assert moved["marks"].xyz.tolist() == [[x, y, z]]
+    assert (moved["image"].affine @ (x, y, z, 1)).tolist() == (affine @ (5, 1, 2, 1)).tolist()
+
+
+def test_transpose_refuses_axes_that_are_not_there():
+    with pytest.raises(vf.VoxfeedError, match="name all axes"):
+        vf.Transpose("zx")
+    with pytest.raises(vf.VoxfeedError, match="2D image"):
+        vf.Transpose("xyz")(vf.open(np.ones((4, 5))))

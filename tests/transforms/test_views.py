@@ -25,6 +25,7 @@ VIEWS = [
     vf.RandomAffine(10),
     vf.RandomElastic(),
     vf.Reorient(),
+    vf.Transpose("xzy"),
     vf.Resize(12),
     vf.Resample(1.5, order=3),
 ]

@@ -1,28 +1,82 @@
-"""Cropping to where a field has something."""
+"""Keeping what lies where a field has something: by a crop, or by a mask."""
 
 import math
 import os
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field, replace
+from typing import Any, ClassVar
 
 import numpy as np
 
 from voxfeed.memory.memo import Memo
 from voxfeed.memory.sizes import MIB
-from voxfeed.transforms.base import Fields, Transform, is_number, per_axis
+from voxfeed.transforms.base import Fields, Transform, as_float32, images_of, is_number, per_axis
+from voxfeed.transforms.fields import Threshold
 from voxfeed.transforms.geometry import Crop
 from voxfeed.util.once import Once
 from voxfeed.util.tags import Tag
 from voxfeed.util.warning import warn_once
 from voxfeed.util.windows import size_of, tiles, whole
 from voxfeed.volume.grids import common_grid
+from voxfeed.volume.moves import shift
+from voxfeed.volume.plan import steps
 from voxfeed.volume.plan.execute import fetch
+from voxfeed.volume.plan.functions import Masked
 from voxfeed.volume.plan.scanning import Scan
 from voxfeed.volume.room import current_room
 from voxfeed.volume.volume import Volume
 
 _BLOCK_VOXELS = 1 << 18
 _remembered, _finding = Memo(16 * MIB), Once(keep="nothing")
+
+
+@dataclass(frozen=True, repr=False)
+class Mask(Transform):
+    """Sets images to `fill` wherever the field `source`, of one channel, does not exceed `above`.
+
+    channels: the numbers of those to mask; all by default.
+    """
+
+    source: Any
+    above: float = 0
+    fill: float = 0
+    channels: Any = field(default=None, kw_only=True)
+    _images_only: ClassVar[bool] = True
+    _tag = Tag("Mask", "source")
+
+    def _check(self) -> None:
+        if not isinstance(self.source, str | int):
+            object.__setattr__(self, "source", ...)  # an array would fill the message
+            self._refuse('source is the name of a field, as in Mask("brain")')
+        if not is_number(self.above) or not isinstance(self.fill, int | float):
+            self._refuse('above and fill must be numbers, as in Mask("body", above=0, fill=-1000)')
+        if self.channels is not None and not (
+            isinstance(self.channels, tuple) and all(type(n) is int and n >= 0 for n in self.channels)
+        ):
+            self._refuse('channels is a list of numbers from 0 up, as in Mask("brain", channels=[0, 2])')
+
+    def _changes(self, chosen: Fields, sample: Fields, rng: Any) -> Fields:
+        source = sample["volume"] if list(sample) == ["volume"] else sample.get(self.source)
+        if source is None and self.source in sample:
+            return as_float32(images_of(chosen))
+        if not isinstance(source, Volume):
+            self._refuse(f"{self.source!r} is not among the sample's volumes")
+        if source.shape[0] > 1:
+            self._refuse(f"{source._name} has {source.shape[0]} channels. Make them one with vf.Channels or vf.Argmax")
+        return {key: self._masked(image, source) for key, image in images_of(chosen).items()}
+
+    def _masked(self, image: Volume, source: Volume) -> Volume:
+        common_grid({"image": image, self.source: source}, self)
+        count, inside = image.shape[0], Threshold(self.above)(source)._plan
+        if max(self.channels or (0,)) >= count:
+            self._refuse(f"{image._name} has {count} channels")
+        if source._planar and not image._planar:
+            repeated = replace(source, _plan=steps.extended(inside, mirrors=False), _planar=False)
+            inside = shift((0, 0, 0), image._plan.shape[1:], "view").volume(repeated)._plan
+        elif image._planar and not source._planar:
+            self._refuse(f"{image._name} is a 2D image, and {source._name} is not. Leave it out with keys=")
+        both = steps.joined([steps.as_float32(image._plan), inside])
+        masked = Masked(range(count) if self.channels is None else self.channels, self.fill)
+        return image._changed(steps.filtered(both, masked, steps.FLOAT32, count), source._key and (self, source._key))
 
 
 @dataclass(frozen=True, repr=False)

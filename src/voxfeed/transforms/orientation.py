@@ -1,4 +1,4 @@
-"""Flipping and transposing to a named orientation."""
+"""Putting the axes in another order: a given one, or that of a named orientation."""
 
 import itertools
 from dataclasses import dataclass
@@ -15,6 +15,31 @@ from voxfeed.volume.grids import is_on_grid
 from voxfeed.volume.moves import Move, shift
 from voxfeed.volume.relating import Grid
 from voxfeed.volume.volume import Volume
+
+
+@dataclass(frozen=True, repr=False)
+class Transpose(Geometry):
+    """Puts the axes in this order: `"xzy"` makes the old X the first. Two letters leave Z where it is."""
+
+    axes: Any
+    _tag = Tag("Transpose", "axes")
+
+    def _check(self) -> None:
+        if sorted(self._order()) != [0, 1, 2]:
+            self._refuse('name all axes in their new order, as in Transpose("xzy"), or Transpose("xy") for a picture')
+
+    def _order(self) -> list[int]:
+        return [0, *self._axis_numbers(self.axes, (2, 3))][-3:]
+
+    @property
+    def _tilts(self) -> bool:
+        return self._order()[0] != 0
+
+    def _move(self, grid: Volume, rng: Any) -> Move:
+        if self._tilts and grid._planar:
+            self._refuse(f'{grid._name} is a 2D image, without Z. Write Transpose("xy")')
+        order = self._order()
+        return shift((0, 0, 0), tuple(grid._plan.shape[1 + axis] for axis in order), "kept", (1, 1, 1), order)
 
 
 @dataclass(frozen=True, repr=False)

@@ -2,7 +2,7 @@
 
 import abc
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
 import numpy as np
 
@@ -158,6 +158,22 @@ class LargestChannel(Function):
         if self._background:
             out += 1
             out *= source.any(axis=0)
+
+
+class Masked(Function):
+    """Its source has one more channel than its result. Where that is 0, the `channels` are `fill`."""
+
+    is_pointwise = mixes_channels = True
+    scratch_per_voxel = 1
+
+    def __init__(self, channels: Collection[int], fill: float) -> None:
+        self._channels, self._fill = channels, fill
+
+    def __call__(self, source: np.ndarray, box: Window, out: np.ndarray, window: Window, numbers: np.ndarray) -> None:
+        out[...], is_outside = source[window[0]], source[-1] == 0
+        for values, channel in zip(out, range(window[0].start, window[0].stop), strict=True):
+            if channel in self._channels:
+                np.copyto(values, self._fill, "unsafe", is_outside)
 
 
 def snap(labels: np.ndarray) -> np.ndarray:
