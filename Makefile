@@ -6,7 +6,7 @@ FUZZ_SECONDS ?= 180
 # Modules are compiled on first use, not all at install, and kept: the tests start hundreds of interpreters.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint compat bench soak bounds package
+.PHONY: demo test lint compat bench soak bounds package nnunet
 
 demo: .venv/.has-formats
 	$(BIN)/voxfeed demo
@@ -38,6 +38,18 @@ soak: .venv/.has-dev
 bounds: .venv/.has-dev
 	cache=$$(mktemp -d) && trap 'rm -rf "$$cache"' EXIT && \
 	NUMBA_BOUNDSCHECK=1 NUMBA_CACHE_DIR="$$cache" $(BIN)/pytest -q tests/kernels tests/volume tests/transforms
+
+# nnU-Net needs torchvision, and so the torch that goes with that.
+nnunet: .venv-nnunet/.ready
+	.venv-nnunet/bin/pytest -q tests/test_nnunet.py
+	.venv-nnunet/bin/python -m benchmarks nnunet-trainer $(ARGS)
+	.venv-nnunet/bin/python -m benchmarks.nnunet_training
+
+.venv-nnunet/.ready: pyproject.toml
+	$(PYTHON) -m venv .venv-nnunet
+	.venv-nnunet/bin/python -m pip install -q "pip>=25"
+	.venv-nnunet/bin/python -m pip install -q --no-compile -e . nnunetv2==2.8.1 hypothesis pytest pytest-timeout
+	touch $@
 
 package:
 	$(PYTHON) tests/installing.py

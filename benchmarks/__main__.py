@@ -4,6 +4,7 @@ import argparse
 import json
 import sys
 from dataclasses import asdict
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -36,7 +37,7 @@ def main() -> int:
             for side in WORKLOADS[name].named_sides
             if side.startswith(tuple(options.only or [""])) and not (options.cold and side == LIMIT)
         ]
-        for name in options.workloads or WORKLOADS
+        for name in options.workloads or [name for name, each in WORKLOADS.items() if find_spec(each.needs or "torch")]
     }
     if not any(chosen.values()):
         sides = sorted({side for name in chosen for side in WORKLOADS[name].named_sides})

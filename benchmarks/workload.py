@@ -40,6 +40,8 @@ class Workload:
     distinct: str | None = None
     # Sides that start from the VOXFEED_CACHE of their untimed run. The others start from an empty one.
     warm_cache: Sequence[str] = ()
+    # A package with an environment of its own. Without it the workload runs only if it is named.
+    needs: str | None = None
 
     @property
     def named_sides(self) -> dict[str, Side]:

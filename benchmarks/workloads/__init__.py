@@ -31,6 +31,7 @@ _MODULES = (
     "recipe",
     "spleen",
     "nnunet",
+    "nnunet_trainer",
     "predict",
 )
 WORKLOADS: dict[str, Workload] = {

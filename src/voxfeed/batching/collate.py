@@ -10,7 +10,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data._utils import collate as stock
 
 from voxfeed.batching.block import (
     Block,
@@ -27,6 +26,7 @@ from voxfeed.batching.split import uncollate
 from voxfeed.errors import UsageError
 from voxfeed.memory.buffers import fresh_bytes
 from voxfeed.memory.sizes import KIB
+from voxfeed.util import compat
 from voxfeed.util.tree import contents, is_container, is_named_tuple, is_sequence
 from voxfeed.util.windows import Shape, largest_shape
 from voxfeed.volume.annotations import Annotations
@@ -38,6 +38,7 @@ from voxfeed.volume.volume import Volume
 __all__ = ["Assembly", "Layout", "collate", "uncollate"]
 
 SMALL_BYTES = 64 * KIB  # Up to this, an array costs less to allocate than to account for.
+stock = compat.torch_collating()
 _ARRAY_FUNCTIONS = (stock.collate_tensor_fn, stock.collate_numpy_array_fn)
 _SCALAR_FUNCTIONS = (stock.collate_numpy_scalar_fn, stock.collate_float_fn, stock.collate_int_fn, stock.collate_str_fn)
 _FILE_NAME = re.compile(r".{1,1024}\.[A-Za-z][A-Za-z0-9]{1,4}")

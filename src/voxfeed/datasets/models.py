@@ -12,6 +12,7 @@ import torch
 
 from voxfeed.batching.device import resolve_device
 from voxfeed.datasets.seeding import reachable
+from voxfeed.util import compat
 
 
 class Models:
@@ -24,8 +25,7 @@ class Models:
     def __init__(self, code: Any) -> None:
         found = list(reachable(code))
         self._modules = [item for item in found if issubclass(type(item), torch.nn.Module)]
-        marks = (vars(item) for item in found if type(item) is types.FunctionType)
-        self._is_compiled = any("_torchdynamo_orig_callable" in m and not m.get("_torchdynamo_disable") for m in marks)
+        self._is_compiled = any(compat.is_compiled(item) for item in found if type(item) is types.FunctionType)
 
         owner = code.__self__ if inspect.ismethod(code) else code
         self.own = owner if isinstance(owner, torch.nn.Module) else torch.nn.Module()

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from voxfeed.util import compat
 from voxfeed.util.introspect import reachable
 
 _MASK_32 = (1 << 32) - 1
@@ -53,7 +54,7 @@ def globals_restored(generators: Sequence[Any] = ()) -> Iterator[None]:
 
 def global_generators() -> tuple[Any, Any, Any]:
     """The objects behind `random.random`, `np.random.rand` and `torch.rand`."""
-    return random._inst, np.random.mtrand._rand, _torch().default_generator  # type: ignore[attr-defined]
+    return *compat.default_generators(), _torch().default_generator
 
 
 def own_generators(code: Any) -> list[Any]:
@@ -86,7 +87,7 @@ def _mix(number: int) -> int:
 
 def _seed(generator: Any, bits: int) -> None:
     if isinstance(generator, np.random.RandomState):
-        if isinstance(source := generator._bit_generator, np.random.MT19937):
+        if isinstance(source := compat.bit_generator_of(generator), np.random.MT19937):
             generator.seed(bits & _MASK_32)
         else:
             generator.set_state({**type(source)(bits).state, "has_gauss": 0, "gauss": 0.0})  # type: ignore[call-overload,arg-type]

@@ -9,6 +9,7 @@ import numpy as np
 from voxfeed.errors import ReadError
 from voxfeed.io.files import File
 from voxfeed.memory.sizes import KIB
+from voxfeed.util import compat
 
 Wrapper = Literal["gzip", "zlib", "raw"]
 
@@ -55,11 +56,9 @@ def inflate_into(
 
 def _inflate_clean_gzip(file: File, offset: int, out: np.ndarray, skip: int) -> bool:
     """isal's own reader writes straight into `out`, but cannot say what is wrong with a stream that is not clean."""
-    from isal import isal_zlib
-
     with file.open(buffering=0) as stream, contextlib.suppress(Exception):
         stream.seek(offset)
-        reader = isal_zlib._GzipReader(stream, 4 * _read_bytes(file))
+        reader = compat.gzip_reader(stream, 4 * _read_bytes(file))
         return reader.seek(skip, 0) == skip and reader.readinto(out.data) == len(out) and not reader.read(1)
     return False
 

@@ -1,9 +1,9 @@
 """Windows of uncompressed data, read by offset."""
 
-import functools
 import itertools
 import math
 import os
+import struct
 from collections.abc import Callable, Sequence
 
 import numpy as np
@@ -93,9 +93,13 @@ def _make_native(out: np.ndarray, stored: np.dtype) -> None:
 class RawLayout:
     """Where a (C, Z, Y, X) array lies in local files, in native byte order, so that the engine can read it itself."""
 
+    __slots__ = ("_block_steps", "_blocks", "_strides", "table", "words")
+
     def __init__(self, table: "_FileTable", blocks: np.ndarray, block_steps: Shape, strides: Shape) -> None:
         """`kernels/rows.py` says what these mean."""
         self.table, self._blocks, self._block_steps, self._strides = table, blocks, block_steps, strides
+        described = *table.addresses, rows.address(blocks), *block_steps, *strides
+        self.words = np.array(described, np.int64)
 
     def __reduce__(self) -> tuple:
         return RawLayout, (self.table, self._blocks, self._block_steps, self._strides)
@@ -106,10 +110,6 @@ class RawLayout:
         blocks = self._blocks[starts * count + np.arange(count or 1)]
         blocks[..., 1] += starts * self._strides[0]
         return RawLayout(self.table, blocks.reshape(-1, 2), (count or 1, self._block_steps[1]), (0, *self._strides[1:]))
-
-    @functools.cached_property
-    def words(self) -> np.ndarray:
-        return np.array([*self.table.addresses, rows.address(self._blocks), *self._block_steps, *self._strides])
 
     def leading_files(self, most_bytes: int, most_files: int) -> list[File]:
         """As many of its files as fit."""
@@ -132,22 +132,22 @@ class RawLayout:
 class _FileTable:
     """Files, in the form that the kernel takes."""
 
+    __slots__ = ("_memory", "addresses", "files", "is_remote")
+
     def __init__(self, files: tuple[File, ...]) -> None:
+        """One array holds three words of timings, then three for each file, and then their paths."""
         self.files, self.is_remote = files, any_remote(files)
+        local = () if self.is_remote else files
+        paths, text_start = [os.fsencode(file.path) + b"\0" for file in local], 24 * (1 + len(local))
+        self._memory = np.zeros(text_start + sum(map(len, paths)), np.uint8)
+        start = rows.address(self._memory)
+        starts = itertools.accumulate(map(len, paths), initial=start + text_start)
+        table = [word for file, at in zip(local, starts, strict=False) for word in (at, file.size, file.modified_ns)]
+        self._memory.data[24:] = struct.pack(f"{len(table)}q", *table) + b"".join(paths)
+        self.addresses = start + 24, start  # of the files, and of the timings
 
     def __reduce__(self) -> tuple[type, tuple[tuple[File, ...]]]:
         return _FileTable, (self.files,)
-
-    @functools.cached_property
-    def addresses(self) -> tuple[int, int]:
-        """Of its table of files, and of its timings."""
-        paths = [os.fsencode(file.path) + b"\0" for file in self.files]
-        text = np.frombuffer(b"".join(paths), np.uint8)
-        starts = itertools.accumulate(map(len, paths), initial=rows.address(text))
-        table = np.array([(at, f.size, f.modified_ns) for at, f in zip(starts, self.files, strict=False)], np.int64)
-        # Threads may both get here, and then both use the first's.
-        _, table, timings = vars(self).setdefault("_arrays", (text, table, np.zeros(3, np.int64)))
-        return rows.address(table), rows.address(timings)
 
     def layout(self, blocks: np.ndarray, block_steps: Shape, strides: Shape, dtype: np.dtype) -> RawLayout | None:
         """None where the engine cannot read it, or not by rows."""

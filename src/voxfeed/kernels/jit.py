@@ -1,6 +1,5 @@
 """How kernels are compiled: on first use, once for each combination of dtypes, and cached on disk."""
 
-import contextlib
 import ctypes
 import functools
 import gc
@@ -13,57 +12,22 @@ import numba
 import numpy as np
 from llvmlite import ir
 from numba import types
-from numba.core.codegen import JITCodeLibrary
-from numba.core.compiler import Compiler
 from numba.core.compiler_lock import global_compiler_lock
-from numba.core.runtime import rtsys
 from numba.extending import intrinsic
 
-_KNOWN_INSIDES = {(0, 68)}  # the releases of Numba whose private parts this file has been tested with
+from voxfeed.util import compat
+
 # Numba's cache misses edits to what a kernel takes from another file, so these go into the name of each entry.
 _SHARED = ("jit.py", "pointers.py", "rows.py", "fuse.py", "lower.py")
 _EDITION = zlib.crc32(b"".join([pathlib.Path(__file__).with_name(name).read_bytes() for name in _SHARED]))
-
-
-class _Unlinked(JITCodeLibrary):
-    """Numba would optimise a helper and make machine code of it, and then again inside each function that calls it."""
-
-    def _optimize_final_module(self) -> None:
-        pass
-
-    def _finalize_final_module(self) -> None:
-        self._finalized = True
-
-
-class _HelperCompiler(Compiler):
-    def __init__(self, typing: Any, target: Any, library: Any, *rest: Any) -> None:
-        rest[2].no_compile = True
-        super().__init__(typing, target, _Unlinked(target.codegen(), "helper"), *rest)
-
-
-def _helper(function: Callable[..., Any], **options: Any) -> Any:
-    """Compiled once for each combination of types, and not again for each constant that it is called with."""
-    if numba.version_info[:2] not in _KNOWN_INSIDES:
-        return numba.njit(**options)(function)
-    dispatcher: Any = numba.njit(pipeline_class=_HelperCompiler, **options)(function)
-    template = dispatcher.get_call_template
-    dispatcher.get_call_template = lambda given, named: template([types.unliteral(kind) for kind in given], named)
-
-    def add_overload(result: Any) -> None:
-        name = object()  # in place of the entry point, by which callers look it up
-        dispatcher.targetctx.insert_user_function(name, result.fndesc, [result.library])
-        dispatcher.overloads[tuple(result.signature.args)] = result._replace(entry_point=name)
-
-    dispatcher.add_overload = add_overload
-    return dispatcher
 
 
 # Entry points that nothing calls would only lengthen the first run.
 _OPTIONS: dict[str, Any] = {"nogil": True, "error_model": "numpy", "no_cfunc_wrapper": True}
 _INNER: dict[str, Any] = _OPTIONS | {"no_cpython_wrapper": True, "no_rewrites": True}
 _WITHOUT_ARRAYS: dict[str, Any] = _INNER | {"_nrt": False}
-helper: Any = functools.partial(_helper, forceinline=True, **_INNER)
-subroutine: Any = functools.partial(_helper, **_WITHOUT_ARRAYS)
+helper: Any = functools.partial(compat.numba_helper, forceinline=True, **_INNER)
+subroutine: Any = functools.partial(compat.numba_helper, **_WITHOUT_ARRAYS)
 
 _ARGUMENTS = (ctypes.c_int64, ctypes.c_void_p, ctypes.c_void_p)
 _CALLERS = {False: ctypes.CFUNCTYPE(*_ARGUMENTS), True: ctypes.PYFUNCTYPE(*_ARGUMENTS)}
@@ -79,7 +43,7 @@ class _Compiled:
         self._results: list[Any] = []  # what keeps loaded code alive
 
     def _compile(self, signature: tuple[types.Type, ...]) -> Any:
-        if (result := self._load(signature)) is None:
+        if (result := compat.numba_cached(self._dispatcher, signature)) is None:
             with global_compiler_lock:
                 was_collecting = gc.isenabled()
                 gc.disable()  # compiling makes many objects, and each full collection would walk all of torch's
@@ -91,16 +55,6 @@ class _Compiled:
             result = self._dispatcher.overloads[signature]
         self._results.append(result)
         return result
-
-    def _load(self, signature: tuple[types.Type, ...]) -> Any:
-        """From the disk cache, without the half second that Numba would first spend on setting up its compiler."""
-        if numba.version_info[:2] not in _KNOWN_INSIDES:
-            return None
-        context = self._dispatcher.targetctx
-        with global_compiler_lock, contextlib.suppress(Exception):
-            rtsys.initialize(context)
-            return self._dispatcher._cache._load_overload(signature, context)
-        return None
 
 
 class Kernel(_Compiled):
@@ -169,7 +123,7 @@ def _dense(typing_context: Any, array: Any) -> Any:
         view = context.make_array(result)(context, builder, arguments[0])
         hidden = ir.FunctionType(view.data.type, [view.data.type])
         view.data = builder.asm(hidden, "", "=r,0", [view.data], side_effect=False)
-        return view._getvalue()
+        return compat.numba_value(view)
 
     return result(array), generate
 

@@ -13,6 +13,7 @@ import torch.distributed as dist
 
 from voxfeed.errors import UsageError
 from voxfeed.memory import limits
+from voxfeed.util import compat
 
 _ROLL_CALL_SECONDS = 3.0
 
@@ -68,7 +69,7 @@ def count_local_ranks(wait: bool) -> None:
 
 def _store() -> Any:
     """None under MPI, whose store is an empty shell."""
-    store = dist.distributed_c10d._get_default_store()
+    store = compat.default_store()
     try:
         store.add("voxfeed/ranks/all", 0)
     except dist.DistError:

@@ -4,6 +4,8 @@ import threading
 from collections import defaultdict
 from collections.abc import Callable
 
+from voxfeed.util import compat
+
 
 class Budget:
     """Its lock also guards the caches that hold its bytes, so that counts and contents change together.
@@ -30,7 +32,7 @@ class Budget:
 
     def unless_busy(self, function: Callable[[], object], within: float = 0.0) -> None:
         """Calls a function under the lock, if that is free. For finalizers, which the collector may run anywhere."""
-        if self.lock._is_owned():  # type: ignore[attr-defined]
+        if compat.is_held_by_this_thread(self.lock):
             return
         try:
             if self.lock.acquire(timeout=within):

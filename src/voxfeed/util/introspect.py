@@ -62,7 +62,7 @@ def is_users(item: types.ModuleType | types.FunctionType | type) -> bool:
         return True
     if isinstance(path := attributes.get("__file__"), str) and os.path.dirname(path):
         return not is_library_file(path)
-    if parent := sys.modules.get(name.rpartition(".")[0]):  # made by its parent, as torch._C._nn is
+    if parent := sys.modules.get(name.rpartition(".")[0]):  # made by its parent, as an extension's submodules are
         return parent is not module and is_users(parent)
     if "__path__" in attributes:  # a namespace package holds nothing but its modules, each of which is judged alone
         return True

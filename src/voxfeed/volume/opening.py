@@ -34,7 +34,7 @@ from voxfeed.volume.plan.steps import from_source, joined
 from voxfeed.volume.plan.workspace import common_cache
 from voxfeed.volume.volume import Volume
 
-_opened = Memo(24 * MIB)
+_opened = Memo(32 * MIB)
 _option_texts = Memo(MIB // 4)
 
 
@@ -173,7 +173,7 @@ def open_remembered(source: Any, **options: Any) -> Volume:
     if volume is None or not _is_unchanged(volume):
         volume = open(source, **options)
         reader = reader_of(volume)
-        _opened.put(key, volume, 2048 + 400 * len(reader.files) + reader._held_bytes)
+        _opened.put(key, volume, 4608 + 400 * len(reader.files) + reader._held_bytes)
     return volume
 
 

@@ -10,8 +10,9 @@ import numpy as np
 import torch
 from numpy.lib.stride_tricks import as_strided
 
+from voxfeed.util import compat
+
 _INTEGER_OF_SIZE = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
-_DENSE_REBUILDERS = ("_rebuild_tensor_v2", "_rebuild_tensor_v3")
 
 
 def raw_bytes(array: np.ndarray, keep_overlap: bool) -> tuple[np.ndarray, tuple[int, ...] | None]:
@@ -38,7 +39,7 @@ def rebuild_tensor(data: Any, dtype: Any, shape: tuple[int, ...], strides: tuple
 def reduce_tensor(tensor: torch.Tensor, describe: Callable[[np.ndarray], tuple]) -> Any:
     """Pickle a tensor's own elements, where torch would pickle the whole storage behind it."""
     if type(tensor) is not torch.Tensor or tensor.__dict__:
-        return _reduce_subclass(tensor)
+        return compat.reduce_tensor_subclass(tensor, _reinterpret)
     try:
         return rebuild_tensor, describe(tensor.numpy())
     except (TypeError, RuntimeError):  # NumPy has no such dtype, layout or flag
@@ -52,18 +53,6 @@ def reduce_tensor(tensor: torch.Tensor, describe: Callable[[np.ndarray], tuple])
 
 def _reinterpret(bits: torch.Tensor, dtype: torch.dtype, requires_grad: bool) -> torch.Tensor:
     return bits.view(dtype).requires_grad_(requires_grad)
-
-
-def _reduce_subclass(tensor: torch.Tensor) -> Any:
-    """Keep torch's way of restoring the class and its attributes, and change only how the elements travel."""
-    reduced: Any = tensor.__reduce_ex__(5)
-    if reduced[0] is torch._tensor._rebuild_from_type_v2:
-        rebuild, kind, _, state = reduced[1]
-        if rebuild.__name__ in _DENSE_REBUILDERS:
-            with torch._C.DisableTorchFunctionSubclass():
-                plain, requires_grad = tensor.detach(), tensor.requires_grad
-            return reduced[0], (_reinterpret, kind, (plain, plain.dtype, requires_grad), state)
-    return reduced
 
 
 def reduce_file_view(array: np.ndarray) -> Any:
@@ -115,14 +104,16 @@ def reduce_shared_tensor(tensor: torch.Tensor) -> Any:
         return None
     storage: Any = tensor.untyped_storage()
     layout = tensor.dtype, (tensor.storage_offset(), tuple(tensor.shape), tensor.stride())
-    try:
-        path = f"/proc/{os.getpid()}/fd/{storage._get_shared_fd()}"
-    except RuntimeError:  # the "file_system" strategy shares by name
-        return _map_shared_tensor, ("_new_shared_filename_cpu", storage._share_filename_cpu_(), *layout)
-    if not os.path.exists(path) or not tensor.numel():
+    if isinstance(place := compat.shared_place(storage), tuple):
+        return _map_shared_tensor, (compat.open_shared_by_name, place, *layout)
+    if not os.path.exists(path := f"/proc/{os.getpid()}/fd/{place}") or not tensor.numel():
         return None
-    return _map_shared_tensor, ("from_file", (path, True, storage.nbytes()), *layout)
+    return _map_shared_tensor, (_open_shared_file, (path, storage.nbytes()), *layout)
 
 
-def _map_shared_tensor(opener: str, arguments: tuple, dtype: torch.dtype, layout: tuple) -> torch.Tensor:
-    return torch.empty(0, dtype=dtype).set_(getattr(torch.UntypedStorage, opener)(*arguments), *layout)
+def _open_shared_file(path: str, nbytes: int) -> Any:
+    return torch.UntypedStorage.from_file(path, True, nbytes)
+
+
+def _map_shared_tensor(opener: Callable[..., Any], place: tuple, dtype: torch.dtype, layout: tuple) -> torch.Tensor:
+    return torch.empty(0, dtype=dtype).set_(opener(*place), *layout)

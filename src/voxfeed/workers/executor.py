@@ -9,11 +9,12 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from typing import Any
 
-import torch.utils.data._utils.worker as torch_worker
+import torch
 
 from voxfeed.datasets.seeding import globals_restored, own_generators
 from voxfeed.errors import UsageError, VoxfeedWarning, WorkerError
 from voxfeed.memory.sizes import MIB, format_size
+from voxfeed.util import compat
 from voxfeed.util.introspect import reachable
 from voxfeed.workers import obstacles
 from voxfeed.workers.growth import Gauge, LeakProbe
@@ -264,15 +265,15 @@ class UserCodeExecutor:
             yield
             return
         _, dataset, worker_init_fn, seed = self._code
-        before = torch_worker._worker_info
-        torch_worker._worker_info = torch_worker.WorkerInfo(id=0, num_workers=1, seed=seed, dataset=dataset)
+        before = torch.utils.data.get_worker_info()
+        compat.set_worker_info(compat.worker_info(0, 1, seed, dataset))
         try:
             if self._needs_init and worker_init_fn is not None:
                 worker_init_fn(0)
             self._needs_init = False
             yield
         finally:
-            torch_worker._worker_info = before
+            compat.set_worker_info(before)
 
 
 def _is_obstacle(error: Exception, pool: ProcessPool) -> bool:

@@ -17,6 +17,7 @@ import weakref
 from collections.abc import Iterator
 from multiprocessing import reduction
 
+from voxfeed.util import compat
 from voxfeed.workers.channel import Channel, Kind, socket_pair
 from voxfeed.workers.package import Package, UserCode
 from voxfeed.workers.pickling import Route, route_to_fork
@@ -157,7 +158,7 @@ def _spawn(connection: socket.socket, leash: socket.socket, package: int | None 
 
         os.set_handle_inheritable(handle := msvcrt.get_osfhandle(package), True)
         # A socket is shared with one process, so that must not be a virtual environment's launcher.
-        if (executable := sys._base_executable) != sys.executable:
+        if (executable := compat.base_interpreter()) != sys.executable:
             environment["__PYVENV_LAUNCHER__"] = sys.executable
         process = subprocess.Popen(
             [executable, *arguments, str(handle)],

@@ -14,9 +14,9 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data._utils import worker as torch_worker
 
 from voxfeed.errors import WorkerError
+from voxfeed.util import compat
 from voxfeed.workers import failures
 from voxfeed.workers.channel import Channel, Kind, Message
 from voxfeed.workers.growth import Gauge, Growth, GrowthWatch
@@ -97,8 +97,8 @@ class Worker:
         torch.set_num_threads(1)
         random.seed(seed)
         torch.manual_seed(seed)
-        np.random.seed(torch_worker._generate_state(base_seed, number))
-        torch_worker._worker_info = torch_worker.WorkerInfo(id=number, num_workers=workers, seed=seed, dataset=dataset)
+        np.random.seed(compat.numpy_seed_of_worker(base_seed, number))
+        compat.set_worker_info(compat.worker_info(number, workers, seed, dataset))
         if worker_init_fn is not None:
             worker_init_fn(number)
         return Kind.RESULT, None

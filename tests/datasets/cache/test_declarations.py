@@ -76,7 +76,8 @@ def other(sample):
 VARIANTS = {
     "grid": (
         {"size": (5, 8, 8), "within": "image"},
-        {"size": (5, 8, 9), "overlap": 2, "on": "image", "within": None, "cover": 0.1, "fill": 3, "label_fill": 2},
+        {"size": (5, 8, 9), "overlap": 2, "on": "image", "within": None, "cover": 0.1, "fill": 3, "label_fill": 2}
+        | {"min_visibility": 0.5},
     ),
     "slices": ({}, {"axis": "y", "context": 1, "foreground": "image"}),
     "encode_classes": ({"field": "id"}, {"field": "site", "classes": list("3210")}),

@@ -10,6 +10,7 @@ import numpy as np
 from voxfeed.datasets.opening import Kind, Kinds
 from voxfeed.errors import UsageError
 from voxfeed.formats.array import as_numpy, is_tensor
+from voxfeed.util import compat
 from voxfeed.volume.annotations import Annotations
 from voxfeed.volume.boxes import Boxes
 from voxfeed.volume.points import Points
@@ -49,7 +50,7 @@ def _names(transform: Any, volumes: dict[Any, Kind]) -> dict[Any, str]:
     for key, kind in sorted(volumes.items(), key=lambda item: item[0] not in _ROLES.values()):
         role = _ROLES[len(kind.shape), _is_mask(kind)]
         names[key] = f"{role} {key}" if role in names.values() else role
-        if names[key] != role and names[key] not in transform._additional_targets:
+        if names[key] != role and names[key] not in compat.additional_targets(transform):
             transform.add_targets({names[key]: role})
     return names
 

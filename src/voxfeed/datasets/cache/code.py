@@ -19,6 +19,7 @@ from voxfeed.datasets.cache.held_files import IN_KEY, NOTED, to_note
 from voxfeed.datasets.cache.methods import constructors, function_of, reached_methods
 from voxfeed.datasets.cache.stamps import Stamp, guessed_stamps
 from voxfeed.formats.array import is_tensor
+from voxfeed.util import compat
 from voxfeed.util.introspect import attributes_of, is_users, names_used, references
 from voxfeed.util.tags import tag_name, tag_of
 
@@ -327,10 +328,8 @@ def _class_members(kind: type) -> changes.State:
 def _uncompiled(value: Any) -> Any:
     """What torch.compile or Numba was given. Their wrappers hold the compiler's state, which no two runs share."""
     kind = type(value)
-    if kind is types.FunctionType:
-        return vars(value).get("_torchdynamo_orig_callable")
-    if kind.__name__ == "OptimizedModule":
-        return value._orig_mod
+    if kind is types.FunctionType or kind.__name__ == "OptimizedModule":
+        return compat.uncompiled(value)
     return getattr(value, "py_func", None) if str(kind.__module__).startswith("numba.") else None
 
 

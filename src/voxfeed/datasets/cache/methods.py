@@ -4,6 +4,7 @@ import functools
 import types
 from typing import Any
 
+from voxfeed.util import compat
 from voxfeed.util.introspect import is_library_file, names_used
 
 _CONSTRUCTORS = ("__init__", "__post_init__")
@@ -49,6 +50,6 @@ def methods_of(kind: type) -> dict[str, list[types.FunctionType]]:
 def function_of(member: Any) -> types.FunctionType | None:
     if isinstance(member, property | functools.cached_property):
         member = member.fget if isinstance(member, property) else member.func
-    elif isinstance(member, staticmethod | classmethod | functools._lru_cache_wrapper):
+    elif isinstance(member, staticmethod | classmethod | compat.LruCached):
         member = member.__wrapped__
     return member if isinstance(member, types.FunctionType) else None

@@ -25,6 +25,7 @@ from voxfeed.formats.reader import Header, Options, Reader, Source
 from voxfeed.io.files import File
 from voxfeed.io.inflate import inflate_into, inflate_scratch, require_inflatable
 from voxfeed.memory.scratch import borrow, borrowed_bytes, give_back
+from voxfeed.util import compat
 from voxfeed.util.extras import require
 from voxfeed.util.tags import Tag
 from voxfeed.util.warning import warn_once
@@ -74,7 +75,7 @@ def _scene(name: str, nd2: Any, series: Any) -> tuple[list[tuple[str, int]], np.
     letters = [_LETTERS.get(loop.type, "Q") for loop in nd2.experiment]
     counts = [loop.count for loop in nd2.experiment]
     require_plane_count(name, math.prod(counts))
-    stored = nd2._rdr._frame_offsets  # no public name tells where a frame lies, or whether it is there
+    stored = compat.nd2_frame_offsets(nd2)
     if len(stored) > math.prod(counts):
         message = f"{name}: holds {len(stored)} frames, and only the {math.prod(counts)} that it describes are read."
         warn_once("surplus frames", message)

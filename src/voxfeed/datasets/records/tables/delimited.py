@@ -1,14 +1,12 @@
 """CSV and its kin, in any usual encoding and with any usual separator."""
 
 import codecs
-import importlib.util
 import io
 import itertools
 import operator
 import re
 import unicodedata
 from collections.abc import Collection, Iterator
-from typing import Any
 
 from voxfeed.datasets.records import arrow
 from voxfeed.datasets.records.columns import blocks_of
@@ -16,6 +14,7 @@ from voxfeed.datasets.records.tables.rows import ROWS_AT_ONCE, Row, find_header,
 from voxfeed.datasets.records.tables.table import Table, Wanted
 from voxfeed.datasets.records.tables.values import typed
 from voxfeed.errors import ReadError
+from voxfeed.util import compat
 
 _MARKS = {
     codecs.BOM_UTF8: "utf-8-sig",
@@ -27,18 +26,8 @@ _MARKS = {
 _HINT = re.compile(rb'"?sep=([^"\r\n])"?[,;\t ]*(?=[\r\n]|$)', re.IGNORECASE)
 _KEPT_ZEROS = re.compile(rb'=(?<![^,;\t|\r\n]=)(?="[0-9]+")')  # Exports write ="007" so that Excel keeps the zeros.
 _END = "\0"
-
-
-def _own_parser() -> Any:
-    """A second instance of the csv module's parser. The limit on a cell's length is a setting of each instance."""
-    spec: Any = importlib.util.find_spec("_csv")
-    parser: Any = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(parser)
-    parser.field_size_limit(2**31 - 1)
-    return parser
-
-
-_csv = _own_parser()
+_csv = compat.new_csv_parser()
+_csv.field_size_limit(2**31 - 1)
 
 
 def read_delimited(name: str, data: bytes, wanted: Wanted, text: Collection[str]) -> Table:
