@@ -1,17 +1,20 @@
 PYTHON ?= python3
+NEWEST_PYTHON ?= python3.13
 BIN := .venv/bin
 SOAK_SECONDS ?= 1200
 FUZZ_SECONDS ?= 180
+MATRIX_TOOLS := pytest pytest-timeout pytest-xdist hypothesis pip setuptools \
+	blosc2 highdicom pandas polars scikit-image scikit-learn scipy SimpleITK zarr
 
 # Modules are compiled on first use, not all at install, and kept: the tests start hundreds of interpreters.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint compat bench soak bounds package nnunet
+.PHONY: demo test lint compat bench soak bounds package nnunet windows matrix gpu docs
 
 demo: .venv/.has-formats
 	$(BIN)/voxfeed demo
 
-test: lint
+test: lint docs
 	$(BIN)/pytest -q -n 2
 
 # What the released version stored, and programs written for it, still work. The check lies beside the checkout.
@@ -50,6 +53,41 @@ nnunet: .venv-nnunet/.ready
 	.venv-nnunet/bin/python -m pip install -q "pip>=25"
 	.venv-nnunet/bin/python -m pip install -q --no-compile -e . nnunetv2==2.8.1 hypothesis pytest pytest-timeout
 	touch $@
+
+# Windows' own Python under Wine, which a script beside the checkout sets up. Wine needs a pipe to print to.
+windows: SHELL := bash -o pipefail
+windows:
+	../shared/platforms/windows-python -m pytest -q --required-only $(ARGS) 2>&1 | cat
+
+matrix: .venv-oldest/.ready .venv-newest/.ready
+	.venv-oldest/bin/pytest -q -n 2 --required-only $(ARGS)
+	.venv-newest/bin/pytest -q -n 2 --required-only $(ARGS)
+
+.venv-oldest/.ready: pyproject.toml .venv/.has-dev
+	$(BIN)/uv venv -q --clear --python $(PYTHON) $(@D)
+	$(BIN)/uv pip install -q --python $(@D) --resolution lowest-direct -e ".[formats]"
+	$(BIN)/uv pip freeze -q --python $(@D) --exclude-editable >$(@D)/lowest.txt
+	$(BIN)/uv pip install -q --python $(@D) -c $(@D)/lowest.txt $(MATRIX_TOOLS)
+	touch $@
+
+.venv-newest/.ready: pyproject.toml .venv/.has-dev
+	$(BIN)/uv venv -q --clear --python $(NEWEST_PYTHON) $(@D)
+	$(BIN)/uv pip install -q --python $(@D) -e ".[formats,microscopy]" $(MATRIX_TOOLS)
+	touch $@
+
+# The pinned torch may be a build without CUDA, so this takes the one that the interpreter has, or else the newest.
+gpu: .venv-gpu/.ready
+	.venv-gpu/bin/python -m benchmarks.gpu $(ARGS)
+	.venv-gpu/bin/python -m pytest -q -m cuda --required-only
+
+.venv-gpu/.ready: pyproject.toml
+	$(PYTHON) -m venv --system-site-packages $(@D)
+	$(@D)/bin/python -m pip install -q -e . pytest pytest-timeout hypothesis scipy
+	touch $@
+
+docs: .venv/.has-dev
+	rm -rf build/manual && mkdir -p build/manual && cp -r README.md docs examples build/manual
+	$(BIN)/mkdocs build -q
 
 package:
 	$(PYTHON) tests/installing.py

@@ -54,7 +54,8 @@ def write(
 
 def environment(folder: Path) -> dict[str, str]:
     paths = {f"nnUNet_{part}": str(folder / part) for part in ("raw", "preprocessed", "results")}
-    return paths | {"nnUNet_extTrainer": str(TRAINERS), "nnUNet_n_proc_DA": str(CORES), "nnUNet_compile": "false"}
+    cores = dict.fromkeys(["nnUNet_n_proc_DA", "nnUNet_def_n_proc"], str(CORES))
+    return paths | cores | {"nnUNet_extTrainer": str(TRAINERS), "nnUNet_compile": "false"}
 
 
 def run(folder: Path, command: str, *arguments: object) -> None:

@@ -11,7 +11,7 @@ from torch.utils.data import DataLoader, default_collate, get_worker_info
 
 from benchmarks.workload import Batch
 
-CORES = len(os.sched_getaffinity(0))
+CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def torch_loader(

@@ -9,7 +9,7 @@ import numpy as np
 import psutil
 import pytest
 
-from benchmarks import data, probes, publish, timing
+from benchmarks import data, gpu, probes, publish, timing
 from benchmarks.data import Data
 from benchmarks.limit import BareLoop
 from benchmarks.meter import Usage, tree_of, usage_of
@@ -392,3 +392,10 @@ def test_publishing_rewrites_only_what_lies_between_the_markers():
     assert publish.between_markers(page, "new") == page.replace("old", "\nnew\n")
     with pytest.raises(ValueError, match="needs the lines"):
         publish.between_markers(f"{publish.END}\n{publish.START}", "new")
+
+
+def test_the_gpu_benchmark_prints_its_table_on_any_device(capsys):
+    gpu.main(["--device", "cpu", "--size", "8", "--steps", "2"])
+    rows = [line.strip("| ").split(" | ") for line in capsys.readouterr().out.splitlines()[4:]]
+    assert [row[0] for row in rows] == ["torch's DataLoader", "voxfeed", "none: one batch, reused"]
+    assert all(float(row[1]) > 0 for row in rows)

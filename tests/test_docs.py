@@ -28,27 +28,27 @@ def one_thread():
 
 
 @pytest.mark.parametrize(
-    "page", [page for page in PAGES if SNIPPET.search(page.read_text())], ids=lambda page: page.name
+    "page", [page for page in PAGES if SNIPPET.search(page.read_text("utf-8"))], ids=lambda page: page.name
 )
 def test_snippets_run_in_order(page, tmp_path, monkeypatch, one_thread):
     monkeypatch.chdir(tmp_path)
     for kind in DATA_OF_PAGES.get(page.name, []):
         runpy.run_path(str(ROOT / "examples/generated.py"))[kind](tmp_path)
     names = {"__name__": "__main__"}
-    for excuse, code in SNIPPET.findall(page.read_text()):
+    for excuse, code in SNIPPET.findall(page.read_text("utf-8")):
         compiled = compile(code, page.name, "exec")
         if not excuse:
             exec(compiled, names)
 
 
 def anchors(page):
-    headings = re.findall(r"^#+ (.*)$", page.read_text(), re.MULTILINE)
+    headings = re.findall(r"^#+ (.*)$", page.read_text("utf-8"), re.MULTILINE)
     return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
-    prose = re.sub(r"```.*?```|`[^`\n]*`", "", page.read_text(), flags=re.DOTALL)
+    prose = re.sub(r"```.*?```|`[^`\n]*`", "", page.read_text("utf-8"), flags=re.DOTALL)
     for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", prose):
         target = page.parent / path if path else page
         assert target.exists(), path
@@ -56,18 +56,18 @@ def test_links_lead_somewhere(page):
 
 
 def test_the_readme_links_every_page():
-    linked = set(re.findall(r"\]\(docs/([\w-]+\.md)", (ROOT / "README.md").read_text()))
+    linked = set(re.findall(r"\]\(docs/([\w-]+\.md)", (ROOT / "README.md").read_text("utf-8")))
     assert linked == {page.name for page in ROOT.glob("docs/*.md")}
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_pages_name_only_what_is_public(page):
-    assert set(re.findall(r"\bvf\.([A-Za-z]\w*)", page.read_text())) <= set(vf.__all__)
+    assert set(re.findall(r"\bvf\.([A-Za-z]\w*)", page.read_text("utf-8"))) <= set(vf.__all__)
 
 
 def first_cells(page):
     """The names in the first column of a page's tables, each with its arguments as written, or with ""."""
-    cells = re.findall(r"^\| (`.*?`) \|", (ROOT / "docs" / page).read_text(), re.MULTILINE)
+    cells = re.findall(r"^\| (`.*?`) \|", (ROOT / "docs" / page).read_text("utf-8"), re.MULTILINE)
     return [found for cell in cells for found in re.findall(r"`([\w.]+)(\(.*?\))?`", cell)]
 
 
@@ -130,7 +130,7 @@ def test_the_table_of_transforms_has_the_defaults_of_the_code():
 
 
 def test_the_reference_lists_the_environment_variables():
-    source = "".join(path.read_text() for path in ROOT.glob("src/**/*.py"))
+    source = "".join(path.read_text("utf-8") for path in ROOT.glob("src/**/*.py"))
     listed = {name for name, _ in first_cells("api.md") if name.isupper()}
     assert listed == set(re.findall(r'"(VOXFEED_[A-Z_]+)"', source))
 

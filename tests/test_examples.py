@@ -48,6 +48,22 @@ def test_the_table_lists_every_example():
     assert listed == {path.name for path in EXAMPLES.glob("*.py")}
 
 
+def test_the_notebook_ends_in_a_picture_of_a_good_prediction(tmp_path, monkeypatch):
+    import nbclient
+    import nbformat
+
+    for name in ("JUPYTER_RUNTIME_DIR", "JUPYTER_DATA_DIR", "IPYTHONDIR"):
+        monkeypatch.setenv(name, str(tmp_path))
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")
+    notebook = nbformat.read(EXAMPLES / "folder_to_prediction.ipynb", 4)
+    nbclient.NotebookClient(notebook, startup_timeout=120, resources={"metadata": {"path": tmp_path}}).execute()
+    printed, picture = notebook.cells[-1].outputs
+    assert numbers_after("Dice", printed.text)[0] > 0.9 and "image/png" in picture.data
+    assert not [
+        output for cell in notebook.cells for output in cell.get("outputs", ()) if output.get("name") == "stderr"
+    ]
+
+
 def test_scroll(run):
     printed, _ = run("scroll.py")
     assert "(1, 65, 288, 320) uint16 became (1, 50, 108, 120) torch.float32" in printed

@@ -70,6 +70,7 @@ class VoxfeedTrainer(base.nnUNetTrainer):
             # nnU-Net rounds the share to whole patches of a batch.
             foreground_share=1 - round(self.batch_size * (1 - self.oversample_foreground_percent)) / self.batch_size,
             within="known" if labels.has_ignore_label else None,
+            overhang=True,
         ).map(*augmentation)
         if augmentation and any(plan.use_mask_for_norm):
             patches = patches.map(vf.Mask("inside", channels=np.flatnonzero(plan.use_mask_for_norm).tolist()))

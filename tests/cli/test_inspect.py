@@ -2,7 +2,6 @@ import base64
 import contextlib
 import io
 import os
-import pty
 import subprocess
 import sys
 import tracemalloc
@@ -217,6 +216,8 @@ def test_names_stay_text():
         write(f"d/{name}.npy")
         with open(f"d/{name} broken.npy", "wb") as file:
             file.write(b"<script>\x1b[2J")
+    import pty
+
     leader, follower = pty.openpty()
     command = [sys.executable, "-m", "voxfeed", "inspect", "d", "--html", "page.html"]
     environment = os.environ | {"COLUMNS": "200", "TERM": "xterm"}

@@ -37,6 +37,18 @@ def test_full_jitter_puts_the_voxel_anywhere_in_the_patch_alike():
     assert counts.sum() == 600 and counts.min() > 0 and stats.chisquare(counts).pvalue > 0.001
 
 
+def test_overhang_keeps_a_patch_centred_at_the_far_end_but_shifts_it_at_the_start():
+    label = np.zeros((6, 20, 20), np.uint8)
+    label[5, 1, 18] = 1
+    dataset = vf.Dataset([{"image": label + 1, "label": label}], volumes=["image"], label_maps=["label"])
+    patches = dataset.patches((4, 8, 9), 200, foreground="label", foreground_share=0.5, overhang=True, fill=7)
+    [batch] = vf.DataLoader(patches, batch_size=200, seed=0)
+    is_centred = (batch["corner"].numpy() == (3, 0, 14)).all(axis=1)
+    assert 70 < is_centred.sum() < 130 and batch["corner"][~is_centred].amax(0).tolist() == [2, 12, 11]
+    expected = np.pad(label + 1, (0, 9), constant_values=7)[3:7, :8, 14:23]
+    assert (batch["image"][is_centred].numpy() == expected).all()
+
+
 def test_jitter_by_axis_and_at_the_border():
     dataset = one_voxel(9, 70, 1).patches(9, 150, foreground="label", jitter=(0, 0.5, 1))
     z, y, x = centres(dataset, 0).T

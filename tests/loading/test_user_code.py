@@ -4,7 +4,6 @@ import collections
 import functools
 import os
 import random
-import resource
 import signal
 import sys
 import threading
@@ -237,6 +236,8 @@ def test_5000_patches_can_be_kept_under_96_descriptors():
     patches = vf.Dataset(Items(lambda i: {"image": torch.full((1, 40, 40, 40), i)}, 50), volumes=["image"]).patches(
         8, 100
     )
+    import resource
+
     limits = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (96, limits[1]))
     try:

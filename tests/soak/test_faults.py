@@ -3,7 +3,6 @@
 import contextlib
 import os
 import random
-import resource
 import shutil
 import signal
 import warnings
@@ -97,6 +96,8 @@ def test_a_file_that_changes_in_mid_epoch(tmp_path, suffix, fault):
 @contextlib.contextmanager
 def files_limited_to(nbytes):
     """As a full disk, even for root. Python ignores the signal, so that a write fails instead."""
+    import resource
+
     before = resource.getrlimit(resource.RLIMIT_FSIZE)
     resource.setrlimit(resource.RLIMIT_FSIZE, (nbytes, before[1]))
     try:

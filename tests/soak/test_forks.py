@@ -11,6 +11,7 @@ import torch
 
 import voxfeed as vf
 from tests.children import started
+from tests.platforms import FEATURES, needs
 from tests.soak.length import rounds
 from tests.soak.pipelines import KINDS, loader_of, plain_batches, same
 from tests.soak.test_scheduler import Ramp
@@ -18,7 +19,8 @@ from voxfeed.datasets.cache.shelves import Lock
 from voxfeed.volume.opening import from_reader
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*has reached its max_size", "ignore:.*fork")
-FORKS = multiprocessing.get_context("fork")
+pytestmark = needs("fork")
+FORKS = multiprocessing.get_context("fork" if FEATURES["fork"] else None)
 
 
 class Plain:

@@ -263,6 +263,7 @@ class Dataset:
         within: Any = None,
         on: Any = None,
         jitter: Any = 0,
+        overhang: bool = False,
         fill: Any = 0,
         label_fill: Any = None,
         min_visibility: float = 0,
@@ -272,10 +273,11 @@ class Dataset:
         `foreground_share` of them are centred on a voxel, box or point of `foreground`, whose labels `classes`
         weighs, and then shifted to lie inside. `within` names a mask that the centres stay in.
         `jitter` lets that voxel lie off the centre: at 1, anywhere in the patch.
+        `overhang` leaves such a patch where it reaches past the far end of an axis, as nnU-Net does.
         `on` names the field whose voxels measure the patch. Others are cut on their own grids, over the same extent.
         `min_visibility` drops the boxes of which the patch shows a smaller share.
         """
-        placing = foreground, foreground_share, classes, within, jitter
+        placing = foreground, foreground_share, classes, within, jitter, overhang
         cutting = Cutting(size, on, fill, label_fill, "patches")
         return self._of(PatchStage(self._stage, cutting, per_volume, *placing))._with_min_visibility(min_visibility)
 

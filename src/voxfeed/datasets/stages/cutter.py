@@ -27,6 +27,7 @@ class Cutter:
     """Cuts patches of one size from one sample, which is padded at the end where it is smaller.
 
     `size` and corners count the voxels of `grid`. `overlays` has the fields that lie on other grids.
+    With `overhang`, a corner may pass `last_corner` by as much as `self.overhang`, so that any voxel can be a centre.
     """
 
     def __init__(
@@ -36,11 +37,13 @@ class Cutter:
         size: Shape,
         fills: Mapping[Any, Any] | None = None,
         overlays: Mapping[Any, Overlay] | None = None,
+        overhang: bool = False,
     ) -> None:
         self.sample, self.grid, self.size = dict(sample), grid, size
         self.lead, self.overlays, self._fills = grid, dict(overlays or {}), fills or {}
-        self._padded = tuple(map(max, grid._plan.shape[1:], size))
-        self.last_corner = [n - m for n, m in zip(self._padded, size, strict=True)]
+        self.last_corner = [max(n - m, 0) for n, m in zip(grid._plan.shape[1:], size, strict=True)]
+        self.overhang = [(n - 1) // 2 * overhang for n in size]
+        self._padded = tuple(map(sum, zip(self.last_corner, size, self.overhang, strict=True)))
         on_grid = {key: value for key, value in sample.items() if key not in self.overlays}
         if self._padded == grid._plan.shape[1:]:  # a fill decides the dtype, also where nothing is padded
             on_grid = {key: value for key, value in on_grid.items() if self._has_number_fill(key)}
@@ -114,12 +117,12 @@ class Cutting:
     def options(self) -> dict[str, Any]:
         return unless_default(on=(self.on, None), fill=(self._fill, 0), label_fill=(self._label_fill, None))
 
-    def cutter(self, sample: Any, step: Stage) -> Cutter:
+    def cutter(self, sample: Any, step: Stage, overhang: bool = False) -> Cutter:
         volumes = volumes_of(sample, step)
         with once_among(step.warned):
             grid, overlays = self._laid_out(sample, volumes, step)
         fills = fills_for(sample, self._fill, self._label_fill, step)
-        return Cutter(sample, grid, size_for(self.size, grid, step), fills, overlays)
+        return Cutter(sample, grid, size_for(self.size, grid, step), fills, overlays, overhang)
 
     def _laid_out(self, sample: Any, volumes: dict[Any, Volume], step: object) -> tuple[Volume, dict[Any, Overlay]]:
         if self.on is None:

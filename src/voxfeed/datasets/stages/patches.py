@@ -57,10 +57,11 @@ class _Opened:
         return self.cutter.sample
 
     def corner_near(self, voxel: Sequence[Any], jitter: Sequence[float], rng: np.random.Generator) -> list[int]:
-        """Of a patch that lies inside, with that voxel near its centre. Along an axis that is None it lies anywhere."""
-        corner, axes = [], zip(voxel, jitter, self.cutter.size, self.cutter.last_corner, self.lattice, strict=True)
-        for at, share, n, last, (first, step) in axes:
-            low, high = 0, (last - first) // step
+        """Of a patch with that voxel near its centre. Along an axis that is None it lies anywhere."""
+        corner, cutter = [], self.cutter
+        axes = zip(voxel, jitter, cutter.size, cutter.last_corner, cutter.overhang, self.lattice, strict=True)
+        for at, share, n, last, overhang, (first, step) in axes:
+            low, high = 0, (last + overhang * (at is not None) - first) // step
             if at is not None:
                 offsets = n // 2 + round(share * ((n - 1) // 2)), n // 2 - round(share * (n // 2))
                 low, high = [min(max((at - first) // step - offset // step, 0), high) for offset in offsets]
@@ -82,9 +83,10 @@ class PatchStage(CuttingStage):
         classes: Mapping[Any, float] | Sequence[Any] | None,
         within: Any,
         jitter: Any,
+        overhang: bool,
     ) -> None:
         self.parents, self._salt = (parent,), parent.draws_so_far()
-        self._cutting = cutting
+        self._cutting, self._overhang = cutting, bool(overhang)
         self._given = self._given_counts(per_volume, "per_volume")
         self._foreground, self._share, self._within = foreground, foreground_share, within
         if not is_number(foreground_share) or not 0 <= foreground_share <= 1:
@@ -111,7 +113,7 @@ class PatchStage(CuttingStage):
         return self._given
 
     def _open(self, sample: Any, item: int, runner: Runner) -> _Opened:
-        cutter = self._cutting.cutter(sample, self)
+        cutter = self._cutting.cutter(sample, self, self._overhang)
         grid, within = cutter.lead, None if self._within is None else field_of(sample, self._within, "within", Volume)
         jitter = tuple(share or 0 for share in per_axis(self._jitter, grid, self, "jitter"))
         steps = {key: _LONGEST_STEP_OF_MASK if key == self._foreground else _LONGEST_STEP for key in cutter.overlays}
