@@ -1,6 +1,7 @@
 """The share of its time that a small 3D U-Net waits for batches, under voxfeed and under torch's DataLoader."""
 
 import argparse
+import itertools
 import math
 import platform
 import tempfile
@@ -28,7 +29,7 @@ class UNet(nn.Module):
         def block(inputs: int, outputs: int, stride: int = 1) -> nn.Module:
             return nn.Sequential(nn.Conv3d(inputs, outputs, 3, stride, 1), nn.InstanceNorm3d(outputs), nn.ReLU())
 
-        pairs = list(zip(widths, widths[1:], strict=False))
+        pairs = list(itertools.pairwise(widths))
         self.first, self.last = block(1, widths[0]), nn.Conv3d(widths[0], 2, 1)
         self.down = nn.ModuleList([block(narrow, wide, 2) for narrow, wide in pairs])
         self.up = nn.ModuleList([block(narrow + wide, narrow) for narrow, wide in reversed(pairs)])

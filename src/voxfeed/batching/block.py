@@ -16,6 +16,7 @@ from voxfeed.volume.volume import Volume
 _NAMES = "bool uint8 uint16 uint32 uint64 int8 int16 int32 int64 float16 float32 float64 complex64 complex128"
 _TO_NUMPY = {getattr(torch, name): np.dtype(name) for name in _NAMES.split()}
 _TO_TORCH = {either: same for same, dtype in _TO_NUMPY.items() for either in (dtype, dtype.newbyteorder())}
+_NOT_PROMOTED = {torch.uint16, torch.uint32, torch.uint64}  # by torch, unless beside a float
 
 
 def is_numeric(value: Any) -> bool:
@@ -115,7 +116,6 @@ def _common_dtype(dtypes: set[Any]) -> torch.dtype:
     found = {dtype if isinstance(dtype, torch.dtype) else _TO_TORCH[dtype] for dtype in dtypes}
     if len(found) > 1:  # NumPy cannot convert to bfloat16.
         found = {dtype if dtype in _TO_NUMPY else torch.float32 for dtype in found}
-    try:
-        return functools.reduce(torch.promote_types, sorted(found, key=lambda dtype: not dtype.is_floating_point))
-    except RuntimeError:
+    if len(found) > 1 and found & _NOT_PROMOTED and not any(dtype.is_floating_point for dtype in found):
         return _TO_TORCH[np.result_type(*(_TO_NUMPY[dtype] for dtype in found))]
+    return functools.reduce(torch.promote_types, sorted(found, key=lambda dtype: not dtype.is_floating_point))
