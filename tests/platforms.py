@@ -4,11 +4,14 @@
 missing. Without it a missing library stays a failure, so that a broken environment cannot pass.
 """
 
+import ctypes
 import os
 import sys
+from importlib import metadata
 from importlib.util import find_spec
 
 import pytest
+from packaging.version import Version
 
 POSIX, LINUX = os.name == "posix", sys.platform == "linux"
 FEATURES = {
@@ -22,6 +25,7 @@ FEATURES = {
     "file descriptors": POSIX,
     "any character in a file's name": POSIX,
     "changing a file that is open": POSIX,
+    "errors from torch's C++ code, which crash Wine": POSIX or not hasattr(ctypes.windll.ntdll, "wine_get_version"),
     "/proc": LINUX,
     "cgroups": LINUX,
 }
@@ -31,6 +35,12 @@ _OF_MODULES = {"resource": "resource limits", "termios": "pseudo-terminals"}
 def needs(*features):
     missing = [feature for feature in features if not FEATURES[feature]]
     return pytest.mark.skipif(bool(missing), reason=f"this system lacks {' and '.join(missing)}")
+
+
+def skip_before(library, release, feature):
+    """For a feature that an older library lacks, or that the test needs to write its file."""
+    if Version(metadata.version(library)) < Version(release):
+        pytest.skip(f"{feature} needs {library} {release}")
 
 
 def pytest_addoption(parser):

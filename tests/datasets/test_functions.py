@@ -66,7 +66,7 @@ def test_apply_keeps_the_dtype_or_says_why_not():
     assert vf.Apply(lambda values: values > 9)(picture).read().tolist() == [[[0, 0], [1, 1]]]
     assert vf.Apply(np.sqrt, dtype="float32")(picture)[0, 0].tolist() == [2, 3]
     assert vf.Apply(lambda values: values * 1.4, dtype="uint8")(picture).read().tolist() == [[[6, 13], [22, 255]]]
-    for fn, words in [(np.sqrt, 'dtype="float32"'), (lambda v: v * np.int16(2), "int16"), (np.squeeze, "same shape")]:
+    for fn, words in [(np.sqrt, 'dtype="float32"'), (lambda v: v * np.int16([2]), "int16"), (np.squeeze, "same shape")]:
         with pytest.raises(vf.VoxfeedError, match=words):
             vf.Apply(fn)(picture).read()
     with pytest.raises(vf.VoxfeedError, match="halo=4"):

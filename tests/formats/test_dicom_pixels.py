@@ -18,6 +18,7 @@ from pydicom.pixels import apply_color_lut, apply_modality_lut, pack_bits
 
 from tests.formats.conformance import check_reader, read_all
 from tests.formats.dicom_files import image, item, noise, save, write, write_series
+from tests.platforms import skip_before
 from voxfeed.errors import ReadError
 from voxfeed.formats.opening import open_reader
 from voxfeed.formats.reader import Options
@@ -58,6 +59,8 @@ ENCODERS = {
 @pytest.mark.parametrize("fragments", [1, 3])
 @pytest.mark.parametrize("syntax", ENCODERS)
 def test_compressed_signed_frames(tmp_path, syntax, fragments):
+    if syntax == uid.HTJ2KLossless:
+        skip_before("imagecodecs", "2026.1", "writing HTJ2K")
     volume = noise((3, 40, 36), np.int16) >> 4
     frames = [bytes(ENCODERS[syntax](frame.view(np.uint16) & 0xFFF)) for frame in volume]
     data = encapsulate(frames, fragments_per_frame=fragments, has_bot=False)

@@ -9,6 +9,7 @@ from scipy.spatial.transform import Rotation
 import voxfeed as vf
 from tests.formats.conformance import check_reader
 from tests.formats.samples import noise, opened, refusal
+from tests.platforms import skip_before
 
 AFFINE = nibabel.affines.from_matvec(Rotation.from_rotvec([0.3, -1, 2]).as_matrix() * [0.5, 1, 2.5], [10, -20, 30])
 
@@ -16,6 +17,8 @@ AFFINE = nibabel.affines.from_matvec(Rotation.from_rotvec([0.3, -1, 2]).as_matri
 @pytest.mark.parametrize("name", ["brain.mgh", "brain.mgz"])
 @pytest.mark.parametrize(("dtype", "frames"), [("u1", 1), ("i2", 3), ("i4", 1), ("f4", 2), ("u2", 1)])
 def test_values_and_affine_are_nibabels(tmp_path, name, dtype, frames):
+    if dtype == "u2":
+        skip_before("nibabel", "5.4", "MGH of uint16")
     values = noise((frames, 5, 18, 21), dtype)
     nibabel.save(nibabel.MGHImage(values.T.squeeze(), AFFINE), tmp_path / name)
     header = check_reader(tmp_path / name, values).header

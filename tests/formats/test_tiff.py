@@ -12,6 +12,7 @@ from PIL import Image
 
 import voxfeed as vf
 from tests.formats.conformance import check_reader, read_all
+from tests.platforms import skip_before
 from voxfeed.errors import ReadError
 from voxfeed.formats.opening import open_reader
 from voxfeed.formats.reader import Options
@@ -104,6 +105,8 @@ def test_large_compressed_pages_are_cut_into_bands(path):
 def test_jpeg_tiles_and_fax_agree_with_libtiff(path):
     picture = Image.fromarray(noise(40, 50, 3, dtype="uint8"))
     for image, compression in [(picture, "jpeg"), (picture.convert("1"), "group4")]:
+        if compression == "group4":
+            skip_before("tifffile", "2026.3", "fax compression")
         image.save(path, compression=compression)
         with Image.open(path) as saved:
             check_reader(path, np.moveaxis(np.atleast_3d(np.array(saved) * 1), -1, 0)[:, None])

@@ -9,6 +9,7 @@ import zarr
 import voxfeed as vf
 from tests.formats.conformance import read_all
 from tests.formats.samples import noise, opened, refusal
+from tests.platforms import skip_before
 
 COMPRESSORS = [numcodecs.Blosc(name, 3, shuffle) for name, shuffle in (("zstd", 2), ("lz4", 1), ("zlib", 0))]
 COMPRESSORS += [
@@ -44,6 +45,8 @@ def random_codecs(rng, shape, depth):
 
 @pytest.mark.parametrize("seed", range(40))
 def test_what_tensorstore_writes(tmp_path, seed):
+    if seed % 3:
+        skip_before("tensorstore", "0.1.87", "writing transposed shards")
     rng = np.random.default_rng(seed)
     rank, dtype = int(rng.integers(2, 6)), str(rng.choice(["uint8", "int16", "float32", "uint64"]))
     shape, cell = rng.integers(1, 11, rank).tolist(), rng.choice([4, 8], rank).tolist()

@@ -21,14 +21,13 @@ def way(request):
         if request.param == "portable":
             patch.setattr(kernels.pread, "AVAILABLE", False)
         else:
-            addresses = raw._FileTable.addresses.func
+            start = raw._FileTable.__init__
 
-            def with_timings(table):
-                found = addresses(table)
-                table._arrays[2][:] = (1 << 50, 0, 1) if request.param == "mapped" else (0, 1 << 50, 1)
-                return found
+            def with_timings(table, files):
+                start(table, files)
+                table._memory[:24].view(np.int64)[:] = (1 << 50, 0, 1) if request.param == "mapped" else (0, 1 << 50, 1)
 
-            patch.setattr(raw._FileTable, "addresses", property(with_timings))
+            patch.setattr(raw._FileTable, "__init__", with_timings)
         yield request.param
 
 

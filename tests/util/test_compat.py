@@ -8,6 +8,7 @@ import random
 import re
 import subprocess
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numba
@@ -145,6 +146,15 @@ def test_an_intrinsic_returns_a_structure():
 def test_gzip_is_inflated_into_a_buffer():
     reader, out = compat.gzip_reader(io.BytesIO(gzip.compress(b"voxels")), 1024), bytearray(3)
     assert (reader.seek(3, 0), reader.readinto(out), out) == (3, 3, b"els")
+
+
+def test_threads_get_their_own_hdf5_chunks(tmp_path):
+    import h5py
+
+    with open(tmp_path / "a.h5", "w+b") as stream, h5py.File(stream, "w") as file, ThreadPoolExecutor(4) as threads:
+        dataset = file.create_dataset("a", data=np.arange(200, dtype="u1").repeat(9), chunks=(9,))
+        found = list(threads.map(lambda n: compat.read_hdf5_chunk(dataset, (9 * n,)), range(200)))
+    assert found == [(0, bytes([n] * 9)) for n in range(200)]
 
 
 def test_nd2_tells_where_its_frames_lie(corpus):

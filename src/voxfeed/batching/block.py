@@ -116,6 +116,7 @@ def _common_dtype(dtypes: set[Any]) -> torch.dtype:
     found = {dtype if isinstance(dtype, torch.dtype) else _TO_TORCH[dtype] for dtype in dtypes}
     if len(found) > 1:  # NumPy cannot convert to bfloat16.
         found = {dtype if dtype in _TO_NUMPY else torch.float32 for dtype in found}
-    if len(found) > 1 and found & _NOT_PROMOTED and not any(dtype.is_floating_point for dtype in found):
+    is_float = any(dtype.is_floating_point for dtype in found) and not any(dtype.is_complex for dtype in found)
+    if len(found) > 1 and found & _NOT_PROMOTED and not is_float:
         return _TO_TORCH[np.result_type(*(_TO_NUMPY[dtype] for dtype in found))]
     return functools.reduce(torch.promote_types, sorted(found, key=lambda dtype: not dtype.is_floating_point))

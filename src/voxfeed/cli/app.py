@@ -5,10 +5,25 @@ from typing import Annotated, Any
 
 import typer
 from typer import Argument, Option
+from typer.core import TyperGroup
 
 from voxfeed.cli.terminal import Exit, reporting, say
+from voxfeed.datasets.wording import printable
+
+
+class _Commands(TyperGroup):
+    def invoke(self, context: Any) -> Any:
+        """Older releases of Typer echo a refused argument to the terminal as it came."""
+        try:
+            return super().invoke(context)
+        except Exception as error:
+            if isinstance(message := vars(error).get("message"), str):
+                vars(error)["message"] = printable(message)
+            raise
+
 
 app = typer.Typer(
+    cls=_Commands,
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,

@@ -1,18 +1,17 @@
 """Measuring this process's memory."""
 
-import contextlib
-import ctypes
 import gc
 import threading
 
 import psutil
 
+from voxfeed.workers.growth import release_free_memory
+
 
 def settle(young_only: bool = False) -> None:
     """Returns freed memory to the system, so that what is measured next cannot hide in it."""
     gc.collect(1 if young_only else 2)  # a full collection takes 0.1 s once torch is imported
-    with contextlib.suppress(OSError, AttributeError, TypeError):
-        ctypes.CDLL(None).malloc_trim(0)
+    release_free_memory(collect=False)
 
 
 def private_bytes() -> int:

@@ -15,6 +15,7 @@ import numpy as np
 from voxfeed.errors import ReadError
 from voxfeed.io.files import File
 from voxfeed.memory.sizes import KIB
+from voxfeed.util import compat
 from voxfeed.util.extras import require
 from voxfeed.util.windows import Window, cells, relative
 
@@ -65,7 +66,7 @@ class Chunks:
     def _stored_chunk(self, dataset: Any, corner: tuple[int, ...]) -> tuple[int, bytes] | None:
         """None leaves the chunk to h5py, which gives the fill value if it was never written and raises otherwise."""
         try:
-            return dataset.id.read_direct_chunk(corner) if self._decodes else None
+            return compat.read_hdf5_chunk(dataset, corner) if self._decodes else None
         except (RuntimeError, OSError, MemoryError):
             return None
 

@@ -25,7 +25,7 @@ from voxfeed.io.files import File
 from voxfeed.memory.scratch import borrow, borrowed_bytes, call_allocating, give_back
 from voxfeed.memory.sizes import KIB
 from voxfeed.util.tags import Tag
-from voxfeed.util.windows import Shape, Window, tiles, whole
+from voxfeed.util.windows import Shape, Window, size_of, tiles, whole
 
 _UINT8 = np.dtype(np.uint8)
 _JPEG_COLOURS = {1: Colours("grey"), 3: Colours("rgb"), 4: Colours("cmyk")}
@@ -124,7 +124,9 @@ class PictureReader(Reader):
             image.load()
             # In bands, because Pillow would copy the whole image twice on the way to NumPy.
             for rows, columns in tiles(whole(out.shape[2:]), _BAND_PIXELS):
-                band = image.crop((columns.start, rows.start, columns.stop, rows.stop))
+                # A crop, by the nearest pixel. Before Pillow 12, `crop` itself applies the user's limit on pixels.
+                box = columns.start, rows.start, columns.stop, rows.stop
+                band = image.resize(size_of((columns, rows)), 0, box)
                 for channel, values in enumerate(band.split()):
                     out[channel, 0, rows, columns] = np.asarray(values)
 

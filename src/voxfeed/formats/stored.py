@@ -256,7 +256,10 @@ class _TextStream:
             if not self._refill():
                 raise _ends_early(self._name)
             words, self._words = self._words[: len(flat)], self._words[len(flat) :]
-            flat[: len(words)] = np.array([parse(word) for word in words], object)  # refuses what does not fit
+            numbers = [parse(word) for word in words]
+            flat[: len(words)] = np.array(numbers, object)
+            if parse is int and flat[: len(words)].tolist() != numbers:  # NumPy 1 wraps what NumPy 2 refuses
+                raise OverflowError(f"a number is out of bounds for {out.dtype}")
             flat = flat[len(words) :]
 
     def finish(self, spare: int) -> None:

@@ -198,6 +198,14 @@ def gzip_reader(stream: Any, buffer_bytes: int) -> Any:
     return isal_zlib._GzipReader(stream, buffer_bytes)
 
 
+def read_hdf5_chunk(dataset: Any, corner: tuple[int, ...]) -> tuple[int, bytes]:
+    """Under h5py's lock. Older releases leave that out of this one call, and give threads each other's chunks."""
+    from h5py._objects import phil
+
+    with phil:
+        return dataset.id.read_direct_chunk(corner)
+
+
 def nd2_frame_offsets(file: Any) -> dict[int, int]:
     """No public name tells where a frame lies, or whether it is there."""
     return file._rdr._frame_offsets

@@ -181,7 +181,8 @@ def _coding_of(key: Any, file: File) -> tuple[Shape, int, Callable[..., Any]]:
     try:
         key.decode(None, 0)
     except (ValueError, NotImplementedError) as error:
-        raise ReadError(f"{file.path}: this kind of TIFF cannot be decoded: {error}. Save it in another.") from error
+        way_out = "Save it in another, or try a newer tifffile and imagecodecs"
+        raise ReadError(f"{file.path}: this kind of TIFF cannot be decoded: {error}. {way_out}.") from error
     segment = (key.tiledepth, key.tilelength, key.tilewidth) if key.is_tiled else (1, key.rowsperstrip, key.imagewidth)
     if key.is_tiled:  # unlike a strip, a tile may be larger than its image
         chunk_bytes(file.path, segment, key.shaped[-1] * key.dtype.itemsize)
