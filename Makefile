@@ -57,6 +57,7 @@ nnunet: .venv-nnunet/.ready
 # Windows' own Python under Wine, which a script beside the checkout sets up. Wine needs a pipe to print to.
 windows: SHELL := bash -o pipefail
 windows:
+	../shared/platforms/windows-python tests/wine.py 2>&1 | cat
 	../shared/platforms/windows-python -m pytest -q --required-only $(ARGS) 2>&1 | cat
 
 matrix: .venv-oldest/.ready .venv-newest/.ready

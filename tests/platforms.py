@@ -4,7 +4,6 @@
 missing. Without it a missing library stays a failure, so that a broken environment cannot pass.
 """
 
-import ctypes
 import os
 import sys
 from importlib import metadata
@@ -25,7 +24,6 @@ FEATURES = {
     "file descriptors": POSIX,
     "any character in a file's name": POSIX,
     "changing a file that is open": POSIX,
-    "errors from torch's C++ code, which crash Wine": POSIX or not hasattr(ctypes.windll.ntdll, "wine_get_version"),
     "/proc": LINUX,
     "cgroups": LINUX,
 }
