@@ -95,3 +95,10 @@ def test_a_store_edited_in_place_is_fresh_when_opened_again(tmp_path):
         assert kept[-1][0][0, 0, 1] == top
         assert vf.Rescale()(kept[-1][0])[0, 0, 0] == pytest.approx(5 / top)
         assert kept[-1][1].map(vf.Rescale()).patches(8, 1).sample(0)["image"][0, 0, 0] == pytest.approx(5 / top)
+
+
+def test_the_released_constructor_gives_a_working_volume():
+    values = np.arange(24).reshape(2, 3, 4)
+    volume = vf.Volume(vf.open(values)._plan, "made", False, (3, 2, 1), np.diag([1.0, 2, 3, 1]), {}, False, None)
+    cropped = vf.Crop(z=(1, 2))(volume)
+    assert (cropped.read() == values[1:]).all() and cropped.spacing == (3, 2, 1) and cropped.affine[2, 3] == 3

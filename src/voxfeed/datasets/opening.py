@@ -36,11 +36,11 @@ class Kind(NamedTuple):
         axes = "CYX" if len(shape) == 3 and has_channels else "CZYX"[-len(shape) :]
         volume = open(array, label_map=self.label_map, target=self.target, axes=axes)
         meta = self.meta if volume.shape[0] == self.shape[0] else without_channel_meta(self.meta)
-        volume = dataclasses.replace(volume, _name=self.name, _meta=meta)
+        volume = volume._but(name=self.name, meta=meta)
         if volume.shape[1:] != self.shape[1:]:
             meta = {name: value for name, value in meta.items() if name != "unit"}
-            return dataclasses.replace(volume, _meta=meta, _geometry=volume._geometry.lost_in(function, self.geometry))
-        return dataclasses.replace(volume, _geometry=self.geometry)
+            return volume._but(meta=meta, geometry=volume._geometry.lost_in(function, self.geometry))
+        return volume._but(geometry=self.geometry)
 
 
 Kinds = dict[Any, Kind | Annotations]  # annotations without their rows

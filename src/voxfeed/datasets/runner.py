@@ -1,7 +1,6 @@
 """What stages ask of whoever runs them. This plain runner does it all at once; the loader's keeps a budget."""
 
 import contextlib
-import dataclasses
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -103,7 +102,7 @@ def detached(value: Any) -> Any:
     """A copy of what the user's code returned, which it may still have and overwrite in its next call."""
     if array_behind(value):
         copy = ArrayReader(value._with_z(value.read()))
-        return dataclasses.replace(value, _plan=from_source(Source(copy, None)), _key=None)
+        return value._but(plan=from_source(Source(copy, None)), key=None)
     return value if isinstance(value, Volume | Annotations) else rendered(value)
 
 

@@ -2,7 +2,6 @@
 
 import bisect
 import contextlib
-import dataclasses
 import itertools
 import math
 import os
@@ -153,21 +152,20 @@ def placed(scores: Volume, source: Volume, steps: tuple[float, ...]) -> Volume:
     """Knowing its place in the source, whose voxels its own are `steps` times as large as."""
     geometry = source._geometry if set(steps) == {1} else source._geometry.moved(scaling(steps))
     geometry = geometry.filled(scores._plan.shape[1:]).but(spacing=scores._spacing, affine=scores._affine)
-    return dataclasses.replace(scores, _geometry=geometry)
+    return scores._but(geometry=geometry)
 
 
 def described(volume: Volume, header: Header, name: str) -> Volume:
     """With the header's geometry exactly, whatever a format can keep of it."""
     affine = None if header.affine is None else header.affine.tobytes()
-    return dataclasses.replace(
-        volume,
-        _name=name,
-        _meta={
+    return volume._but(
+        name=name,
+        meta={
             **without_channel_meta(volume.meta),
             **{key: value for key, value in header.meta.items() if key == "unit"},
         },
-        _planar=header.planar,
-        _geometry=Geometry.of(header, volume._key),
-        _label_map=header.meta["label_map"],
-        _key=(volume._key, "prediction", header.spacing, affine),
+        planar=header.planar,
+        geometry=Geometry.of(header, volume._key),
+        label_map=header.meta["label_map"],
+        key=(volume._key, "prediction", header.spacing, affine),
     )

@@ -3,7 +3,7 @@
 import abc
 import math
 from collections.abc import Set
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
 import numpy as np
@@ -52,10 +52,10 @@ class Concat(Transform):
         if len({(part._label_map, part._target) for part in present}) > 1:
             if self.check:
                 self._refuse(f"{present} are of different kinds. To join them all as one image, write check=False")
-            present = [replace(part, _label_map=False, _target=False) for part in present]
+            present = [part._but(label_map=False, target=False) for part in present]
         if not self.check:
             first = present[0]._geometry
-            present = [replace(part, _geometry=first, _key=part._key and (part._key, self)) for part in present]
+            present = [part._but(geometry=first, key=part._key and (part._key, self)) for part in present]
         try:
             joined = concat(present)
         except UsageError as error:
@@ -126,7 +126,7 @@ class EachVolume(Transform):
         return dtype.name
 
     def _label_map_of(self, volume: Volume, plan: Plan) -> Volume:
-        return replace(volume._changed(plan, self._step), _label_map=True, _target=False)
+        return volume._changed(plan, self._step)._but(label_map=True, target=False)
 
 
 @dataclass(frozen=True, repr=False)
@@ -157,7 +157,7 @@ class Channels(EachVolume):
             numbers, meta = pick_channels(volume._name, count, meta, self.indices)
         except ReadError as error:
             self._refuse(str(error).replace("no c=", "no channel ").removesuffix("."))
-        return replace(volume._changed(steps.picked(volume._plan, numbers), (self, *numbers)), _meta=meta)
+        return volume._changed(steps.picked(volume._plan, numbers), (self, *numbers))._but(meta=meta)
 
 
 @dataclass(frozen=True, repr=False)
@@ -172,7 +172,7 @@ class ZToChannels(Transform):
     def _flat(self, volume: Volume) -> Volume:
         channels, slices = np.divmod(np.arange(math.prod(volume.shape[:2])), volume.shape[1])
         flat = volume._changed(steps.picked(volume._plan, channels.tolist(), slices[None]), self._step)
-        return replace(_with_channels(flat), _planar=True)
+        return _with_channels(flat)._but(planar=True)
 
 
 @dataclass(frozen=True, repr=False)
@@ -278,4 +278,4 @@ class Argmax(EachVolume):
 
 def _with_channels(volume: Volume) -> Volume:
     """For a volume whose channels are new ones."""
-    return replace(volume, _meta=without_channel_meta(volume._meta))
+    return volume._but(meta=without_channel_meta(volume._meta))

@@ -2,7 +2,7 @@
 
 import math
 import os
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
 import numpy as np
@@ -70,7 +70,7 @@ class Mask(Transform):
         if max(self.channels or (0,)) >= count:
             self._refuse(f"{image._name} has {count} channels")
         if source._planar and not image._planar:
-            repeated = replace(source, _plan=steps.extended(inside, mirrors=False), _planar=False)
+            repeated = source._but(plan=steps.extended(inside, mirrors=False), planar=False)
             inside = shift((0, 0, 0), image._plan.shape[1:], "view").volume(repeated)._plan
         elif image._planar and not source._planar:
             self._refuse(f"{image._name} is a 2D image, and {source._name} is not. Leave it out with keys=")

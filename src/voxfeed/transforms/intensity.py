@@ -4,7 +4,7 @@ import abc
 import functools
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
 import numpy as np
@@ -119,7 +119,7 @@ class Window(Intensity):
         changes = super()._changes(chosen, sample, rng)
         if len(self.windows) == 1:
             return changes
-        return {key: replace(image, _meta=without_channel_meta(image._meta)) for key, image in changes.items()}
+        return {key: image._but(meta=without_channel_meta(image._meta)) for key, image in changes.items()}
 
     def _plan(self, image: Volume) -> Plan:
         channels, count = image.shape[0], len(self.windows)

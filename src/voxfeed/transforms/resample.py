@@ -1,6 +1,5 @@
 """Resampling to a spacing, or onto the grid of another volume."""
 
-import dataclasses
 import math
 from dataclasses import dataclass, field
 from typing import Any
@@ -84,9 +83,7 @@ class Resample(Resizing):
         grid._geometry.require_spacing(self, grid._name)
         spacing = self._spacing_for(grid)  # exactly, rather than as the matrix rounds it
         return {
-            key: dataclasses.replace(value, _geometry=value._geometry.resampled(spacing))
-            if isinstance(value, Volume)
-            else value
+            key: value._but(geometry=value._geometry.resampled(spacing)) if isinstance(value, Volume) else value
             for key, value in super()._moved(chosen, grid, move, fills).items()
         }
 

@@ -59,4 +59,4 @@ def heatmap(points: Points, like: Volume, sigmas: Sequence[float], labels: Seque
     meta: dict[str, Any] = {"format": "shapes", **unit_meta(unit_of(like._meta))}
     if labels is not None:
         meta["channel_names"] = list(map(str, labels))
-    return Volume(plan, f"heat map of {like._name}", like._planar, like._geometry, meta, False, None, True)
+    return Volume._of(plan, f"heat map of {like._name}", like._planar, like._geometry, meta, False, None, True)

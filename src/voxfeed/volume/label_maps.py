@@ -1,6 +1,5 @@
 """Label maps from polygons and from run lengths, which are painted only where they are read; and the way back."""
 
-import dataclasses
 import math
 import operator
 import os
@@ -200,7 +199,7 @@ def drawn(name: str, like: Any, layers: Sequence[Shapes], files: tuple[File, ...
     reader = DrawnReader(name, header, [layers], files)
     geometry = (dtype.str, header.planar, header.spacing, None if header.affine is None else header.affine.tobytes())
     volume = from_reader(reader, ("shapes", reader.digest, geometry), label_map=True)
-    return dataclasses.replace(volume, _geometry=like._geometry) if isinstance(like, Volume) else volume
+    return volume._but(geometry=like._geometry) if isinstance(like, Volume) else volume
 
 
 def _warn(message: str) -> None:

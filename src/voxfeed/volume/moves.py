@@ -76,7 +76,7 @@ class Move:
             geometry = geometry.before_resize(move._rows, volume._plan.shape[1:], move.size)
         geometry = geometry.moved(move.matrices, plan.count > 1)
         kept = (volume._meta, volume._label_map, key, volume._target)
-        return Volume(plan, volume._name, volume._planar, geometry, *kept)
+        return Volume._of(plan, volume._name, volume._planar, geometry, *kept)
 
     def _grain(self, plan: Plan) -> Shape | None:
         """A random move keeps it, so that sums over a patch are rounded alike in any block."""

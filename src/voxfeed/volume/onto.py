@@ -147,12 +147,12 @@ class Onto:
         if volume._planar != target.planar:
             spacing = (own.spacing[0], *np.multiply(target.spacing[1:], own.unit_factor(target)).tolist())
             geometry = volume._geometry.but(spacing=spacing, has_spacing=target._geometry.has_spacing)
-            return dataclasses.replace(volume, _geometry=geometry)
+            return volume._but(geometry=geometry)
         if target._unit or not target._geometry.has_spacing:
             meta = {name: value for name, value in meta.items() if name != "unit"} | unit_meta(target._unit)
         is_there = (own.size, own.spacing, own.affine) == (target.size, target.spacing, target.affine)
         key = volume._key if is_there else volume._key and (volume._key, target)
-        return dataclasses.replace(volume, _geometry=target._geometry, _meta=meta, _key=key)
+        return volume._but(geometry=target._geometry, meta=meta, key=key)
 
 
 def _gaps(grid: Grid, target: Grid, matrix: np.ndarray) -> list[Gap]:

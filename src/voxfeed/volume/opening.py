@@ -1,6 +1,5 @@
 """Making Volumes: from a source, or from other Volumes."""
 
-import dataclasses
 import hashlib
 import os
 import uuid
@@ -134,7 +133,9 @@ def from_reader(reader: Reader, key: Hashable, label_map: bool, grid_name: str |
     if header.unit:
         common_cache.forget_with(reader, key)
     plan = from_source((RemoteSource if any_remote(reader.files) else Source)(reader, key))
-    volume = Volume(plan, reader.name, header.planar, Geometry.of(header, grid_name or key), header.meta, False, key)
+    volume = Volume._of(
+        plan, reader.name, header.planar, Geometry.of(header, grid_name or key), header.meta, False, key, False
+    )
     return _as_label_map(volume) if label_map else volume
 
 
@@ -150,13 +151,13 @@ def _warn_of_fractional_labels(volume: Volume) -> None:
 
 def _as_label_map(volume: Volume) -> Volume:
     """Steps treat it differently from now on, so it gets a key of its own."""
-    return dataclasses.replace(volume, _label_map=True, _target=False, _key=volume._key and (volume._key, "label map"))
+    return volume._but(label_map=True, target=False, key=volume._key and (volume._key, "label map"))
 
 
 def as_target(volume: Volume) -> Volume:
     if volume._target:
         return volume
-    return dataclasses.replace(volume, _label_map=False, _target=True, _key=volume._key and (volume._key, "target"))
+    return volume._but(label_map=False, target=True, key=volume._key and (volume._key, "target"))
 
 
 def open_remembered(source: Any, **options: Any) -> Volume:
@@ -193,12 +194,11 @@ def concat(volumes: Iterable[Volume]) -> Volume:
             raise UsageError(f"concat cannot join {kinds}: {parts}.")
     reference = common_grid(dict(enumerate(parts)), "concat")
     keys = tuple(part._key for part in parts)
-    return dataclasses.replace(
-        reference,
-        _plan=joined([part._plan for part in parts]),
-        _name=" + ".join(dict.fromkeys(part._name for part in parts)),
-        _meta=without_channel_meta(reference._meta) | joined_channel_meta([(p.shape[0], p._meta) for p in parts]),
-        _key=None if None in keys else ("concat", keys),
+    return reference._but(
+        plan=joined([part._plan for part in parts]),
+        name=" + ".join(dict.fromkeys(part._name for part in parts)),
+        meta=without_channel_meta(reference._meta) | joined_channel_meta([(p.shape[0], p._meta) for p in parts]),
+        key=None if None in keys else ("concat", keys),
     )
 
 
@@ -268,7 +268,7 @@ def _with_geometry(volume: Volume, spacing: Any, affine: Any) -> Volume:
         geometry = _with_spacing(volume, geometry, spacing, affine is not None)
     matrix_bytes = None if geometry.affine is None else geometry.affine.tobytes()
     key = volume._key and (volume._key, "geometry", np.array(geometry.spacing).tobytes(), matrix_bytes)
-    return dataclasses.replace(volume, _geometry=geometry, _meta=meta, _key=key)
+    return volume._but(geometry=geometry, meta=meta, key=key)
 
 
 def _with_spacing(volume: Volume, geometry: Geometry, spacing: Any, is_affine_given: bool) -> Geometry:

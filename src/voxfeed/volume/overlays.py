@@ -1,6 +1,5 @@
 """How a field lies over another, the lead, whose voxels may be larger or smaller."""
 
-import dataclasses
 import math
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
@@ -103,7 +102,7 @@ class Overlay(NamedTuple):
             return self.volume
         matrix = scaling(scale)[0]
         matrix[:3, 3] += start
-        labels = dataclasses.replace(self.volume, _label_map=True)
+        labels = self.volume._but(label_map=True)
         return Move(matrix[None], size).volume(labels, 0, ("nearest", matrix.tobytes(), size))
 
 

@@ -16,7 +16,7 @@ from voxfeed.volume.volume import Volume
 
 
 def tied(volume: Volume, group: str, leads: bool) -> Volume:
-    return dataclasses.replace(volume, _geometry=volume._geometry.but(tie=Tie(group, leads)))
+    return volume._but(geometry=volume._geometry.but(tie=Tie(group, leads)))
 
 
 def leading_grid(volumes: Mapping[Any, Volume], step: object) -> Volume:

@@ -29,7 +29,7 @@ if TYPE_CHECKING:
 counted_reads: ContextVar[Callable[..., np.ndarray] | None] = ContextVar("counted_reads", default=None)
 
 
-@dataclasses.dataclass(frozen=True, eq=False, repr=False, slots=True)
+@dataclasses.dataclass(frozen=True, eq=False, init=False, repr=False, slots=True)
 class Volume:
     """An image of shape (C, Z, Y, X), or (C, Y, X) in 2D, that is read only when and where it is asked for.
 
@@ -43,7 +43,37 @@ class Volume:
     _meta: Mapping[str, Any]
     _label_map: bool
     _key: Hashable | None  # equal for volumes with equal voxels; None after a random step
-    _target: bool = False  # interpolated as an image, and left alone by intensity steps
+    _target: bool  # interpolated as an image, and left alone by intensity steps
+
+    def __init__(
+        self,
+        _node: Plan,
+        _name: str,
+        _planar: bool,
+        _spacing: tuple[float, ...],
+        _affine: np.ndarray | None,
+        _meta: Mapping[str, Any],
+        _label_map: bool,
+        _key: Hashable | None,
+    ) -> None:
+        """The released signature, which stays. It has no room for a place in a source, so voxfeed itself uses `_of`."""
+        geometry = Geometry(_spacing, _affine, has_spacing=True)
+        self._set(_node, _name, _planar, geometry, _meta, _label_map, _key, False)
+
+    @classmethod
+    def _of(cls, *fields: Any) -> "Volume":
+        """From all of its fields, in order."""
+        (volume := object.__new__(cls))._set(*fields)
+        return volume
+
+    def _set(self, *fields: Any) -> None:
+        for name, value in zip(_FIELDS, fields, strict=True):
+            object.__setattr__(self, name, value)
+
+    def _but(self, **changes: Any) -> "Volume":
+        """With other values for some fields, which are named without their underscore."""
+        fields = dict(zip(_FIELDS, _fields_of(self), strict=True)) | {f"_{name}": new for name, new in changes.items()}
+        return self._of(*fields.values())
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -177,7 +207,9 @@ class Volume:
     def _changed(self, plan: Plan, step: Hashable | None) -> "Volume":
         """The same geometry with new values. `step` describes the change, or is None for a random one."""
         key = None if step is None or self._key is None else (self._key, step)
-        return Volume(plan, self._name, self._planar, self._geometry, self._meta, self._label_map, key, self._target)
+        return Volume._of(
+            plan, self._name, self._planar, self._geometry, self._meta, self._label_map, key, self._target
+        )
 
     def _select(self, key: tuple[Any, ...]) -> tuple[Window, tuple[Any, ...]]:
         """The window that an index touches, and the index into that window."""
@@ -206,6 +238,10 @@ class Volume:
             window.append(slice(index % length, index % length + 1))
             picks.append(0)
         return tuple(window), tuple(picks)
+
+
+_FIELDS = [field.name for field in dataclasses.fields(Volume)]
+_fields_of = operator.attrgetter(*_FIELDS)
 
 
 def _numpy_dtype(dtype: Any) -> np.dtype:

@@ -1,7 +1,6 @@
 """On a miss, sources must be read as they are now, not as this process remembers them."""
 
 import copy
-import dataclasses
 from collections.abc import Hashable
 from typing import Any
 
@@ -69,7 +68,7 @@ def _keyed_by_state(value: Any) -> Any:
         return value
     state = digest_of(value)
     plan = value._plan.with_sources(lambda source: _rekeyed(source, state))
-    return dataclasses.replace(value, _plan=plan, _key=value._key and (value._key, state))
+    return value._but(plan=plan, key=value._key and (value._key, state))
 
 
 def _rekeyed(source: Source, state: Hashable) -> Source:

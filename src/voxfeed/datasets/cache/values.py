@@ -119,7 +119,7 @@ def unpacked(tree: Any, arrays: Sequence[np.ndarray], voxels: Callable[[int, str
             name, planar, spacing, affine, meta, label_map, *later = unpack(fields)
             plan, key = voxels(number, name)
             geometry = Geometry.of(Header(plan.shape, plan.dtype, planar, spacing, affine, meta), key).restored(*later)
-            return Volume(plan, name, planar, geometry, meta, label_map, key, kind == "target")
+            return Volume._of(plan, name, planar, geometry, meta, label_map, key, kind == "target")
         case ["tensor", number, dtype, shape]:
             import torch
 

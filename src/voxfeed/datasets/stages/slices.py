@@ -1,6 +1,5 @@
 """2D samples from volumes."""
 
-import dataclasses
 import numbers
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -36,7 +35,7 @@ def slice_of(volume: Volume, axis: int, position: Any, context: int = 0) -> Volu
         turned = shift((0, 0, 0), size, "wall", axes=axes).volume(volume)._plan
         plan = picked(turned, list(range(channels)) * (2 * context + 1), around.repeat(channels, axis=1))
     meta = without_channel_meta(volume._meta) if context else volume._meta
-    return dataclasses.replace(middle, _plan=plan, _planar=True, _meta=meta)
+    return middle._but(plan=plan, planar=True, meta=meta)
 
 
 def _annotations_in(annotations: Annotations, grid: Volume, axis: int, position: int) -> Annotations:

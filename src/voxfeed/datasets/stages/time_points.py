@@ -1,6 +1,5 @@
 """One sample for each time point of a time-lapse."""
 
-import dataclasses
 import numbers
 from collections.abc import Sequence
 from typing import Any
@@ -19,7 +18,7 @@ from voxfeed.volume.volume import Volume
 def at_times(volume: Volume, times: Sequence[int]) -> Volume:
     """It is a step and no new reader, so time points share what is decoded, and earlier steps still hold."""
     channels, meta = pick_channels(volume._name, volume.shape[0], volume._meta, t=times)
-    return dataclasses.replace(volume._changed(picked(volume._plan, channels), ("picked", *channels)), _meta=meta)
+    return volume._changed(picked(volume._plan, channels), ("picked", *channels))._but(meta=meta)
 
 
 class TimePointStage(ExpandingStage):

@@ -267,7 +267,7 @@ class CountingRunner(Runner):
         chunks = self._scheduler.chunks
         self._own.chunks.append(chunk := chunks.adopt(array, paid))
         reader = HeldReader(volume._name, chunks, chunk, volume.dtype)
-        return dataclasses.replace(volume, _plan=from_source(Source(reader, None)), _key=None)
+        return volume._but(plan=from_source(Source(reader, None)), key=None)
 
 
 def run_calls(code: list[Calls], request: tuple[Any, ...]) -> Any:
