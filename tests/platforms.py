@@ -24,6 +24,7 @@ FEATURES = {
     "file descriptors": POSIX,
     "any character in a file's name": POSIX,
     "changing a file that is open": POSIX,
+    "memfd_create": hasattr(os, "memfd_create"),
     "/proc": LINUX,
     "cgroups": LINUX,
 }

@@ -19,6 +19,7 @@ from benchmarks.runner import memory_figures, run_metered
 from benchmarks.targets import aim, faster
 from benchmarks.workload import LIMIT, Epochs, Workload
 from benchmarks.workloads import WORKLOADS, chunks, dicom, frames, knees, photos, scroll, tiles, volumes
+from tests.platforms import needs
 
 linux = pytest.mark.skipif(sys.platform != "linux", reason="the meter reads /proc")
 
@@ -47,7 +48,13 @@ def held_by(code, processes):
         pytest.param(FORKS + PRIVATE, 3, 192, id="anonymous in each child"),
         pytest.param(PRIVATE + FORKS, 3, 64, id="inherited pages count once"),
         pytest.param(SHARED + FORKS + TOUCH, 3, 64, id="shared pages count once"),
-        pytest.param("os.write(os.memfd_create('batch'), bytes(64 << 20))\n" + FORKS, 3, 64, id="mapped by nobody"),
+        pytest.param(
+            "os.write(os.memfd_create('batch'), bytes(64 << 20))\n" + FORKS,
+            3,
+            64,
+            id="mapped by nobody",
+            marks=needs("memfd_create"),
+        ),
     ],
 )
 def test_meter_counts_each_page_once(code, processes, expected):

@@ -17,8 +17,10 @@ from tests.soak.pipelines import plain_batches, same
 from tests.soak.test_scheduler import Ramp, negated
 from tests.workers.waiting import has_ended, wait_until
 from voxfeed.errors import UsageError
+from voxfeed.util.warning import warned_topics
 from voxfeed.volume.opening import from_reader
 from voxfeed.volume.plan.workspace import common_cache
+from voxfeed.volume.room import current_room, plain_room
 
 # Python reports, and then ignores, an interrupt that lands in a finalizer.
 pytestmark = pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
@@ -96,6 +98,7 @@ def test_a_pass_goes_on_or_resumes_after_an_interrupt_at_any_call(pipeline, opti
             batches, taken = iter(loader), []
             moment.during(lambda: take(batches, taken))  # noqa: B023
             state = loader.state_dict()
+            assert (warned_topics.get(), current_room.get()) == (None, plain_room)
             assert (state["epoch"], state["batch"]) in [(0, len(taken)), (1, len(expected) - len(taken))]
             if number % 4 == 0 and not state["epoch"]:
                 loader.load_state_dict(state)

@@ -70,7 +70,7 @@ def test_a_fork_that_fails_on_its_first_call_gives_way_to_clean_workers(monkeypa
     loader = vf.DataLoader(Items(read, 6), 2, num_workers=2)
     with pytest.warns(vf.VoxfeedWarning, match=f"started clean.*{cause}") as caught:
         indices, pids = map(torch.cat, zip(*loader, *loader, strict=True))
-    assert indices.tolist() == [*range(6)] * 2 and os.getpid() not in pids and len(caught) == 1
+    assert indices.tolist() == [*range(6)] * 2 and os.getpid() not in pids and ours(caught) == 1
 
 
 @needs_fork
@@ -108,6 +108,11 @@ print([(total, pid != os.getpid()) for total, pid in vf.DataLoader(Rows(), batch
     assert (done.stdout, done.stderr) == ("[(6, True), (10, True)]\n", "")
 
 
+def ours(caught):
+    """From 3.12 on, Python itself warns of any fork beside threads."""
+    return sum(each.category is vf.VoxfeedWarning for each in caught)
+
+
 def test_workers_that_are_each_a_new_interpreter(monkeypatch):
     """As on Windows and macOS."""
     monkeypatch.setattr(launcher, "USES_CLEAN_SERVER", False)
@@ -131,7 +136,7 @@ def test_workers_that_are_each_a_new_interpreter(monkeypatch):
 def test_a_call_that_passes_the_budget_is_reported_with_its_size():
     with pytest.warns(vf.VoxfeedWarning, match=r"Dataset\(Items\) took (19|20)\d(\.\d)? MiB.* budget of 64") as caught:
         values(lambda _: int(np.ones(200 << 20, np.uint8).max()), num_workers=1, memory="64MiB")
-    assert len(caught) == 1
+    assert ours(caught) == 1
 
 
 def test_a_leak_in_the_callers_thread_is_reported_with_its_rate():
@@ -140,7 +145,7 @@ def test_a_leak_in_the_callers_thread_is_reported_with_its_rate():
         vf.VoxfeedWarning, match=r"Dataset\(Items\) keeps about (3\.9|4(\.[01])?) MiB a sample"
     ) as caught:
         values(lambda _: kept.append(np.ones(4 << 20, np.uint8)) or 0, 40, num_workers=0, memory="64MiB")
-    assert len(caught) == 1
+    assert ours(caught) == 1
 
 
 def test_what_the_trainer_keeps_is_no_leak_of_the_datasets():

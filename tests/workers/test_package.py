@@ -19,6 +19,7 @@ import pytest
 import torch
 from numpy.random import rand
 
+from tests.platforms import needs
 from tests.workers.waiting import has_ended, wait_until
 from voxfeed.datasets.seeding import globals_restored, seed_globals
 from voxfeed.errors import WorkerError
@@ -254,6 +255,7 @@ def test_settings_are_those_of_when_the_pool_was_made(make_pool, run, tmp_path):
     assert run(look) == look(None)
 
 
+@needs("memfd_create", "/proc")
 @pytest.mark.parametrize("fork", [False])
 def test_large_arrays_are_shared_until_written_and_freed_on_close(make_pool):
     array, tensor = np.ones(30_000_000, np.uint8), torch.ones(10_000_000)

@@ -1,6 +1,7 @@
 """NumPy's .npy and .npz. Nothing is ever unpickled."""
 
 import contextlib
+import functools
 import io
 import struct
 import zipfile
@@ -33,6 +34,8 @@ class _Array(NamedTuple):
 
     @classmethod
     def described_by(cls, head: bytes) -> "_Array":
+        start = 10 if head[6:7] == b"\1" else 12
+        head = head[: start + int.from_bytes(head[8:start], "little")]
         # NumPy parses with `ast`, which before Python 3.11.8 fails at times if another thread parses too (gh-106905).
         for _ in range(_PARSING_RETRIES):
             with contextlib.suppress(SystemError):
@@ -40,6 +43,7 @@ class _Array(NamedTuple):
         return cls._parsed(head)
 
     @classmethod
+    @functools.lru_cache(maxsize=64)
     def _parsed(cls, head: bytes) -> "_Array":
         stream = io.BytesIO(head)
         old = np.lib.format.read_magic(stream) == (1, 0)

@@ -1,6 +1,7 @@
 """One pass over a loader."""
 
 import contextlib
+import contextvars
 import time
 import warnings
 from collections.abc import Iterator
@@ -50,13 +51,14 @@ class LoaderIterator:
         self._first = number
 
     def __next__(self) -> Any:
-        self._asked = None
+        self._asked, context = None, contextvars.copy_context()
         try:
             return self._timed_batch()
         except Exception:
             raise
         except BaseException:
             self._take_back()
+            _restore(context)
             raise
 
     def _take_back(self) -> None:
@@ -165,6 +167,13 @@ class LoaderIterator:
             with stats.timing("batch_transform"), _seeded(job.plan, "batch_transform"):
                 batch = self._loader.batch_transform(batch)
         return (batch, job.shapes) if config.return_shapes else batch
+
+
+def _restore(context: contextvars.Context) -> None:
+    """Ctrl-C can come between the setting of a variable and the block that would have put it back."""
+    for variable in contextvars.copy_context():
+        with contextlib.suppress(LookupError):  # it had neither a value nor a default
+            variable.set(context.run(variable.get))
 
 
 @contextlib.contextmanager

@@ -86,7 +86,7 @@ class Once:
                 attempts.pop(place, None)
                 if team is not None:
                     team.notify()
-        if attempt.thread == mine.thread and attempt.under_way.locked():
+        if attempt is not mine and attempt.thread == mine.thread and attempt.under_way.locked():
             return _outcome_of(make)  # it is asked for from within its own making
         attempt.wait(team)
         if attempts.get(place) is attempt:  # Ctrl-C kept its maker from tidying up

@@ -3,6 +3,7 @@
 import re
 
 import pytest
+import torch
 
 from voxfeed.datasets.cache.changes import observed
 from voxfeed.datasets.cache.code import code_state
@@ -133,6 +134,8 @@ CASES = {
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
 @pytest.mark.parametrize("source", CASES.values(), ids=CASES)
 def test_only_a_real_change_counts(source):
+    if "jit.trace" in source and not hasattr(torch.jit, "trace"):
+        pytest.skip("this torch has no TorchScript")
     code, same, other = (defined(re.sub(r"\bN\b", number, source)) for number in "112")
     state = code_state([code])
     before = state.digest

@@ -131,7 +131,7 @@ def test_filling_keeps_its_budget(tmp_path):
         return {"x": np.full(2**18, sample["n"], np.float32)}
 
     dataset = vf.Dataset([{"n": n} for n in range(24)]).map(large).cache(tmp_path / "cache", version=1)
-    vf.Dataset([{"n": 1}]).cache(tmp_path / "imports").fill_cache()
+    vf.Dataset([{"n": 1}]).map(large).cache(tmp_path / "imports", version=1).fill_cache()
     tracemalloc.start()
     try:
         dataset.fill_cache(num_workers=16, memory="4MiB")
