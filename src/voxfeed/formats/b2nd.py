@@ -4,9 +4,10 @@ The frame's header and its list of chunks are parsed here, and imagecodecs decod
 evaluate what a file says of other arrays and servers, and hold the GIL while it decodes.
 """
 
+import itertools
 import math
 import struct
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -65,8 +66,8 @@ class B2ndReader(GridReader):
         self._offsets = np.empty(self._counts, "<i8")
         self._decode(self._start + stored, self._offsets.reshape(-1).view(np.uint8))
         unit = grouped(axes.unit(layout.chunk), axes.shape, dtype.itemsize)
-        # A chunk as stored, as decoded and with its blocks in place; and the library's buffers for one block.
-        scratch = 3 * borrowed_bytes(self._nbytes + KIB) + 4 * math.prod(layout.block) * dtype.itemsize + 192 * KIB
+        # A chunk as stored and as decoded, and the library's buffers for one block.
+        scratch = 2 * borrowed_bytes(self._nbytes + KIB) + 4 * math.prod(layout.block) * dtype.itemsize + 192 * KIB
         meta = {"format": "b2nd", "chunks": layout.chunk} | axes.meta()
         self.header = Header(axes.shape, dtype, axes.planar, meta=meta, unit=unit, scratch=scratch)
 
@@ -93,14 +94,12 @@ class B2ndReader(GridReader):
         # Blocks follow each other whole, padded at the chunk's edge.
         blocks = np.ndarray((*self._blocks, *block), dtype, buffer)
         blocks = blocks.transpose([axis + side for axis in range(rank) for side in (0, rank)])
-        padded = tuple([count * n for count, n in zip(self._blocks, block, strict=True)])
-        if out.shape == padded and out.flags.c_contiguous:
-            out.reshape(blocks.shape)[...] = blocks
-        else:
-            placed = borrow(self._nbytes)
-            np.ndarray(blocks.shape, dtype, placed)[...] = blocks
-            out[...] = np.ndarray(padded, dtype, placed)[part]
-            give_back(placed)
+        for runs in itertools.product(*map(_runs, part, block)):
+            given = blocks[tuple([each for numbers, inside, _ in runs for each in (numbers, inside)])]
+            wanted = out[tuple([place for *_, place in runs])].reshape(given.shape)  # only splits axes, so a view
+            if wanted.strides[-1] == dtype.itemsize and out.dtype == dtype:  # NumPy is slow on short rows
+                given, wanted = (array.view(f"V{given.shape[-1] * dtype.itemsize}") for array in (given, wanted))
+            wanted[...] = given
         give_back(buffer)
 
     def _decode(self, offset: int, out: np.ndarray) -> None:
@@ -124,6 +123,21 @@ class B2ndReader(GridReader):
         if len(imagecodecs.blosc2_decode(data, numthreads=1, out=out.data)) != len(out):
             raise ReadError(f"{self.name}: the chunk at byte {offset:,} ends early. Copy or download the file again.")
         give_back(buffer)
+
+
+def _runs(span: slice, block: int) -> Iterator[tuple[slice, slice, slice]]:
+    """A span as runs of blocks of which it takes the same part: their numbers, that part, and its place in the span."""
+    at = span.start
+    while at < span.stop:
+        first, start = divmod(at, block)
+        count = 1 if start else max((span.stop - at) // block, 1)
+        length = min(block - start, span.stop - at)
+        yield (
+            slice(first, first + count),
+            slice(start, start + length),
+            slice(at - span.start, at - span.start + count * length),
+        )
+        at += count * length
 
 
 def _layout(name: str, header: bytes) -> _Layout:
