@@ -60,6 +60,11 @@ class Geometry:
     def but(self, **changes: Any) -> "Geometry":
         return dataclasses.replace(self, **changes)
 
+    def with_source(self, source: Hashable | None) -> "Geometry":
+        """As `but`, in a fifth of the time."""
+        known = self.source_size, self.gaps, self.has_spacing, self.doubt, self.is_given, self.lost, self.tie
+        return Geometry(self.spacing, self.affine, self.place, source, *known)
+
     def moved(self, matrices: np.ndarray, is_block: bool = False) -> "Geometry":
         """After a move. Each of `matrices` takes a new (z, y, x) index to an old one."""
         lines = matrices[0, :3].tolist() if len(matrices) == 1 else matrices[:, :3].transpose(1, 2, 0)

@@ -1,11 +1,12 @@
 """The stages without user code: a list of records, and a built-in transform."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 from voxfeed.datasets.opening import Opening
 from voxfeed.datasets.runner import Runner
 from voxfeed.datasets.stage import Inputs, Record, SampleBlock, SeedKey, Stage
+from voxfeed.datasets.stages.templates import Template, outline_of
 from voxfeed.transforms.base import Transform
 from voxfeed.transforms.foreground import CropForeground
 from voxfeed.transforms.geometry import Geometry
@@ -13,6 +14,8 @@ from voxfeed.util.tags import Tag
 from voxfeed.util.warning import once_among
 from voxfeed.volume.room import reading_in
 from voxfeed.volume.samples import volumes_in
+
+_MOST_TEMPLATES = 512
 
 
 class ListStage(Stage):
@@ -82,10 +85,38 @@ class TransformStage(Stage):
         self._salt = parent.draws_so_far()
         moves_some = isinstance(transform, Geometry | CropForeground) and transform.keys is not None
         self.may_part_pairs = parent.may_part_pairs or moves_some
+        self._earlier: list[TransformStage] = []  # the fixed steps just before it
+        if isinstance(parent, TransformStage) and not parent.is_random:
+            self._earlier = [*parent._earlier, parent]
+        self._templates: dict[Hashable, Template] = {}
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_templates": {}}
 
     def make(self, index: int, draw: SeedKey, runner: Runner) -> Any:
-        rng = draw.rng(self._salt, index) if self.is_random else None
-        sample = self.parents[0].make(index, draw, runner)
+        """The last of a run of fixed steps does the work of all."""
+        if self.is_random:
+            rng = draw.rng(self._salt, index)
+            return self._applied(self.parents[0].make(index, draw, runner), rng, runner)
+        stages = [*self._earlier, self]
+        sample = first = stages[0].parents[0].make(index, draw, runner)
+        outline = outline_of(first)
+        known = self._templates.get(outline)
+        if known:
+            sample, stages = known.applied(first), stages[len(known.transforms) :]
+        is_new = known is None and outline is not None
+        template = growing = Template((), {}) if is_new else None
+        for stage in stages:
+            before, sample = sample, stage._applied(sample, None, runner)
+            growing = growing and growing.extended(stage.transform, first, before, sample)
+            template = growing or template
+        if template:
+            if len(self._templates) >= _MOST_TEMPLATES:
+                self._templates = {}
+            self._templates[outline] = template
+        return sample
+
+    def _applied(self, sample: Any, rng: Any, runner: Runner) -> Any:
         with once_among(self.warned), reading_in(runner.workspace):
             return self.transform(sample, rng)
 

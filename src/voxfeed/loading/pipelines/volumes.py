@@ -4,6 +4,7 @@ import functools
 import itertools
 import math
 import threading
+import time
 from collections import deque
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -35,7 +36,8 @@ from voxfeed.volume.values import check_delivered_labels
 _MOST_GROUPS_AHEAD = 16
 _MOST_SAMPLES_PLANNED = 16384
 _MOST_SAMPLES_AHEAD, _BUDGET_A_SAMPLE_AHEAD = 4096, 256 * KIB  # for large blocks. Their plans are not counted
-_SAMPLES_FORETOLD = 384  # to the chunk cache: knowing more would save it few decodes
+_SAMPLES_FORETOLD = 512  # to the chunk cache: knowing more would save it few decodes
+_QUICK_SECONDS = 0.002  # a sample that is planned in less waits for no disk, so more threads would only take turns
 _LEAST_SHARE = MIB  # of a batch that needs no decoding: handing over less costs more than rendering it
 
 
@@ -100,6 +102,7 @@ class VolumePipeline(Pipeline):
         # Saying where a window lies is Python alone, which more threads would only take turns at.
         waits = threads > config.num_workers or any(isinstance(stage, CacheStage) for stage in self.stage.walk())
         self._plans_alone = are_windows and not waits
+        self._seconds_a_sample = math.inf  # that the latest took to plan
         self._blocks = Blocks(self.scheduler.chunks)
         self._sees_ahead = self._plans_alone and config.has_own_order
         self._samples_ahead = min(config.memory // _BUDGET_A_SAMPLE_AHEAD, _MOST_SAMPLES_AHEAD) * self._sees_ahead
@@ -114,7 +117,8 @@ class VolumePipeline(Pipeline):
         todo = self._take_planned(job)
         while True:
             if todo:
-                shares = [todo] if self._plans_alone else [[position] for position in todo]
+                is_python = self._plans_alone or self._seconds_a_sample < _QUICK_SECONDS
+                shares = [todo] if is_python else [[position] for position in todo]
                 self.scheduler.share_out(functools.partial(self._make_lazy_samples, job), shares)
             if job.failures:
                 raise _named_failure(job, min(job.failures))
@@ -149,7 +153,8 @@ class VolumePipeline(Pipeline):
             for later in itertools.dropwhile(lambda each: each.is_claimed, coming[coming.index(job) :]):
                 is_wanted = len(run) * len(job.plan.indices) < self._blocks.size
                 is_wanted &= bool(run) or later.batch_number <= job.batch_number + foretold
-                is_ready = later.plan.draw == job.plan.draw and all(group.is_open for group in later.groups.values())
+                is_ready = not run or later.plan.draw == run[0].plan.draw
+                is_ready &= all(group.is_open for group in later.groups.values())
                 if later.is_claimed or not (is_wanted and is_ready):
                     break
                 later.is_claimed = True
@@ -157,7 +162,7 @@ class VolumePipeline(Pipeline):
         if not run:
             return
         groups = {number: group for later in run for number, group in later.groups.items()}
-        make = functools.partial(self._make_block, job, groups)
+        make = functools.partial(self._make_block, job, run[0].plan.draw, groups)
         planned: Iterable[Any] = itertools.repeat(())
         try:
             planned = self._blocks.plan([later.plan for later in run], run[0].batch_number, make)
@@ -168,12 +173,14 @@ class VolumePipeline(Pipeline):
         if self._blocks.reads_chunks and self._sees_ahead:
             self._samples_ahead = max(self._samples_ahead, 2 * _SAMPLES_FORETOLD)
 
-    def _make_block(self, job: _Job, groups: dict[int, _Group], number: int, indices: list[int]) -> SampleBlock | None:
+    def _make_block(
+        self, job: _Job, draw: SeedKey, groups: dict[int, _Group], number: int, indices: list[int]
+    ) -> SampleBlock | None:
         """After a failure each sample meets its error again when it is made alone, and reports it in its turn."""
         group, block = groups[number], None
         if group.has_blocks and not group.cut:
             try:
-                block = self.stage.make_block(indices, job.plan.draw, CountingRunner(self, group.scope, job.scope))
+                block = self.stage.make_block(indices, draw, CountingRunner(self, group.scope, job.scope))
             except Cancelled:
                 raise
             except Exception:
@@ -184,6 +191,7 @@ class VolumePipeline(Pipeline):
     def _make_lazy_samples(self, job: _Job, shares: Iterable[Sequence[int]]) -> None:
         plan, places = job.plan, job.places
         for share in shares:
+            started = time.perf_counter()
             for position in share:
                 group = job.groups[plan.groups[position]] if plan.groups and job.groups else None
                 runner, job.patches[position] = CountingRunner(self, (group or job).scope, job.scope), 0
@@ -203,6 +211,8 @@ class VolumePipeline(Pipeline):
                         if not places.replace(position, error):
                             job.failures[position] = error
                             break
+            if not self.calls:
+                self._seconds_a_sample = (time.perf_counter() - started) / len(share)
 
     def _render(self, job: _Job) -> None:
         scheduler, config, indices = self.scheduler, self.config, job.places.indices
