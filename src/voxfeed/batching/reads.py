@@ -1,5 +1,6 @@
 """The Volumes of a batch, as jobs that a thread renders in one call."""
 
+import bisect
 import copy
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -40,8 +41,11 @@ class Reads:
         self._samples += samples
 
     def close(self) -> None:
-        self._sample_of = np.array(self._samples, int)
-        patches = np.array(self._patches)[self._sample_of] if self._patches else 0
+        patches = [self._patches[sample] for sample in self._samples] if self._patches else 0
+        self._order: range | list[int] = range(len(self._samples))  # of the jobs, by sample
+        if (ascending := sorted(self._samples)) != self._samples:
+            self._order = sorted(self._order, key=self._samples.__getitem__)
+        self._ascending = ascending
         self.jobs = Jobs([volume._plan for volume in self.volumes], patches)
         for which, dtype, _ in self._arrays:
             self.jobs.expect(which, dtype)
@@ -52,8 +56,7 @@ class Reads:
     def aimed(self, arrays: Sequence[np.ndarray]) -> "Reads":
         """A copy that writes to those arrays, and keeps them alive."""
         aimed = copy.copy(self)
-        jobs = aimed.jobs = copy.copy(self.jobs)
-        jobs.table, jobs.outs = jobs.table.copy(), []
+        jobs = aimed.jobs = self.jobs.unaimed()
         for (which, _, rows), array in zip(self._arrays, arrays, strict=True):
             if len(rows):
                 jobs.aim(which, array if array.ndim == 5 else array[:, :, None], rows)
@@ -63,7 +66,6 @@ class Reads:
         """Renders those samples, one after another. Returns the first error of each that failed."""
         if not self.volumes:
             return {}
-        order = self._sample_of.argsort(kind="stable")
-        first, stop = self._sample_of[order].searchsorted([share.start, share.stop])
-        failures = self.jobs.run(work, order[first:stop])
+        first, stop = (bisect.bisect_left(self._ascending, end) for end in (share.start, share.stop))
+        failures = self.jobs.run(work, self._order[first:stop])
         return {self._samples[number]: failures[number] for number in reversed(failures)}

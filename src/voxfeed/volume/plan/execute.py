@@ -1,6 +1,8 @@
 """Running plans. One call to the kernels lowers and runs any number of windows, and comes back for Python's part."""
 
+import copy
 import math
+import struct
 from collections.abc import Sequence
 from typing import Any
 
@@ -21,6 +23,7 @@ from voxfeed.volume.plan.workspace import LARGEST_TILE, Workspace, common_cache,
 
 _DTYPES = {number: dtype for dtype, number in rows.TYPES.items()}
 _BRIEF_VOXELS = 256 * KIB  # a copy of fewer takes less than getting the GIL back may
+_WHOLE = struct.Struct("=q40x4q40xq")  # a job for all of a plan
 _NO_MORE_PIECES = bytes(8)
 _operations = np.zeros(16 * rows.READ, np.int64)  # their addresses, by operation and type, once they are compiled
 _OPERATIONS_ADDRESS = address(_operations)
@@ -53,22 +56,26 @@ def _compiled(entry: int) -> int:
     return found
 
 
+def _table_of(words: bytes) -> np.ndarray:
+    """NumPy would hand the GIL over to copy even a small table."""
+    return np.frombuffer(bytearray(words), np.int64).reshape(-1, rows.JOB_WORDS)
+
+
 class Jobs:
     """The whole of one patch of each plan, or the windows given. Before they run, each is aimed at an array."""
 
     def __init__(self, plans: Sequence[Plan], patches: Any = 0, windows: Sequence[Window] | None = None) -> None:
-        numbers = {plan: number for number, plan in enumerate(dict.fromkeys(plans))}
         self.steps: list[Step] = []
-        wholes = []
-        for plan in numbers:
+        wholes = dict.fromkeys(plans, b"")
+        for plan in wholes:
             self.steps += plan.steps
-            wholes.append([len(self.steps) - 1, 0, 0, 0, 0, 0, *plan.shape, 0, 0, 0, 0, 0, rows.TYPES[plan.dtype]])
-        self.table = np.array(wholes, np.int64).reshape(-1, rows.JOB_WORDS)[[numbers[plan] for plan in plans]]
+            wholes[plan] = _WHOLE.pack(len(self.steps) - 1, *plan.shape, rows.TYPES[plan.dtype])
+        self.table = _table_of(b"".join([wholes[plan] for plan in plans]))
         self.table[:, rows.PATCH] = patches
         if windows:
             self.table[:, rows.START : rows.OUT] = [[s.start for s in w] + [s.stop for s in w] for w in windows]
         self.words = b"".join([step._words or step.words() for step in self.steps])
-        self.longest = max([len(plan.steps) for plan in numbers], default=0)
+        self.longest = max([len(plan.steps) for plan in wholes], default=0)
         self.outs: list[tuple[Any, np.ndarray]] = []
         self.sources = {number: step.source for number, step in enumerate(self.steps) if step.source}
         self.decodes = False  # whether a dry run has found reads that Python would do
@@ -77,6 +84,12 @@ class Jobs:
     def expect(self, which: Any, dtype: np.dtype) -> None:
         """Says that those jobs' arrays will be of this dtype, which counts for their scratch."""
         self.table[which, rows.OUT_TYPE] = rows.TYPES.get(dtype, rows.OTHER_TYPE)
+
+    def unaimed(self) -> "Jobs":
+        """A copy, to aim at other arrays."""
+        jobs = copy.copy(self)
+        jobs.table, jobs.outs = _table_of(self.table.tobytes()), []
+        return jobs
 
     def aim(self, which: Any, out: np.ndarray, places: Any = 0) -> None:
         """Those jobs are to fill the (C, Z, Y, X) arrays `out[places]`, from the start of each axis."""
@@ -117,7 +130,7 @@ class Jobs:
         return Plan(tuple(self.steps[number + 1 - self.steps[number].length : number]))
 
     def run(self, work: Workspace, which: Any = None) -> dict[int, BaseException]:
-        """Runs all, or those of an array of numbers. Returns the error of each that failed. Threads may share this."""
+        """Runs all, or those of a range or a list of numbers. Returns the error of each that failed. Threads may share this."""
         if work.tile_bytes not in self.arena_bytes:
             self._dry_run(work.tile_bytes)
         run, lent = _Run(self, which, work.tile_bytes), work.chunks.lend([s.kept_as for s in self.sources.values()])
@@ -144,9 +157,10 @@ class _Run:
 
     window: Window
 
-    def __init__(self, jobs: Jobs, which: np.ndarray | None, tile_bytes: int) -> None:
-        self._jobs, self._which = jobs, which
-        self._table = table = jobs.table if which is None else jobs.table[which]
+    def __init__(self, jobs: Jobs, which: range | list[int] | None, tile_bytes: int) -> None:
+        self._jobs, self._which = jobs, range(len(jobs.table)) if which is None else which
+        chosen = slice(self._which.start, self._which.stop) if isinstance(self._which, range) else self._which
+        self._table = table = jobs.table[chosen]
         self.steps = np.frombuffer(bytearray(jobs.words), np.int64).reshape(-1, rows.STEP_WORDS)
         self.state = np.empty(rows.STATE_WORDS + (2 * jobs.longest + 16) * rows.ROW_WORDS, np.int64)
         described = address(self.steps), address(table), len(table), _OPERATIONS_ADDRESS, 0, 0, tile_bytes
@@ -178,7 +192,7 @@ class _Run:
         raise Cancelled
 
     def _number(self) -> int:
-        return int(self.state[rows.NEXT_JOB] - 1 if self._which is None else self._which[self.state[rows.NEXT_JOB] - 1])
+        return self._which[self.state[rows.NEXT_JOB] - 1]
 
     def _grow_arena(self, nbytes: int) -> None:
         if self._arena is not None:
