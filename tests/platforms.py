@@ -4,6 +4,7 @@
 missing. Without it a missing library stays a failure, so that a broken environment cannot pass.
 """
 
+import ctypes
 import os
 import sys
 from importlib import metadata
@@ -17,18 +18,18 @@ FEATURES = {
     "fork": hasattr(os, "fork"),
     "signals": POSIX,
     "resource limits": POSIX,
-    "pseudo-terminals": POSIX,
     "symbolic links": POSIX,
-    "permission bits": POSIX,
     "named pipes": hasattr(os, "mkfifo"),
     "file descriptors": POSIX,
     "any character in a file's name": POSIX,
-    "changing a file that is open": POSIX,
     "memfd_create": hasattr(os, "memfd_create"),
+    "torch's HashStore": POSIX,
     "/proc": LINUX,
-    "cgroups": LINUX,
 }
 _OF_MODULES = {"resource": "resource limits", "termios": "pseudo-terminals"}
+
+if not POSIX and hasattr(ctypes.windll.ntdll, "wine_get_version"):
+    vars(sys.modules["_winapi"]).pop("CopyFile2", None)  # which shutil would call, and Wine lacks
 
 
 def needs(*features):

@@ -9,6 +9,7 @@ import pytest
 from packaging.requirements import Requirement
 
 from tests.installing import build_wheel, run, run_demo
+from tests.platforms import needs
 
 
 def dependencies(requirements, extras=("",), found=None):
@@ -23,6 +24,7 @@ def dependencies(requirements, extras=("",), found=None):
     return found
 
 
+@needs("symbolic links")
 @pytest.mark.timeout(600)
 def test_the_wheel_runs_the_demo_with_only_the_dependencies_that_it_declares(tmp_path):
     wheel = build_wheel(sys.executable, tmp_path, "--no-build-isolation", "--no-index")

@@ -259,6 +259,6 @@ def test_padding_mask_refuses_other_things(shapes):
 def test_unequal_shapes_name_the_files_that_samples_mention(kind):
     samples = [{"id": "1.5", "image": np.zeros(size), "path": kind(f"scans/{size}.nii.gz")} for size in (2, 3)]
     with pytest.raises(
-        UsageError, match=r"\(2,\) in sample 0 \(scans/2.nii.gz\).*\(3,\) in sample 1 \(scans/3.nii.gz\)"
+        UsageError, match=r"\(2,\) in sample 0 \(scans.2.nii.gz\).*\(3,\) in sample 1 \(scans.3.nii.gz\)"
     ):
         collate(samples, [0, 1], Ragged())

@@ -1,4 +1,7 @@
+import importlib
+import inspect
 import json
+import re
 import subprocess
 import sys
 
@@ -7,9 +10,20 @@ from typer.testing import CliRunner
 from voxfeed.cli.app import app
 
 
+def _runner():
+    """Before Click 8.2, it mixes the two streams unless it is told not to."""
+    return CliRunner(**{"mix_stderr": False} if "mix_stderr" in inspect.signature(CliRunner).parameters else {})
+
+
 def run(*words, code=0):
     """Runs a command in this process."""
-    result = CliRunner().invoke(app, [str(word) for word in words], catch_exceptions=False)
+    result = _runner().invoke(app, [str(word) for word in words], catch_exceptions=False)
+    if (
+        missing := re.search(r"this format needs (\w+)", result.output + result.stderr)
+        if result.exit_code != code
+        else None
+    ):
+        importlib.import_module(missing[1])  # so that the library is named as the cause
     assert result.exit_code == code, result.output
     return result
 

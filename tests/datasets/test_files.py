@@ -6,12 +6,13 @@ from PIL import Image
 
 import voxfeed as vf
 from tests.datasets.folders import marks, samples, values, write_image, write_images, write_text
+from tests.platforms import FEATURES, needs
 
 pytestmark = pytest.mark.filterwarnings("error::voxfeed.VoxfeedWarning")
 
 
 def test_fields_are_texts_in_natural_order_and_clutter_is_ignored(tmp_path):
-    root = tmp_path / "data [v2] {x} 100%*"
+    root = tmp_path / ("data [v2] {x} 100%" + "*" * FEATURES["any character in a file's name"])
     write_images(root, "b/10.tif", "b/9.tif", "a/007.tif", "a/._007.tif", "__MACOSX/1.tif", ".git/1.tif")
     dataset = vf.from_files({"image": "{label}/{name}.tif"}, root=root)
     assert [(each["label"], each["name"]) for each in samples(dataset)] == [("a", "007"), ("b", "9"), ("b", "10")]
@@ -32,7 +33,7 @@ def test_a_note_beside_the_samples_is_no_sample(tmp_path):
 
 def test_a_suffix_in_the_other_case_is_reported(tmp_path):
     write_images(tmp_path, "a/1.tif", "a/2.TIF")
-    with pytest.warns(vf.VoxfeedWarning, match=r"leaves out .*a/2\.TIF.*'\.\*'"):
+    with pytest.warns(vf.VoxfeedWarning, match=r"leaves out .*a.2\.TIF.*'\.\*'"):
         assert marks(vf.from_files({"image": "{label}/{id}.tif"}, root=tmp_path)) == [[0]]
     assert marks(vf.from_files({"image": "{label}/{id}.*"}, root=tmp_path)) == [[0], [1]]
 
@@ -99,6 +100,7 @@ def test_a_partner_may_pad_its_id_otherwise(tmp_path, partner):
     assert marks(vf.from_files({"image": "i/{id}.tif", "mask": partner}, root=tmp_path), "mask") == [[2], [3]]
 
 
+@needs("symbolic links")
 def test_any_depth_ends_at_a_link_that_loops(tmp_path):
     write_images(tmp_path, "1.tif", "a/b/2.tif")
     (tmp_path / "a/loop").symlink_to(tmp_path)
@@ -107,7 +109,7 @@ def test_any_depth_ends_at_a_link_that_loops(tmp_path):
 
 def test_one_name_at_two_depths_is_not_stacked(tmp_path):
     write_images(tmp_path, "train/1.tif", "test/1.tif")
-    with pytest.raises(vf.VoxfeedError, match=r"test/1\.tif or .*train/1\.tif"):
+    with pytest.raises(vf.VoxfeedError, match=r"test.1\.tif or .*train.1\.tif"):
         vf.from_files({"image": "**/{id}.tif"}, root=tmp_path)
 
 
@@ -115,15 +117,16 @@ def test_missing_partners_are_listed_together(tmp_path):
     write_images(tmp_path, "i/1.tif", "i/2.tif", "i/3.tif", "m/2.tif", "w/1.tif", "w/3.tif")
     with pytest.raises(FileNotFoundError) as caught:
         vf.from_files({"image": "i/{id}.tif", "mask": "m/{id}.tif", "weight": "w/{id}.tif"}, root=tmp_path)
-    named = [name for name in ("m/1", "m/2", "m/3", "w/1", "w/2") if f"{name}.tif is missing" in str(caught.value)]
+    message = str(caught.value).replace("\\", "/")
+    named = [name for name in ("m/1", "m/2", "m/3", "w/1", "w/2") if f"{name}.tif is missing" in message]
     assert named == ["m/1", "m/3", "w/2"]
 
 
 @pytest.mark.parametrize(
     ("patterns", "message"),
     [
-        ({"image": "subject/{id}/*"}, "Nothing fits 'subject' in .* holds subjects/"),
-        ({"image": "subjects/{id}/*.png"}, r"Nothing fits '\*.png' in .*subjects/7, which holds a.tif"),
+        ({"image": "subject/{id}/*"}, "Nothing fits 'subject' in .* holds subjects.\\."),
+        ({"image": "subjects/{id}/*.png"}, r"Nothing fits '\*.png' in .*subjects.7.?, which holds a.tif"),
         ({"image": "subjects/{id}/a.tif", "mask": "subjects/{id}/b.tif"}, "which holds a.tif"),
         ({"image": "subjects/{id}/*", "mask": "{side}.tif"}, "'side'.* lacks"),
         ({"id": "subjects/{id}/*"}, "both a pattern and"),
@@ -162,10 +165,10 @@ def test_a_column_may_hold_whole_paths(tmp_path):
 
 
 def test_paths_written_on_windows_are_found(tmp_path):
-    write_images(tmp_path, "a/b/1.tif", "a/b/2.tif")
-    table = {"image": [r"a\b\2.tif"], "folder": [r"a\b"]}
+    write_images(tmp_path, "a/b/1.tif", "a/b/2.tif", "a/3.tif")
+    table = {"image": [r"a\3.tif"], "folder": [r"a\b"]}
     dataset = vf.from_table(table, {"image": "{image}", "stack": "{folder}/*.tif"}, root=tmp_path)
-    assert (marks(dataset), marks(dataset, "stack")) == ([[1]], [[0, 1]])
+    assert (marks(dataset), marks(dataset, "stack")) == ([[2]], [[0, 1]])
 
 
 def test_the_faults_of_a_table_are_listed_together(tmp_path):

@@ -46,6 +46,8 @@ def test_case(corpus, case):
         return
     with pytest.raises(ReadError) as refusal:
         vf.open(path)
+    if isinstance(refusal.value.__cause__, ModuleNotFoundError):
+        raise refusal.value
     for words in [re.escape(path.name), *REFUSALS[case["path"]]]:
         refusal.match(f"(?i){words}")
     for key, dataset in case.get("datasets", {}).items():

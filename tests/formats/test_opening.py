@@ -9,6 +9,7 @@ import pytest
 
 import voxfeed as vf
 from tests.formats.conformance import check_reader
+from tests.platforms import needs
 from voxfeed.errors import ReadError, UsageError
 from voxfeed.formats import opening
 from voxfeed.io.listing import natural_key
@@ -24,7 +25,7 @@ def test_natural_order():
 def test_paths_as_people_type_them(tmp_path, monkeypatch):
     (tmp_path / "scan [1]").mkdir()
     np.save(tmp_path / "scan [1]" / "a[0].npy", VALUES)
-    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.setenv("USERPROFILE" if os.name == "nt" else "HOME", str(tmp_path))
     monkeypatch.chdir(tmp_path)
     typed = ["scan [1]/a[0].npy", "~/scan [1]/", "scan [1]/*.npy", "*/*.npy", "**/*.npy", "sc*", b"scan [1]"]
     volumes = [vf.open(source) for source in typed]
@@ -68,8 +69,13 @@ def test_places_that_hold_no_image(tmp_path):
         archive.writestr("a.tif", "")
     refused(tmp_path / "a.zip", "Unpack")
     refused(tmp_path, r"only a\.zip")
+
+
+@needs("named pipes")
+def test_a_pipe_is_refused(tmp_path):
     os.mkfifo(tmp_path / "pipe")
-    refused(tmp_path / "pipe", "pipe or a device")
+    with pytest.raises(ReadError, match="pipe or a device"):
+        vf.open(tmp_path / "pipe")
 
 
 @pytest.mark.parametrize("source", [None, 5, "", [], [VALUES[0]], {"image": "a.tif"}])

@@ -8,6 +8,7 @@ from PIL import Image
 
 import voxfeed as vf
 from tests.formats.conformance import check_reader, fill
+from tests.platforms import needs
 from voxfeed.errors import ReadError
 from voxfeed.io.raw import RawPlanes
 
@@ -164,7 +165,9 @@ def test_channels_interleaved_in_the_names_are_not_taken_for_slices(tmp_path):
         (lambda path: path.write_bytes(b""), "empty"),
         (lambda path: path.write_bytes(path.read_bytes()[:-9]), "truncated"),
         (lambda path: path.write_bytes(bytes(5000)), "no known image format"),
-        (lambda path: (path.unlink(), path.symlink_to("gone")), "no such file"),
+        pytest.param(
+            lambda path: (path.unlink(), path.symlink_to("gone")), "no such file", marks=needs("symbolic links")
+        ),
     ],
 )
 def test_a_bad_slice_is_named(tmp_path, slices, z, spoil, cause):

@@ -91,7 +91,7 @@ def test_wildcards_match_as_in_glob(root):
     def check(pattern):
         assume("**" not in pattern and "//" not in pattern and not pattern.endswith("/"))
         found = [path for _, path in Pattern(pattern, os.path.join(root, "")).matches(list_folder)]
-        assert sorted(found) == sorted(glob.glob(os.path.join(root, pattern)))
+        assert sorted(found) == sorted(path.replace("/", os.sep) for path in glob.glob(os.path.join(root, pattern)))
 
     for_all(check, patterns(PLAIN, ["*", "*/", "?*"]), examples=100)
 

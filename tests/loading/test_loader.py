@@ -18,6 +18,7 @@ from hypothesis import strategies as st
 
 import voxfeed as vf
 from tests.children import errors_after_ctrl_c, running
+from tests.platforms import needs
 from tests.workers.waiting import wait_until
 from voxfeed.formats.reader import Header
 from voxfeed.loading.scheduler import Scheduler
@@ -250,6 +251,7 @@ def test_two_passes_at_once():
         assert sorted(torch.cat([batch["image"].flatten() for batch in side]).tolist()) == list(range(531))
 
 
+@needs("file descriptors")
 def test_break_and_del_leave_nothing_behind(scans):
     gc.disable()  # so that nothing depends on the collector
     try:

@@ -115,3 +115,21 @@ def test_the_report_says_how_much_memory_would_end_repeated_decoding(chunked):
     with vf.DataLoader(chunked, batch_size=2, memory=memory, num_workers=0) as loader:
         list(loader)
         assert loader.report()["chunk_decodes"] <= 256
+
+
+def pictures(folder, count):
+    for number in range(count):
+        vf.open(np.full((256, 256), number, np.uint8)).save(folder / f"{number}.png")
+    return vf.from_files({"image": "{id}.png"}, root=folder).map(vf.Resize(8))
+
+
+def test_of_more_pictures_than_fit_some_stay_for_the_next_epoch(tmp_path):
+    loader = vf.DataLoader(pictures(tmp_path, 128), 4, num_workers=0, memory="4MiB")
+    for _ in range(3):
+        assert [int(image.max()) for batch in loader for image in batch["image"]] == list(range(128))
+    assert loader.report()["chunk_hits"] > 2 * 40  # by age there would be none
+
+
+def test_a_picture_that_is_used_again_at_once_is_kept_although_the_cache_is_full(tmp_path):
+    loader = vf.DataLoader(pictures(tmp_path, 128).select(np.arange(128).repeat(8)), 1, num_workers=0, memory="4MiB")
+    assert len(list(loader)) == 1024 and loader.report()["chunk_decodes"] <= 2 * 128

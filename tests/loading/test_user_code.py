@@ -19,6 +19,7 @@ from torch.utils import data
 
 import voxfeed as vf
 from tests.children import descendants
+from tests.platforms import needs
 
 Pair = collections.namedtuple("Pair", "image label")
 
@@ -148,6 +149,7 @@ def test_the_users_exception_keeps_its_type_traceback_and_index(wrap, workers):
     assert len(kept) == 8 and 5 not in kept
 
 
+@needs("signals")
 @pytest.mark.filterwarnings("ignore:Workers are started clean")
 def test_a_dead_worker_and_a_timeout_name_the_sample():
     dies = Items(lambda index: os.kill(os.getpid(), signal.SIGKILL) if index == 3 else index)

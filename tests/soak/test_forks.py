@@ -18,8 +18,7 @@ from tests.soak.test_scheduler import Ramp
 from voxfeed.datasets.cache.shelves import Lock
 from voxfeed.volume.opening import from_reader
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*has reached its max_size", "ignore:.*fork")
-pytestmark = needs("fork")
+pytestmark = [needs("fork"), pytest.mark.filterwarnings("ignore:.*has reached its max_size", "ignore:.*fork")]
 FORKS = multiprocessing.get_context("fork" if FEATURES["fork"] else None)
 
 

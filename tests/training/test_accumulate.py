@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
+from tests.platforms import needs
 from voxfeed.batching.collate import collate
 from voxfeed.batching.ragged import Ragged
 from voxfeed.errors import UsageError
@@ -232,6 +233,7 @@ def one_rank():
     torch.distributed.destroy_process_group()
 
 
+@needs("torch's HashStore")
 @pytest.mark.parametrize("size", [2, 7, "auto"])
 def test_gradients_are_exchanged_once_and_only_when_whole(one_rank, size):
     (model, batch), exchanged = problem(7), []

@@ -202,7 +202,7 @@ def test_an_interrupted_run_leaves_the_earlier_file(tmp_path):
 def test_a_bad_out_is_refused_after_one_batch(tmp_path, name):
     (tmp_path / "file").touch()
     seen = []
-    with pytest.raises(WriteError, match=name):
+    with pytest.raises(WriteError, match=name.replace("/", ".")):
         vf.predict(lambda batch: seen.append(1) or batch, vf.open(noise(16, 16, 16)), 4, out=tmp_path / name)
     assert seen == [1]
 

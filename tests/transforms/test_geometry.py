@@ -1,3 +1,5 @@
+import os
+
 import numpy as np
 import pytest
 import torch
@@ -40,6 +42,7 @@ def test_resize_agrees_with_torch(before, after):
     np.testing.assert_allclose(result, resized(array, after), atol=1e-3)
 
 
+@pytest.mark.skipif(os.name == "nt", reason="torch for Windows rounds exact ties otherwise than torch for Linux")
 def test_resized_labels_agree_with_nearest_exact_at_every_ratio():
     for before in [*range(1, 50), 160, 163, 384, 2727]:
         row = np.arange(before, dtype=np.int16).reshape(1, 1, 1, -1)

@@ -16,6 +16,7 @@ import numpy as np
 import pytest
 import torch
 
+from tests.platforms import needs
 from voxfeed.util import compat
 
 
@@ -74,6 +75,7 @@ def test_worker_info_reaches_the_public_function():
     assert (info.id, info.num_workers, info.seed, info.dataset) == (1, 2, 3, "data")
 
 
+@needs("torch's HashStore")
 def test_the_default_store_is_the_groups():
     store = torch.distributed.HashStore()
     torch.distributed.init_process_group("gloo", store=store, rank=0, world_size=1)

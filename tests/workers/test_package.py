@@ -109,6 +109,7 @@ def step(_, first=UNSET, *, options=OPTIONS):
     assert run(module.step) == (True, 2)
 
 
+@needs("fork")
 def test_a_managers_dict_is_still_shared(run):
     with multiprocessing.get_context("fork").Manager() as manager:
         cache = manager.dict()

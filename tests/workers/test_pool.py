@@ -12,6 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
+from tests.platforms import needs
 from tests.workers.waiting import has_ended, wait_until
 from voxfeed.errors import VoxfeedWarning, WorkerError
 from voxfeed.memory.sizes import MIB
@@ -39,10 +40,11 @@ def test_threads_get_their_own_results_and_pinned_calls_their_worker(make_pool):
 @pytest.mark.parametrize(
     ("die", "cause"),
     [
-        (lambda _: os.kill(os.getpid(), signal.SIGKILL), "SIGKILL"),
-        (lambda _: ctypes.string_at(0), "SIGSEGV"),
+        pytest.param(lambda _: os.kill(os.getpid(), signal.SIGKILL), "SIGKILL", marks=needs("signals")),
+        pytest.param(lambda _: ctypes.string_at(0), "SIGSEGV", marks=needs("signals")),
         (lambda _: sys.exit(3), "exit code 3"),
-        (lambda _: (os.fork() or time.sleep(600), os._exit(4)), "exit code 4"),  # its child holds the connection open
+        # Its child holds the connection open.
+        pytest.param(lambda _: (os.fork() or time.sleep(600), os._exit(4)), "exit code 4", marks=needs("fork")),
     ],
 )
 def test_a_dead_worker_is_an_error_that_names_the_sample_and_the_cause(make_pool, die, cause):
@@ -52,6 +54,7 @@ def test_a_dead_worker_is_an_error_that_names_the_sample_and_the_cause(make_pool
     assert pool.call(operator.call, 1).value == 1
 
 
+@needs("signals")
 def test_a_worker_killed_while_idle_is_reported(make_pool):
     pool = make_pool(pid)
     os.kill(worker := pool.call(operator.call, None).value, signal.SIGKILL)
@@ -99,10 +102,12 @@ def test_a_forgotten_pool_takes_its_workers_with_it(fork):
     wait_until(lambda: has_ended(worker))
 
 
+@needs("signals")
 def test_workers_ignore_ctrl_c(run):
     assert run(lambda _: (os.kill(os.getpid(), signal.SIGINT), time.sleep(0.01), "alive"))[2] == "alive"
 
 
+@needs("fork")
 @pytest.mark.parametrize("fork", [False])
 def test_clean_pools_share_one_server_which_is_restarted_if_it_dies(make_pool):
     def family(_):

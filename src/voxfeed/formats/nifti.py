@@ -81,8 +81,10 @@ def _name(file: File) -> str:
 def _partner(file: File, suffix: str) -> File | None:
     path, mark = split_mark(file.path)
     stem = _PAIR_SUFFIX.sub("", path)
-    endings = ["", ".gz", ".GZ"][:: -1 if path.lower().endswith(".gz") else 1]
-    names = [f"{stem}.{case}{ending}{mark}" for ending in endings for case in (suffix, suffix.upper())]
+    endings = dict.fromkeys([path[-3:] if path.lower().endswith(".gz") else "", "", ".gz", ".GZ"])
+    # The file's own case first: where names ignore case, any spelling is found, and would then count as another file.
+    cases = (suffix, suffix.upper())[:: -1 if path[len(stem) :][:4].isupper() else 1]
+    names = [f"{stem}.{case}{ending}{mark}" for ending in endings for case in cases]
     return next((File.at(name) for name in names if is_file(name)), None)
 
 

@@ -9,7 +9,7 @@ import bisect
 import heapq
 import itertools
 import math
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Hashable, Iterable
 from typing import Protocol
 
@@ -24,6 +24,7 @@ _USE = "decoded volumes and chunks"
 _MOST_MAPS = 8192  # of the 65,530 that Linux allows a process
 _SHARE_LEFT_BY_MAPS = 0.25
 _MOST_REMEMBERED = 1 << 15
+_SMALL_FILE = 4 << 20  # decoded
 
 
 class Chunk:
@@ -42,6 +43,7 @@ class Chunk:
 
 
 class Decoder(Protocol):
+    shape: Shape
     dtype: np.dtype
 
     def decode(self, unit: Window) -> np.ndarray: ...
@@ -63,7 +65,8 @@ class ChunkCache:
         self._serial = itertools.count()
         self._uses: dict[Hashable, list[int]] = {}  # by key: the batches that are expected to read it, in order
         self._expected: dict[int, list[Hashable]] = {}  # the same, by batch
-        self._map_count = self._different_bytes = 0
+        self._map_count = self._different_bytes = self._most_beside = 0
+        self._declined: deque[Hashable] = deque(maxlen=32)
         self._held: dict[Chunk, None] = {}  # those in memory
         self._spill = SpillFile()
         budget.evictors.insert(0, self._evict)
@@ -288,12 +291,25 @@ class ChunkCache:
             self._count_repeat(hash(key), nbytes)
         if paid is not None:
             paid.transfer(self._in_use, nbytes)
-        elif self._keeps_oversize or self.budget.obtainable >= nbytes:
+        elif self._keeps_oversize or self._admits(key, nbytes, shape == source.shape):
             self._in_use.add(nbytes)
         else:
             return None, False
         chunk = self._chunks[key] = Chunk(key, shape, nbytes)
         return chunk, True
+
+    def _admits(self, key: Hashable, nbytes: int, is_whole_file: bool) -> bool:
+        """An epoch reads each small file once, so by age each would go just before its next use.
+
+        So such a file takes only room that nothing else has needed, unless it was asked for a moment ago.
+        """
+        budget, own = self.budget, self._in_use.nbytes + self._evictable.nbytes
+        self._most_beside = max(self._most_beside, budget.used - own)
+        is_full = own + nbytes + self._most_beside > budget.limit
+        if is_full and is_whole_file and nbytes <= _SMALL_FILE and key not in self._declined:
+            self._declined.append(key)
+            return False
+        return budget.obtainable >= nbytes
 
     def _count_repeat(self, name: int, nbytes: int) -> None:
         """Also finds the most bytes of different units that an epoch has decoded, as "wanted bytes"."""

@@ -2,6 +2,7 @@
 
 import bisect
 import difflib
+import errno
 import functools
 import itertools
 import os
@@ -65,7 +66,9 @@ def list_folder(folder: str) -> list[str]:
     with naming_os_errors(folder):
         try:
             return sorted(name for name in os.listdir(folder) if not is_clutter(name))
-        except (FileNotFoundError, NotADirectoryError):
+        except OSError as error:  # for a file with a separator after it, Windows gives EINVAL
+            if not (isinstance(error, FileNotFoundError | NotADirectoryError) or error.errno == errno.EINVAL):
+                raise
             return []
 
 
