@@ -23,7 +23,9 @@ FEATURES = {
     "file descriptors": POSIX,
     "any character in a file's name": POSIX,
     "memfd_create": hasattr(os, "memfd_create"),
+    "replacing a file that is mapped": POSIX,
     "torch's HashStore": POSIX,
+    "torchrun's store, which needs libuv": POSIX,
     "/proc": LINUX,
 }
 _OF_MODULES = {"resource": "resource limits", "termios": "pseudo-terminals"}

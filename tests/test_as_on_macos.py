@@ -48,10 +48,11 @@ for number, each in enumerate(values):
 raw, packed = (vf.from_files({"image": "{id}" + suffix}) for suffix in (".npy", ".nii.gz"))
 marked = raw.map(lambda sample: sample | {"pid": os.getpid()})
 for dataset in (raw, packed, marked, raw.cache("cache", max_size="20MB")):
-    loader = vf.DataLoader(dataset.patches(8, 4), 3, True, num_workers=2, memory="auto" if dataset is marked else "3MB")
+    patches = dataset.patches((16, 64, 64), 9)
+    loader = vf.DataLoader(patches, 3, True, num_workers=2, memory="auto" if dataset is marked else "3MB")
     for batch in loader:
         for patch, number, (z, y, x) in zip(batch["image"], batch["id"], batch["corner"].tolist()):
-            assert (patch.numpy() == values[int(number), z : z + 8, y : y + 8, x : x + 8]).all()
+            assert (patch.numpy() == values[int(number), z : z + 16, y : y + 64, x : x + 64]).all()
         assert os.getpid() not in batch.get("pid", ())
     assert loader.report()["spills"] or dataset is not packed
     loader.close()

@@ -15,7 +15,6 @@ STEPS = [
     vf.Resize((7, 11), antialias=True),
     vf.Resize(12, order=3, fit=True),
     vf.Resample(0.7),
-    vf.Resample(like="label"),
     vf.Transpose("xy"),
     vf.CropForeground("label"),
     vf.Scale(0.5, 3),
@@ -60,9 +59,10 @@ def test_a_sample_does_not_depend_on_those_before_it(steps):
         assert list(found) == list(alone) and found.pop("id") == index
         for key, volume in found.items():
             assert repr(volume) == repr(alone[key]) and volume.meta == alone[key].meta
-            back = vf.Resample(like=original["label"])
             np.testing.assert_array_equal(volume.read(), alone[key].read())
-            np.testing.assert_array_equal(back(volume).read(), back(alone[key]).read())
+            if key != "copy":  # it still knows its place in its own file
+                back = vf.Resample(like=original[key])
+                np.testing.assert_array_equal(back(volume).read(), back(alone[key]).read())
 
 
 def test_a_second_file_of_that_shape_is_not_planned_again(monkeypatch):

@@ -76,6 +76,7 @@ def test_streams_give_the_numbers_of_numpys_generator():
     assert streams.random().tolist() == [rng.random() for rng in generators]
 
 
+@pytest.mark.skipif(not vf.kernels.pread.AVAILABLE, reason="the engine reads raw files itself only on Linux")
 @pytest.mark.parametrize(
     ("size", "step", "batch_size", "most"),
     [((1, 16, 16), vf.RandomFlip(axes="yx"), 64, 50), ((8, 16, 16), vf.RandomAffine(degrees=15), 8, 200)],

@@ -66,7 +66,8 @@ def test_a_fork_that_fails_on_its_first_call_gives_way_to_clean_workers(monkeypa
             os._exit(9) if fail == "_exit" else threading.Event().wait()
         return index, os.getpid()
 
-    monkeypatch.setattr(process, "_SECONDS_TO_HANG", 0.3)
+    if fail == "hang":
+        monkeypatch.setattr(process, "_SECONDS_TO_HANG", 0.3)
     loader = vf.DataLoader(Items(read, 6), 2, num_workers=2)
     with pytest.warns(vf.VoxfeedWarning, match=f"started clean.*{cause}") as caught:
         indices, pids = map(torch.cat, zip(*loader, *loader, strict=True))

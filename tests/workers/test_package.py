@@ -221,6 +221,7 @@ def mark(worker):
     torch.utils.data.get_worker_info().dataset.mark = worker + randint(0, 10**9)
 
 
+@needs("fork")
 def test_workers_are_seeded_and_described_as_torch_does(make_pool):
     dataset = Probe()
     expected = list(
@@ -280,6 +281,7 @@ def test_large_arrays_are_shared_until_written_and_freed_on_close(make_pool):
         pool.call(operator.call, 0, worker=1)
 
 
+@needs("replacing a file that is mapped")
 def test_a_memory_mapped_file_is_reopened_not_copied(make_pool, run, tmp_path):
     np.save(tmp_path / "data.npy", np.arange(600_000).reshape(600, 1000))
     mapped = np.load(tmp_path / "data.npy", mmap_mode="r+")
@@ -292,7 +294,7 @@ def test_a_memory_mapped_file_is_reopened_not_copied(make_pool, run, tmp_path):
     assert run(lambda _: int(mapped[4, 2])) == 4002
 
 
-@pytest.mark.parametrize("strategy", ["file_descriptor", "file_system"])
+@pytest.mark.parametrize("strategy", [pytest.param("file_descriptor", marks=needs("file descriptors")), "file_system"])
 def test_a_tensor_in_shared_memory_stays_shared(make_pool, monkeypatch, strategy):
     monkeypatch.setattr(torch.multiprocessing, "_sharing_strategy", strategy)
     counts = torch.zeros(4).share_memory_()[1:]

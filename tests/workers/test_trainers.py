@@ -12,6 +12,7 @@ from tests.workers.waiting import has_ended, wait_until
 
 PRELUDE = """
 import collections, operator, os, threading, time, torch
+from tests.platforms import needs
 from voxfeed.workers.package import UserCode
 from voxfeed.workers.pool import ProcessPool
 def start(code, size=1):
@@ -76,6 +77,7 @@ def prelude(fork):
     return f"FORK = {fork}{PRELUDE}"
 
 
+@needs("fork", "resource limits")
 def test_a_script_without_a_guard_under_96_descriptors(tmp_path, prelude):
     (tmp_path / "train.py").write_text(prelude + SCRIPT)
     (tmp_path / "scratch").mkdir()
@@ -88,6 +90,7 @@ def test_a_script_without_a_guard_under_96_descriptors(tmp_path, prelude):
     assert not list((tmp_path / "scratch").iterdir())
 
 
+@needs("fork")
 def test_nothing_outlives_a_killed_trainer(prelude):
     with running("-c", prelude + BUSY_IN_C, stdin=subprocess.PIPE, stderr=None) as trainer:
         pids = [int(pid) for pid in trainer.stdout.readline().split()]

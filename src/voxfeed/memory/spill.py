@@ -55,7 +55,8 @@ class SpillFile:
         """Copies a (C, Z, Y, X) window of a stored array, dropping mapped pages as it goes to keep RSS down."""
         assert self._file is not None
         nbytes = int(np.prod(shape)) * out.itemsize
-        mapped = mmap.mmap(self._file.fileno(), nbytes, offset=offset, access=mmap.ACCESS_READ)
+        with self._lock:  # on Windows, mapping moves the file's position, from under a write
+            mapped = mmap.mmap(self._file.fileno(), nbytes, offset=offset, access=mmap.ACCESS_READ)
         source = np.frombuffer(mapped, out.dtype).reshape(shape)[window]
         slices_a_step = max(1, (4 << 20) // source.strides[1])
         for channel in range(len(source)):

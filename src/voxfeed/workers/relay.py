@@ -28,7 +28,7 @@ class Relay(logging.Handler):
         self._sending = threading.RLock()
         self._listening = False
         self._streams = [
-            io.TextIOWrapper(_RelayedFile(self, number), "utf-8", "backslashreplace", line_buffering=True)
+            io.TextIOWrapper(_RelayedFile(self, number), "utf-8", "backslashreplace", "\n", line_buffering=True)
             for number in _STREAMS
         ]
         self._inherited: list[Any] = [sys.stdout, sys.stderr]  # if collected, they would close the trainer's files

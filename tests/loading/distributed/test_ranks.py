@@ -10,6 +10,9 @@ import voxfeed as vf
 from tests.loading.distributed import rank_scenarios
 from tests.loading.distributed.launching import torchrun
 from tests.loading.distributed.rank_scenarios import SEVEN, TWO
+from tests.platforms import needs
+
+pytestmark = needs("torchrun's store, which needs libuv")
 
 
 @pytest.fixture(scope="module")

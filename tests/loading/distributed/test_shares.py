@@ -8,10 +8,13 @@ import pytest
 import voxfeed as vf
 from tests.loading.distributed import unlaunched
 from tests.loading.distributed.launching import run
+from tests.platforms import FEATURES
 
 
 @pytest.fixture(scope="module")
 def of(tmp_path_factory):
+    if not FEATURES["fork"]:
+        pytest.skip("this system lacks fork")
     folder = tmp_path_factory.mktemp("unlaunched")
     done = run(["-m", unlaunched.__name__, folder], timeout=200)
     assert done.returncode == 0, done.stdout

@@ -130,7 +130,7 @@ class Jobs:
         return Plan(tuple(self.steps[number + 1 - self.steps[number].length : number]))
 
     def run(self, work: Workspace, which: Any = None) -> dict[int, BaseException]:
-        """Runs all, or those of a range or a list of numbers. Returns the error of each that failed. Threads may share this."""
+        """Runs all, or those in a range or a list. Returns the error of each that failed. Threads may share this."""
         if work.tile_bytes not in self.arena_bytes:
             self._dry_run(work.tile_bytes)
         run, lent = _Run(self, which, work.tile_bytes), work.chunks.lend([s.kept_as for s in self.sources.values()])
