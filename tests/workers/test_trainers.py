@@ -8,11 +8,11 @@ import sys
 import pytest
 
 from tests.children import running
+from tests.platforms import needs
 from tests.workers.waiting import has_ended, wait_until
 
 PRELUDE = """
 import collections, operator, os, threading, time, torch
-from tests.platforms import needs
 from voxfeed.workers.package import UserCode
 from voxfeed.workers.pool import ProcessPool
 def start(code, size=1):
