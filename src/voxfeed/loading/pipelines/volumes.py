@@ -150,6 +150,7 @@ class VolumePipeline(Pipeline):
         run: list[_Job] = []
         with self._counting_users:
             coming: list[Any] = list(self.jobs)
+            self.scheduler.check_open()  # closing empties that list
             for later in itertools.dropwhile(lambda each: each.is_claimed, coming[coming.index(job) :]):
                 is_wanted = len(run) * len(job.plan.indices) < self._blocks.size
                 is_wanted &= bool(run) or later.batch_number <= job.batch_number + foretold
