@@ -12,7 +12,7 @@ from benchmarks.report import describe_machine
 from benchmarks.workloads.slide import blob
 
 SIDE, TIMES, WINDOW = 30_000, 10, 256
-POLYGONS, RUNS = 10_000, 500_000
+POLYGONS, RUNS, POINTS = 10_000, 500_000, 100_000
 AT_MOST = 1.5
 
 
@@ -34,11 +34,17 @@ def runs(order: str) -> Callable[[np.random.Generator, int, int], vf.Volume]:
     return make
 
 
+def heat_map(rng: np.random.Generator, side: int, times: int) -> vf.Volume:
+    image, points = np.broadcast_to(np.uint8(0), (side, side)), rng.uniform(0, side - 1, (POINTS * times, 2))
+    return vf.Heatmap("points", "image", 4, "heat")({"image": vf.open(image), "points": vf.Points(points)})["heat"]
+
+
 CASES = {
     f"{POLYGONS:,} polygons": polygons,
     "One outline of 20,000 points": outline,
     f"{RUNS:,} runs, by rows": runs("rows"),
     f"{RUNS:,} runs, by columns": runs("columns"),
+    "A heat map of 100,000 points": heat_map,
 }
 
 
