@@ -23,7 +23,7 @@ class ArrayReader(Reader):
         if is_tensorstore(array):  # a view keeps the indices that it had in the whole
             self._array = array = array.translate_to[0]
         self.name = f"{type(array).__name__} of shape {tuple(array.shape)}"
-        self._axes = Axes(self.name, array.shape, axes)
+        self._axes = Axes.of(self.name, array.shape, axes)
         with naming_errors(self.name):
             dtype = value_dtype(self.name, getattr(array.dtype, "numpy_dtype", array.dtype))
         in_memory = isinstance(array, np.ndarray)

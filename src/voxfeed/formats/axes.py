@@ -1,5 +1,6 @@
 """From the axes of a stored array to (C, Z, Y, X)."""
 
+import functools
 import itertools
 import math
 import operator
@@ -22,10 +23,14 @@ _REORDER_BYTES = 512 * KIB
 class Axes:
     """Names each stored axis with a letter. Z, Y and X are space; all the others join in C, in stored order."""
 
-    def __init__(self, name: str, stored_shape: Sequence[int], letters: str | None = None) -> None:
-        self.stored_shape = stored = tuple(int(n) for n in stored_shape)
-        self._is_named = letters is not None or len(stored) == 5
-        self.letters = letters = _checked_letters(name, stored, letters)
+    @staticmethod
+    def of(name: str, stored_shape: Sequence[int], letters: str | None = None) -> "Axes":
+        """Files that are alike share one, which is a sixth of what is remembered of a small file."""
+        stored = tuple(map(int, stored_shape))
+        return _shared(stored, _checked_letters(name, stored, letters), letters is not None or len(stored) == 5)
+
+    def __init__(self, stored: Shape, letters: str, is_named: bool) -> None:
+        self.stored_shape, self.letters, self._is_named = stored, letters, is_named
         self._channel_axes = [axis for axis, letter in enumerate(letters) if letter not in "ZYX"]
         self._space_axes = [letters.index(letter) for letter in "ZYX" if letter in letters]
         self.planar = "Z" not in letters
@@ -137,6 +142,9 @@ class Axes:
         space = window[2:] if self.planar else window[1:]
         boxes = _boxes(window[0].start, window[0].stop, [self.stored_shape[axis] for axis in self._channel_axes])
         return [tuple([(channels + space)[position] for position in self._to_stored]) for channels in boxes]
+
+
+_shared = functools.lru_cache(maxsize=256)(Axes)
 
 
 def _reorder(values: np.ndarray, target: np.ndarray) -> None:

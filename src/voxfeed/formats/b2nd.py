@@ -56,7 +56,7 @@ class B2ndReader(GridReader):
             raise ReadError(f"{self.name}: its chunks are files of their own. Save it again with contiguous=True.")
         file.require(max(length, self._start + stored))
         self._layout = layout = _layout(self.name, file.read(0, min(self._start, MIB)))
-        self._axes = axes = Axes(self.name, layout.shape, options.axes)
+        self._axes = axes = Axes.of(self.name, layout.shape, options.axes)
         dtype = value_dtype(self.name, layout.dtype)
         self._counts = tuple([-(-n // step) for n, step in zip(layout.shape, layout.chunk, strict=True)])
         self._blocks = tuple([-(-n // step) for n, step in zip(layout.chunk, layout.block, strict=True)])

@@ -78,7 +78,7 @@ class FitsReader(Reader):
         with _forward(file, gzipped) as (read, skip):
             hdu = _select(name, _hdus(name, read, skip), options.key)
             prefix = "Z" if hdu.tiled else ""
-            axes = Axes(name, _shape(hdu.cards, f"{prefix}NAXIS"), options.axes)
+            axes = Axes.of(name, _shape(hdu.cards, f"{prefix}NAXIS"), options.axes)
             stored = np.dtype(_TYPES[hdu.cards[f"{prefix}BITPIX"]])
             self._data: StoredArray | TiledImage
             if not hdu.tiled:

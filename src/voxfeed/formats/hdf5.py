@@ -64,7 +64,7 @@ class Hdf5Reader(GridReader):
         self.files = tuple(dict.fromkeys((file, holder, *sources)))
         dtype = value_dtype(name, dataset.dtype)
         extent = imaris.extent_of(name, dataset)
-        self._axes = axes = Axes(name, extent.size if extent else dataset.shape, options.axes or _letters(dataset))
+        self._axes = axes = Axes.of(name, extent.size if extent else dataset.shape, options.axes or _letters(dataset))
         is_plain = not sources and axes.stored_shape == dataset.shape and has_plain_type(dataset)
         self._data: StoredArray | Chunks | _Indirect
         if dataset.chunks:

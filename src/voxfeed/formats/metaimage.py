@@ -100,7 +100,7 @@ def _axes(name: str, fields: Fields, options: Options) -> Axes:
     letters = "ZYX"[-len(shape) :].rjust(len(shape), "T")
     if (channels := int(fields.get("ElementNumberOfChannels", 1))) != 1:
         shape, letters = [*shape, channels], letters + "C"
-    return Axes(name, shape, options.axes or letters)
+    return Axes.of(name, shape, options.axes or letters)
 
 
 def _dtype(name: str, fields: Fields) -> np.dtype:

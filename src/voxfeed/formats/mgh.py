@@ -40,7 +40,7 @@ def open_mgh(source: Source, options: Options) -> Reader | None:
     header = MGHHeader(head[:_USED_BYTES] if is_placed > 0 else head[:28].ljust(_USED_BYTES, b"\0"), check=False)
     with np.errstate(all="ignore"):  # a damaged geometry is dropped later
         affine = header.get_affine().astype(float)
-    axes = Axes(file.path, sizes[::-1], "CZYX")
+    axes = Axes.of(file.path, sizes[::-1], "CZYX")
     return StoredReader(
         in_one_file(file, _DATA_START, axes, dtype, gzipped=gzipped, spare=_LONGEST_FOOTER),
         spacing=tuple(np.abs(header["delta"][::-1]).tolist()),

@@ -55,7 +55,7 @@ class MrcReader(Reader):
         unsigned = mode == 0 and stamp == _IMOD_STAMP and not flags & _IMOD_SIGNED_BYTES
         dtype = np.dtype(order + ("u1" if unsigned else _MODES[mode]))
         shape, letters = _layout(fields)
-        axes = Axes(name, shape, options.axes or letters)
+        axes = Axes.of(name, shape, options.axes or letters)
         self._data = data = in_one_file(file, offset, axes, dtype, gzipped=gzipped, spare=KIB)
         self._direct = data.layout
         steps = _steps(fields)

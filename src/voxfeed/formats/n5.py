@@ -67,7 +67,7 @@ class N5Reader(ZarrReader):
         self.fill_value = dtype.type(0)
         self._array = _BlockFiles(location, Layout(shape, self.fill_value, cell, "", "/"), self.files[0])
         names = own.get("transform", {}).get("axes") or (own.get("axes") or group.get("axes") or [])[::-1]
-        self._axes = axes = Axes(name, shape, options.axes or letters_of(names, len(shape)))
+        self._axes = axes = Axes.of(name, shape, options.axes or letters_of(names, len(shape)))
         spacing, affine, length = _geometry(own, group, axes)
         meta = {"format": "n5", "chunks": block, "levels": levels} | unit_meta(length) | axes.meta()
         unit = grouped(axes.unit(block), axes.shape, dtype.itemsize)

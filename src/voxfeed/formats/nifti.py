@@ -101,8 +101,8 @@ def _layout(file: File, header: Any) -> tuple[Axes, np.dtype]:
     letters = ("CCCCCYX" if planar else "CCCTZYX")[-len(shape) :]
     dtype = header.get_data_dtype()
     if dtype.names:
-        return Axes(file.path, (*shape, len(dtype.names)), letters + "S"), np.dtype(np.uint8)
-    return Axes(file.path, shape, letters), dtype
+        return Axes.of(file.path, (*shape, len(dtype.names)), letters + "S"), np.dtype(np.uint8)
+    return Axes.of(file.path, shape, letters), dtype
 
 
 def _rescale(header: Any) -> tuple[float, float] | None:

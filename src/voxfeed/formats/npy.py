@@ -57,7 +57,7 @@ class _Array(NamedTuple):
         letters = options.axes or ("CYX" if PLANAR_MARK in self.header_bytes else None)
         if not letters:
             warn_of_channels_last(file.path, self.shape)
-        axes = Axes(file.path, self.shape, letters)
+        axes = Axes.of(file.path, self.shape, letters)
         data = StoredArray(file.path, axes, self.dtype, "deflate" if part.crc else "raw", [part], fortran=self.fortran)
         return StoredReader(data, meta=meta | axes.meta())
 

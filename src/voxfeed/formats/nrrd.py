@@ -50,7 +50,7 @@ class NrrdReader(Reader):
         if encoding is None:
             raise ReadError(f"{name}: encoding {fields['encoding']!r} cannot be read. Save it as raw or gzip.")
         dtype = _dtype(name, fields, encoding)
-        axes = Axes(name, fields["sizes"][::-1], options.axes or _letters(name, fields))
+        axes = Axes.of(name, fields["sizes"][::-1], options.axes or _letters(name, fields))
         part_bytes = math.prod(axes.stored_shape) * dtype.itemsize // max(1, len(starts))
         parts = [_part(name, fields, encoding, *start, part_bytes) for start in starts]
         self._data = data = StoredArray(name, axes, dtype, encoding, parts)

@@ -48,7 +48,7 @@ class ZarrReader(BackgroundReader, SparseReader, GridReader):
         layout = layout_of(name, with_separator(image))
         self.fill_value, dtype = layout.blank, layout.blank.dtype
         letters = options.axes or zarr_ome.axis_letters(image, len(layout.shape))
-        self._axes = axes = Axes(name, layout.shape, letters)
+        self._axes = axes = Axes.of(name, layout.shape, letters)
         if not letters:
             warn_of_channels_last(name, layout.shape)
         chunk = layout.cell.innermost

@@ -139,7 +139,7 @@ def _described(name: str, image: Image, options: Options) -> _Described:
     level, page = image.level, image.level.pages[0].keyframe
     if page.dtype is None:
         raise ReadError(f"{name}: its {page.bitspersample}-bit samples are of no known number type.")
-    axes = Axes(name, level.shape, options.axes or describe.axis_letters(level))
+    axes = Axes.of(name, level.shape, options.axes or describe.axis_letters(level))
     spacing, meta = describe.spacing_and_meta(image)
     if not set(axes.letters) & set("IQ"):  # which tifffile gives to axes that have no name
         meta |= axes.meta({"C": describe.channel_names(image)})
