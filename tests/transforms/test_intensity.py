@@ -2,6 +2,7 @@ import pickle
 
 import numpy as np
 import pytest
+import torch
 from astropy.stats import sigma_clip
 from hypothesis import given
 from hypothesis import strategies as st
@@ -48,6 +49,30 @@ def test_statistics_agree_with_numpy(shape, scope, axes, dtype):
         np.testing.assert_allclose(result, np.clip((exact - low) / (high - low), 0, 1), atol=1e-6)
         assert (np.nanmin(result), np.nanmax(result)) == (0, 1)
         assert np.array_equal(vf.Rescale(ends, **scope)(vf.open(array))[:, 1], result[:, 1])  # measured while streaming
+
+
+@pytest.mark.parametrize("dtype", ["u1", "i2", "u2", "i4", "f4"])
+@pytest.mark.parametrize("size", [(5, 23, 31), (3, 70, 90), (8, 40, 25)])
+@pytest.mark.parametrize(
+    "step",
+    [
+        vf.Rescale((5, 95), per_slice=True),
+        vf.Normalize(per_slice=True),
+        vf.Normalize(keep_zeros=True),
+        vf.Normalize(),
+        vf.Clip(-5, 62),
+        vf.Scale((2, -0.5), 3),
+    ],
+)
+def test_a_resize_of_mapped_values_is_torchs_resize_of_them(step, size, dtype):
+    array = values((2, 5, 40, 50), dtype)
+    array[:, :, :9] = 0
+    array[0, 2] *= 2
+    mapped = torch.from_numpy(step(vf.open(array)).read())
+    expected = torch.nn.functional.interpolate(mapped[None], size, mode="trilinear")[0].numpy()
+    resized, most = vf.Resize(size)(step(vf.open(array))), 1e-5 * float(mapped.abs().max())
+    np.testing.assert_allclose(resized.read(), expected, atol=most)
+    np.testing.assert_array_equal(resized[1:, 1:3, 7:, :20], resized.read()[1:, 1:3, 7:, :20])
 
 
 def test_nonzero_leaves_zeros_out_of_the_statistic():

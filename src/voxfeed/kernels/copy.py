@@ -99,6 +99,12 @@ def _mapped(stored: Any, is_half: bool, scale: float, offset: float, low: Any, h
     return high if result > high else result
 
 
+@subroutine
+def terms_at(row: Any, c: int, z: int) -> Any:
+    """Of the row's gain. Around a patch, the nearest slice's hold."""
+    return reals(row[GAIN] + c * row[GAIN_CHANNEL] + 32 * min(max(z, 0), row[GAIN_SLICES] - 1))
+
+
 @helper
 def _convert(row: Any, kind: Any, is_half: bool) -> None:
     height, width, first, down, across, first_out, out_down, out_across = _arranged(row)
@@ -108,9 +114,8 @@ def _convert(row: Any, kind: Any, is_half: bool) -> None:
         for z in range(row[STOP + 1] - row[START + 1]):
             source = first + c * row[SOURCE_STRIDES] + z * row[SOURCE_STRIDES + 1]
             out = first_out + c * row[OUT_STRIDES] + z * row[OUT_STRIDES + 1]
-            if row[GAIN]:  # around a patch, the nearest slice's terms hold
-                nearest = min(max(row[START + 1] + z, 0), row[GAIN_SLICES] - 1)
-                copy_items(terms, reals(row[GAIN] + (row[START] + c) * row[GAIN_CHANNEL] + 32 * nearest), 4)
+            if row[GAIN]:
+                copy_items(terms, terms_at(row, row[START] + c, row[START + 1] + z), 4)
             scale, offset, low, high = terms[0], terms[1], np.float32(terms[2]), np.float32(terms[3])
             for y in range(height):
                 _look_ahead(source, down, width * across, y, height)

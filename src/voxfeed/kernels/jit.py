@@ -18,7 +18,7 @@ from numba.extending import intrinsic
 from voxfeed.util import compat
 
 # Numba's cache misses edits to what a kernel takes from another file, so these go into the name of each entry.
-_SHARED = ("jit.py", "pointers.py", "rows.py", "fuse.py", "lower.py", "guard.py", "resample.py")
+_SHARED = ("jit.py", "pointers.py", "rows.py", "fuse.py", "lower.py", "guard.py", "resample.py", "copy.py", "pread.py")
 _EDITION = zlib.crc32(b"".join([pathlib.Path(__file__).with_name(name).read_bytes() for name in _SHARED]))
 
 

@@ -193,9 +193,12 @@ def _lower_warp(steps: Any, row: Any) -> Any:
         for later in range(row[CHILD], number, -1):
             gain = shift(steps, later * STEP_WORDS)
             if gain[KIND] == GAIN_STEP and reals(gain[OWN])[ACTS]:
+                row = _then_in_place(row, COPY) if row[GAIN] else row
                 _take_gain(row, gain)
-                row = _then_in_place(row, COPY)
         row[UNSCALED], row[SOURCE_TYPE] = number, step[TYPE]
+    elif is_separable and number == row[CHILD] and step[KIND] == GAIN_STEP and step[TYPE - STEP_WORDS] & 10 == 0:
+        _take_gain(row, step)  # one that clips, or differs by slice, is applied to each row as it is read
+        row[CHILD], row[SOURCE_TYPE] = number - 1, step[TYPE - STEP_WORDS]
     return row
 
 
@@ -383,6 +386,8 @@ def lower_staged(state: Any, row: Any) -> Any:
                 best, least = axis, cost
         if best:
             return split(row, best, (row[START + best] + row[STOP + best]) // 2)
+    if row[GAIN] and row[UNSCALED] >= 0:  # tile by tile, while each is in the processor's cache
+        row = _then_in_place(row, COPY)
     row[OPERATION], row[SOURCE] = row[THEN], state[ARENA] + row[TOP]
     row[SPACE] = row[SOURCE] + buffer
     row[TOP] += needed

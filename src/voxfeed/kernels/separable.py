@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from voxfeed.kernels.copy import terms_at
 from voxfeed.kernels.jit import Operation, subroutine
 from voxfeed.kernels.pointers import address_of, copy_pair, floats, holds_floats, ints, like, local_floats, reals, shift
 from voxfeed.kernels.resample import store
@@ -51,9 +52,27 @@ def _taps(row: Any, axis: int, address: int) -> tuple[Any, Any, int, int]:
     return firsts, weights, taps, address + 4 * count * (taps + 1)
 
 
+@subroutine
+def _add_gained(given: Any, terms: Any, weight: np.float32, line: Any, length: int, is_first: bool) -> None:
+    """In float32, which is twice as quick. Values count from a whole number near the gain's zero, which is exact."""
+    whole = np.rint(min(max(-terms[1] / terms[0], -65536.0), 65536.0)) if terms[0] else 0.0
+    pivot, scale, rest = np.float32(whole), np.float32(terms[0]), np.float32(whole * terms[0] + terms[1])
+    keeps_zeros = terms[2] > terms[3]
+    low, high = np.float32(min(terms[2], terms[3])), np.float32(max(terms[2], terms[3]))
+    for x in range(length):
+        value = (np.float32(given[x]) - pivot) * scale + rest
+        value = low if value < low else value
+        value = high if value > high else value
+        value = np.float32(0) if keeps_zeros & (given[x] == 0) else value
+        line[x] = value * weight if is_first else line[x] + value * weight
+
+
 @Operation
 def separable(row: Any, kind: Any) -> int:
-    """To float32. Rows are summed first, which vectorises, and then neighbours along X, a pair at a time."""
+    """To float32. Rows are summed first, which vectorises, and then neighbours along X, a pair at a time.
+
+    A gain is for the input, which is then of integers.
+    """
     depth, height, width = (
         row[STOP + 1] - row[START + 1],
         row[STOP + 2] - row[START + 2],
@@ -80,7 +99,12 @@ def separable(row: Any, kind: Any) -> int:
                     # A row without weight may be NaN, or lie past the box.
                     upper = like(kind, above + (y_firsts[y] + y_tap + (a == 0)) * row[SOURCE_STRIDES + 2])
                     lower = like(kind, address_of(upper) + row[SOURCE_STRIDES + 2])
-                    if a == 0 or b == 0:
+                    if row[GAIN] and not may_be_nan:
+                        terms = terms_at(row, row[START] + c, row[BOX_START + 1] + z_firsts[z] + z_tap)
+                        _add_gained(upper, terms, a if b and a else a + b, line, length, is_first)
+                        if a and b:
+                            _add_gained(lower, terms, b, line, length, False)
+                    elif a == 0 or b == 0:
                         for x in range(length):
                             line[x] = (np.float32(-0.0) if is_first else line[x]) + np.float32(upper[x]) * (a + b)
                     else:

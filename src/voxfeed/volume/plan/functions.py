@@ -49,6 +49,7 @@ class Gamma(Function):
             if not ends[1] > ends[0]:
                 continue
             first, last = ends[:: self._direction]
+            values = np.flip(values, tuple(np.flatnonzero(np.less(values.strides, 0))))  # NumPy is slow backwards
             places = np.subtract(values, np.float32(first))
             places *= np.float32(1 / (last - first))
             np.clip(places, 0, 1, out=places)
