@@ -70,7 +70,8 @@ def test_a_grid_pass_fetches_each_byte_once(web, shards):
         for batch in loader:
             for patch, (z, y, x) in zip(batch["image"], batch["corner"].tolist(), strict=True):
                 np.testing.assert_array_equal(patch[0], VALUES[z : z + 48, y : y + 80, x : x + 80])
-    assert stored * 0.99 < web.sent < stored * 1.02
+        # Closing empties the cache, and a patch of the next epoch that is under way then fetches again.
+        assert stored * 0.99 < web.sent < stored * 1.02
 
 
 def test_one_worker_overlaps_the_requests_of_several_samples(web):
