@@ -12,7 +12,10 @@ import zarr
 import voxfeed as vf
 from tests.formats.conformance import check_reader, fill, read_all
 from tests.formats.samples import noise, opened, refusal, save_without_separator
+from voxfeed import kernels
 from voxfeed.errors import ReadError
+from voxfeed.formats.zarr_codecs import Chunk
+from voxfeed.util import compat
 
 VOLUME = noise((20, 70, 90))
 
@@ -118,6 +121,42 @@ def test_a_truncated_chunk_is_an_error(tmp_path, storage):
     chunk = max((file for file in path.rglob("*") if file.is_file()), key=lambda file: file.stat().st_size)
     chunk.write_bytes(chunk.read_bytes()[:-100])
     refusal(path, "cannot be read")
+
+
+def save_in_units(path, compressor):
+    """Eight chunks, which a window over all of them decodes in one call."""
+    array = noise((128, 128, 128), "u1") // 8
+    return save(path, array, chunks=(64, 64, 64), compressors=compressor), array
+
+
+COMPILED_CODECS = [zarr.codecs.BloscCodec(cname="zstd", shuffle="bitshuffle"), zarr.codecs.ZstdCodec(checksum=True)]
+
+
+@pytest.mark.parametrize("compressor", COMPILED_CODECS)
+@pytest.mark.parametrize("is_exported", [True, False])
+def test_whole_chunks_are_decoded_in_a_kernel_or_else_by_python(tmp_path, monkeypatch, compressor, is_exported):
+    if not is_exported:
+        monkeypatch.setattr(compat, "codec_function", lambda *_: 0)
+    elif kernels.pread.AVAILABLE:
+        monkeypatch.setattr(Chunk, "_decode_whole", None)
+    path, array = save_in_units(tmp_path / "a", compressor)
+    (path / "c/0/1/0").unlink()
+    array[:64, 64:, :64] = 0
+    np.testing.assert_array_equal(vf.open(path)[0, 9:99, 9:99, 9:99], array[9:99, 9:99, 9:99])
+
+
+@pytest.mark.parametrize("compressor", COMPILED_CODECS)
+@pytest.mark.parametrize("damage", ["empty", "header only", "cut", "too few voxels", "too many voxels", "noise"])
+def test_a_damaged_chunk_among_sound_ones_is_named(tmp_path, compressor, damage):
+    path, array = save_in_units(tmp_path / "a", compressor)
+    sound, depth = (path / "c/1/0/1").read_bytes(), 63 if "few" in damage else 65
+    other = save(tmp_path / "b", array[:depth, :64, :64], chunks=(depth, 64, 64), compressors=compressor) / "c/0/0/0"
+    stored = {"empty": b"", "header only": sound[:16], "cut": sound[:-1], "noise": sound[::-1]}
+    (path / "c/1/0/1").write_bytes(stored.get(damage, other.read_bytes()))
+    volume = vf.open(path)
+    with pytest.raises(ReadError, match=r"1.0.1: .*cannot be read"):
+        volume[0, 9:99, 9:99, 9:99]
+    np.testing.assert_array_equal(volume[0, 9:60, 9:99, 9:99], array[9:60, 9:99, 9:99])
 
 
 @pytest.mark.parametrize(("dtype", "fill_value"), [("u2", 7), ("f4", np.nan), ("i8", -(2**62) - 1), ("?", True)])

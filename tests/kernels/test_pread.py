@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 import voxfeed as vf
 from voxfeed import kernels
-from voxfeed.io import raw
+from voxfeed.io import files, raw
 
 SHAPE = (5, 1100, 700)  # 15 MB, so that windows cross several maps and batches of pieces
 
@@ -65,3 +65,12 @@ def test_a_file_that_changes_is_an_error_and_not_a_crash(way, tmp_path, fault):
         path.unlink()
     with pytest.raises(vf.VoxfeedError, match=f"volume.npy.*{fault}"):
         volume[0, 2:4, :, 10:20]
+
+
+@pytest.mark.parametrize("place", [0, 63, 64, 150])
+def test_paths_are_absent_only_if_every_one_is(way, tmp_path, place):
+    paths = [str(tmp_path / f"é/{number}") for number in range(151)]
+    assert files.are_absent(paths) and files.are_absent([])
+    (tmp_path / "é").mkdir()
+    (tmp_path / f"é/{place}").touch()
+    assert not files.are_absent(paths) and files.are_absent(paths[:place] + paths[place + 1 :])

@@ -241,7 +241,8 @@ def test_reads_that_outlast_a_close_stay_within_the_budget():
     chunks, unit = ChunkCache(budget), whole(ramp.header.shape)
     chunks.close()
     for key in range(3):
-        chunks.unpin([chunks.pin(key, Source(ramp, key), unit)])
+        chunks.pin({key: unit}, Source(ramp, key), pinned := [])
+        chunks.unpin(pinned)
     assert (budget.peak, budget.used) == (2 * PLANE_BYTES, 0)
 
 

@@ -1,12 +1,14 @@
 """Each private name of another library still does what voxfeed relies on."""
 
 import csv
+import ctypes
 import functools
 import gzip
 import io
 import random
 import re
 import subprocess
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -148,6 +150,20 @@ def test_an_intrinsic_returns_a_structure():
 def test_gzip_is_inflated_into_a_buffer():
     reader, out = compat.gzip_reader(io.BytesIO(gzip.compress(b"voxels")), 1024), bytearray(3)
     assert (reader.seek(3, 0), reader.readinto(out), out) == (3, 3, b"els")
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only the kernels for Linux call them")
+def test_the_codecs_export_their_c_functions():
+    import imagecodecs
+
+    kind, out = ctypes.CFUNCTYPE(ctypes.c_int, *[ctypes.c_void_p] * 4), ctypes.create_string_buffer(600)
+    data = imagecodecs.zstd_encode(b"voxels" * 100)
+    assert kind(compat.codec_function("zstd", "ZSTD_decompress"))(out, 600, data, len(data)) == 600
+    assert out.raw == b"voxels" * 100
+    data = imagecodecs.blosc_encode(b"labels" * 100)
+    assert kind(compat.codec_function("blosc", "blosc_decompress_ctx"))(data, out, 600, 1) == 600
+    assert out.raw == b"labels" * 100
+    assert compat.codec_function("zstd", "no_such_function") == compat.codec_function("no_such_codec", "a") == 0
 
 
 def test_threads_get_their_own_hdf5_chunks(tmp_path):

@@ -102,6 +102,11 @@ class Reader(abc.ABC):
         cache above decides what to keep.
         """
 
+    def _fill_units(self, units: list[Window], outs: list[np.ndarray]) -> None:
+        """As `fill`, for a reader that can share work among several."""
+        for unit, out in zip(units, outs, strict=True):
+            self.fill(unit, out)
+
 
 class BackgroundReader(Reader):
     """A reader whose library fetches in the background, so that requests overlap without a thread for each."""

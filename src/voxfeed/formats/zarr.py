@@ -11,7 +11,7 @@ A chunk may be 2 GiB. v2 filters and zipped stores are not read.
 import contextlib
 import math
 import operator
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -98,14 +98,14 @@ class ZarrReader(BackgroundReader, SparseReader, GridReader):
         ]
 
     def fill(self, window: Window, out: np.ndarray) -> None:
-        self._read(self._axes.pieces(window, out))
+        self._array.read(self._axes.pieces(window, out))
+
+    def _fill_units(self, units: list[Window], outs: list[np.ndarray]) -> None:
+        self._array.read([piece for pieces in map(self._axes.pieces, units, outs) for piece in pieces])
 
     def fill_channels(self, numbers: list[int], space: Window, out: np.ndarray) -> None:
-        self._read(self._axes.picked_pieces(numbers, space, self.header.meta["chunks"], out))
-
-    def _read(self, pieces: Iterable[tuple[Window, np.ndarray]]) -> None:
-        for stored, target in pieces:
-            self._array.read(stored, target)
+        for piece in self._axes.picked_pieces(numbers, space, self.header.meta["chunks"], out):
+            self._array.read([piece])
 
     def _require_the_store(self) -> None:
         """One that is gone would seem empty."""

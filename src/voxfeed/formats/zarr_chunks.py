@@ -14,9 +14,11 @@ from voxfeed.formats.axes import value_dtype
 from voxfeed.formats.zarr_codecs import Chunk, Shard, named, parts_by_cell, sizes, v3_cell
 from voxfeed.formats.zarr_tree import Image, files_in
 from voxfeed.io import paths
-from voxfeed.io.files import File, naming_os_errors, read_at_once
+from voxfeed.io.files import File, are_absent, decode_at_once, naming_os_errors, read_at_once
 from voxfeed.memory.scratch import borrow, give_back
 from voxfeed.util.windows import Shape, Window
+
+_Part = tuple[str, Window, np.ndarray]  # a file, a window of its chunk, and the array to fill
 
 _DOTTED = re.compile(r"\d+(\.\d+)+")
 _NUMBER = re.compile(r"0|[1-9][0-9]*")
@@ -123,22 +125,43 @@ class ChunkFiles:
     def _path_of(self, at: Shape) -> str:
         return self._path % at
 
-    def read(self, window: Window, out: np.ndarray) -> None:
-        """`out` may be strided."""
+    def read(self, pieces: list[tuple[Window, np.ndarray]]) -> None:
+        """Fills an array, which may be strided, from each window."""
         cell, is_checked = self._layout.cell, False
-        for at, part, target in parts_by_cell(window, cell.shape):
-            path = self._path_of(at)
+        parts = [
+            (self._path_of(at), part, out[target])
+            for window, out in pieces
+            for at, part, target in parts_by_cell(window, cell.shape)
+        ]
+        if not (parts := self._decode_at_once(parts)):
+            return
+        for path, part, out in parts:
             try:
-                if not (is_checked := self._read_at_once(path, part, out[target])):
+                if not (is_checked := self._read_at_once(path, part, out)):
                     with io.FileIO(path) as stream:
-                        cell.read(stream, 0, os.fstat(stream.fileno()).st_size, part, out[target])
+                        cell.read(stream, 0, os.fstat(stream.fileno()).st_size, part, out)
             except Exception as error:
-                if not (isinstance(error, FileNotFoundError) and _is_absent(path)):
+                if not (isinstance(error, FileNotFoundError) and are_absent([path])):
                     self._store.check()
                     raise unreadable(path, error) from error
-                is_checked, out[target] = False, self._layout.blank
+                is_checked, out[...] = False, self._layout.blank
         if not is_checked:
             self._store.check()
+
+    def _decode_at_once(self, parts: list[_Part]) -> list[_Part]:
+        """Does whole chunks without the GIL. Gives back the other parts, and those with any fault."""
+        cell = self._layout.cell
+        if type(cell) is not Chunk or not cell.only_codec:
+            return parts
+        whole, others = list[_Part](), list[_Part]()
+        for part in parts:
+            (whole if cell.is_as_stored(part[2]) else others).append(part)
+        if not whole:
+            return others
+        files, buffer = [(path, out) for path, _, out in whole], borrow(cell.most_bytes)
+        filled = decode_at_once(cell.only_codec, files, buffer[: cell.most_bytes], self._store)
+        give_back(buffer)
+        return others + [part for part, is_filled in zip(whole, filled, strict=True) if not is_filled]
 
     def _read_at_once(self, path: str, part: Window, out: np.ndarray) -> bool:
         cell = self._layout.cell
@@ -152,7 +175,7 @@ class ChunkFiles:
 
     def are_absent(self, window: Window) -> bool:
         spans = [range(s.start // n, -(-s.stop // n)) for s, n in zip(window, self._layout.cell.shape, strict=True)]
-        return all(_is_absent(self._path_of(at)) for at in itertools.product(*spans))
+        return are_absent(map(self._path_of, itertools.product(*spans)))
 
     def stored_chunks(self) -> Iterator[Shape]:
         """The first voxel of each chunk that is stored, in a shard too."""
@@ -190,15 +213,7 @@ def _numbered_paths(folder: str, depth: int) -> Iterator[Shape]:
 
 def _names_in(folder: str) -> list[str]:
     with naming_os_errors(folder):
-        return [] if _is_absent(folder) else os.listdir(folder)
-
-
-def _is_absent(path: str) -> bool:
-    try:
-        os.lstat(path)
-    except OSError as error:  # of any other fault, the read will tell
-        return isinstance(error, FileNotFoundError)
-    return False
+        return [] if are_absent([folder]) else os.listdir(folder)
 
 
 def unreadable(path: str, error: Exception) -> ReadError:

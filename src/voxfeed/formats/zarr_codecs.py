@@ -103,6 +103,7 @@ class Chunk:
         self._nbytes = nbytes = math.prod(shape) * dtype.itemsize
         compressors = [step for step in steps if step != "crc32c"]
         self.is_compressed = bool(compressors)
+        self.only_codec = steps[0] if len(steps) == 1 and not self._order else None  # between voxels and stored bytes
         # No codec makes noise longer than this.
         self.most_bytes = nbytes + _CHECKSUM_BYTES * steps.count("crc32c") + len(compressors) * (nbytes // 16 + 4 * KIB)
         self._library_bytes = max([_library_bytes(step, nbytes) for step in compressors], default=0)
@@ -121,6 +122,10 @@ class Chunk:
         self.require_size(len(data))
         self._write(functools.partial(self._decode_whole, data), part, out)
 
+    def is_as_stored(self, out: np.ndarray) -> bool:
+        """Whether the whole chunk's bytes are those of this array."""
+        return out.nbytes == self._nbytes and out.flags.c_contiguous and out.dtype == self._dtype
+
     def require_size(self, size: int) -> None:
         if size > self.most_bytes or (size < self.most_bytes and not self.is_compressed):
             raise ValueError(f"{size:,} bytes are stored for a chunk of {self._nbytes:,}")
@@ -128,7 +133,7 @@ class Chunk:
     def _write(self, fill: Callable[[np.ndarray], None], part: Window, out: np.ndarray) -> None:
         if self._order:
             part, out = tuple([part[axis] for axis in self._order]), out.transpose(self._order)
-        if out.nbytes == self._nbytes and out.flags.c_contiguous and out.dtype == self._dtype:
+        if self.is_as_stored(out):
             fill(out.ravel().view(np.uint8))
             return
         buffer = borrow(self._nbytes)

@@ -55,8 +55,12 @@ class RemoteChunks:
                 until.callback(self._drop, key)
                 self._begun[key] = clients.start(self._name, lambda: self._fetch(window))
 
-    def read(self, window: Window, out: np.ndarray) -> None:
-        """`out` may be strided."""
+    def read(self, pieces: list[tuple[Window, np.ndarray]]) -> None:
+        """Fills an array, which may be strided, from each window."""
+        for window, out in pieces:
+            self._read(window, out)
+
+    def _read(self, window: Window, out: np.ndarray) -> None:
         key = _key_of(window)
         request = self._take(key) or clients.start(self._name, lambda: self._fetch(window))
         for path, route, part, chunk, data in clients.finish(request):

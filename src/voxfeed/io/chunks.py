@@ -1,20 +1,17 @@
 """The cache of decoded units and of lasting maps, which all threads share and the budget counts.
 
-A unit is in one of two states. An idle one is evicted whenever bytes are wanted: the oldest of those that are not
-expected again, or else the one whose next use is furthest off. A held one belongs to an open volume: it is never lost,
-but can be spilled to the scratch file and read from there by window.
+A unit is in one of two states. An idle one is evicted whenever bytes are wanted. A held one belongs to an open volume:
+it is never lost, but can be spilled to the scratch file and read from there by window.
 """
 
-import bisect
-import heapq
-import itertools
 import math
 from collections import Counter, deque
-from collections.abc import Hashable, Iterable
+from collections.abc import Collection, Hashable
 from typing import Protocol
 
 import numpy as np
 
+from voxfeed.io.eviction import EvictionOrder
 from voxfeed.io.raw import RawLayout
 from voxfeed.memory.budget import Budget, Reservation
 from voxfeed.memory.spill import SpillFile
@@ -46,7 +43,7 @@ class Decoder(Protocol):
     shape: Shape
     dtype: np.dtype
 
-    def decode(self, unit: Window) -> np.ndarray: ...
+    def decode(self, units: list[Window]) -> list[np.ndarray]: ...
 
 
 class ChunkCache:
@@ -60,34 +57,16 @@ class ChunkCache:
         self._in_use, self._evictable = Reservation(budget, _USE), Reservation(budget, _USE, evictable=True)
         self._keeps_oversize = keeps_oversize
         self._chunks: dict[Hashable, Chunk] = {}
-        self._idle: dict[Chunk, int] = {}  # each with the serial of its entry in the heap
-        self._heap: list[tuple[float, int, Chunk]] = []  # by next use, the furthest first
-        self._serial = itertools.count()
-        self._uses: dict[Hashable, list[int]] = {}  # by key: the batches that are expected to read it, in order
-        self._expected: dict[int, list[Hashable]] = {}  # the same, by batch
+        self._order = EvictionOrder()
+        self._idle = self._order.idle  # by key
         self._map_count = self._different_bytes = self._most_beside = 0
         self._declined: deque[Hashable] = deque(maxlen=32)
         self._held: dict[Chunk, None] = {}  # those in memory
         self._spill = SpillFile()
         budget.evictors.insert(0, self._evict)
 
-    def pin(self, key: Hashable, source: Decoder, unit: Window) -> Chunk | None:
-        """A unit that stays until `unpin`, decoded once however many threads ask. None if there is no room for it."""
-        with self.budget.lock:
-            chunk, new = self._find_or_begin(key, source, unit)
-            if chunk is None:
-                return None
-            self._change(chunk, readers=1)
-        if new:
-            try:
-                self._finish(chunk, source, unit)
-            except BaseException:
-                self._done_reading(chunk)
-                raise
-        return chunk
-
     def pin_decoded(self, keys: list[Hashable]) -> list[Chunk | None]:
-        """Pins those that are in memory, for little more than the cost of one."""
+        """Pins those that are in memory, so that they stay until `unpin`."""
         with self.budget.lock:
             found, idle, nbytes = list(map(self._chunks.get, keys)), self._idle, 0
             for number, chunk in enumerate(found):
@@ -95,11 +74,37 @@ class ChunkCache:
                     found[number] = None
                     continue
                 chunk.readers += 1
-                if chunk in idle:
-                    del idle[chunk]
+                if idle.pop(chunk.key, None) is not None:
                     nbytes += chunk.nbytes
             self._evictable.transfer(self._in_use, nbytes)
             self.counts["hits"] += len(found) - found.count(None)
+        return found
+
+    def pin(self, units: dict[Hashable, Window], source: Decoder, pinned: list[Chunk]) -> list[Chunk | None]:
+        """Pins these units, and adds them to `pinned`. Each is decoded once, however many threads ask.
+
+        One is None if there is no room for it, or another thread has failed at it.
+        """
+        new: dict[Chunk, Window] = {}
+        with self.budget.lock:
+            found = [self._chunks.get(key) for key in units]
+            for chunk in filter(None, found):
+                self._change(chunk, readers=1)
+                pinned.append(chunk)
+            self.counts["hits"] += (shared := len(found) - found.count(None))
+            nbytes = 0
+            for number, (key, unit) in enumerate(units.items()):
+                if found[number] is None:
+                    chunk = self._new_chunk(key, source, unit)
+                    if self._keeps_oversize or self._admits(chunk, nbytes, source):
+                        found[number] = self._chunks[key] = chunk
+                        new[chunk], chunk.readers, nbytes = unit, 1, nbytes + chunk.nbytes
+            pinned += new
+            self._in_use.add(nbytes)
+        self._decode(new, source)
+        if shared:  # only now, so that no two threads wait for each other
+            with self.budget.lock:
+                return [chunk if chunk and self._awaited(chunk) else None for chunk in found]
         return found
 
     def lend(self, names: list[Hashable]) -> list[Chunk | None]:
@@ -131,39 +136,30 @@ class ChunkCache:
                     self._in_use.add(-chunk.nbytes)
                 self._change(chunk)
 
-    def expect(self, uses: Iterable[tuple[Hashable, int]]) -> None:
-        """Says that these units will be read for the batches of these numbers, until `done` is called for each."""
+    def expect(self, keys: Collection[Hashable], number: int) -> None:
+        """Says that these units will be read for the batch of this number, until `done` is called for it."""
         with self.budget.lock:
-            for key, number in uses:
-                bisect.insort(numbers := self._uses.setdefault(key, []), number)
-                self._expected.setdefault(number, []).append(key)
-                if numbers[0] == number and (chunk := self._chunks.get(key)) in self._idle:
-                    self._rank(chunk)
+            self._order.expect(keys, number)
 
     def done(self, number: int, head: int) -> None:
         """That batch has been read, and so have all before `head`."""
         with self.budget.lock:
-            for past in [each for each in self._expected if each == number or each < head]:
-                for key in self._expected.pop(past):
-                    self._uses[key].remove(past)
-                    if not self._uses[key]:
-                        del self._uses[key]
-                    if (chunk := self._chunks.get(key)) in self._idle:
-                        self._rank(chunk)
+            self._order.done(number, head)
 
     def unpin(self, chunks: list[Chunk]) -> None:
         """Empties the list."""
         if not chunks:
             return
         with self.budget.lock:
-            nbytes = 0
+            nbytes, keys = 0, []
             while chunks:
                 chunk = chunks.pop()
                 if chunk.readers == 1 and chunk.offset is None and not chunk.holders and self._is_kept(chunk):
                     chunk.readers, nbytes = 0, nbytes + chunk.nbytes
-                    self._rank(chunk)
+                    keys.append(chunk.key)
                 else:
                     self._change(chunk, readers=-1)
+            self._order.put(keys)
             self._in_use.transfer(self._evictable, nbytes)
             self.budget.changed.notify_all()
 
@@ -190,23 +186,26 @@ class ChunkCache:
 
     def hold_if_present(self, key: Hashable) -> Chunk | None:
         with self.budget.lock:
-            chunk = self._find(key)
-            if chunk is not None:
-                self._change(chunk, holders=1)
+            while (chunk := self._chunks.get(key)) is not None:
+                if self._awaited(chunk):
+                    self.counts["hits"] += 1
+                    self._change(chunk, holders=1)
+                    break
             return chunk
 
     def hold(self, key: Hashable, source: Decoder, unit: Window, paid: Reservation) -> Chunk:
         """Decodes a unit and holds it. Its bytes come out of `paid`."""
         with self.budget.lock:
-            chunk, new = self._find_or_begin(key, source, unit, paid)
-            assert chunk is not None
+            if chunk := self.hold_if_present(key):
+                return chunk
+            chunk = self._chunks[key] = self._new_chunk(key, source, unit)
+            paid.transfer(self._in_use, chunk.nbytes)
             self._change(chunk, holders=1)
-        if new:
-            try:
-                self._finish(chunk, source, unit)
-            except BaseException:
-                self.let_go(chunk)
-                raise
+        try:
+            self._decode({chunk: unit}, source)
+        except BaseException:
+            self.let_go(chunk)
+            raise
         return chunk
 
     def adopt(self, array: np.ndarray, paid: Reservation) -> Chunk:
@@ -243,8 +242,8 @@ class ChunkCache:
         """Drops a source's idle chunks. Safe to call from a finalizer, where it must not wait for the lock."""
 
         def drop() -> None:
-            for chunk in [c for c in self._idle if isinstance(c.key, tuple) and c.key[0] == source_key]:
-                self._drop_idle(chunk)
+            for key in [key for key in self._idle if isinstance(key, tuple) and key[0] == source_key]:
+                self._drop_idle(key)
 
         self.budget.unless_busy(drop)
 
@@ -266,50 +265,38 @@ class ChunkCache:
                 chunk.key, chunk.nbytes = None, 0
             self._chunks.clear()
             self._idle.clear()
-            self._heap.clear()
             self._in_use.release()
             self._evictable.release()
             self.budget.changed.notify_all()
 
-    def _find(self, key: Hashable) -> Chunk | None:
-        while (chunk := self._chunks.get(key)) is not None:
+    def _awaited(self, chunk: Chunk) -> bool:
+        """Waits while another thread decodes it. False if it is gone."""
+        while self._chunks.get(chunk.key) is chunk:
             if chunk.array is not None or chunk.offset is not None:
-                self.counts["hits"] += 1
-                break
+                return True
             self.budget.changed.wait()
-        return chunk
+        return False
 
-    def _find_or_begin(
-        self, key: Hashable, source: Decoder, unit: Window, paid: Reservation | None = None
-    ) -> tuple[Chunk | None, bool]:
-        if (chunk := self._find(key)) is not None:
-            return chunk, False
+    def _new_chunk(self, key: Hashable, source: Decoder, unit: Window) -> Chunk:
         self.counts["decodes"] += 1
         shape = size_of(unit)
         nbytes = math.prod(shape) * source.dtype.itemsize
         if self.counts_requests:
             self._count_repeat(hash(key), nbytes)
-        if paid is not None:
-            paid.transfer(self._in_use, nbytes)
-        elif self._keeps_oversize or self._admits(key, nbytes, shape == source.shape):
-            self._in_use.add(nbytes)
-        else:
-            return None, False
-        chunk = self._chunks[key] = Chunk(key, shape, nbytes)
-        return chunk, True
+        return Chunk(key, shape, nbytes)
 
-    def _admits(self, key: Hashable, nbytes: int, is_whole_file: bool) -> bool:
+    def _admits(self, chunk: Chunk, beside: int, source: Decoder) -> bool:
         """An epoch reads each small file once, so by age each would go just before its next use.
 
         So such a file takes only room that nothing else has needed, unless it was asked for a moment ago.
         """
         budget, own = self.budget, self._in_use.nbytes + self._evictable.nbytes
         self._most_beside = max(self._most_beside, budget.used - own)
-        is_full = own + nbytes + self._most_beside > budget.limit
-        if is_full and is_whole_file and nbytes <= _SMALL_FILE and key not in self._declined:
-            self._declined.append(key)
+        is_full = own + chunk.nbytes + self._most_beside > budget.limit
+        if is_full and chunk.shape == source.shape and chunk.nbytes <= _SMALL_FILE and chunk.key not in self._declined:
+            self._declined.append(chunk.key)
             return False
-        return budget.obtainable >= nbytes
+        return budget.obtainable >= beside + chunk.nbytes
 
     def _count_repeat(self, name: int, nbytes: int) -> None:
         """Also finds the most bytes of different units that an epoch has decoded, as "wanted bytes"."""
@@ -320,14 +307,18 @@ class ChunkCache:
             self.decoded_before.add(name)
             self.counts["wanted bytes"] = max(self.counts["wanted bytes"], self._different_bytes)
 
-    def _finish(self, chunk: Chunk, source: Decoder, unit: Window) -> None:
-        array = None
+    def _decode(self, new: dict[Chunk, Window], source: Decoder) -> None:
+        """After a failure none of them is listed any longer."""
+        if not new:
+            return
+        arrays: list[np.ndarray] = []
         try:
-            array = source.decode(unit)
+            arrays = source.decode(list(new.values()))
         finally:
             with self.budget.lock:
-                chunk.array = array
-                if array is None:
+                for chunk, array in zip(new, arrays, strict=False):
+                    chunk.array = array
+                for chunk in () if arrays else new:
                     self._chunks.pop(chunk.key, None)
                     self._in_use.add(-chunk.nbytes)
                 self.budget.changed.notify_all()
@@ -345,8 +336,7 @@ class ChunkCache:
 
     def _change(self, chunk: Chunk, holders: int = 0, readers: int = 0) -> None:
         """Counts users in or out, and puts the chunk where its new state belongs."""
-        if chunk in self._idle:
-            del self._idle[chunk]
+        if not (chunk.holders or chunk.readers) and self._idle.pop(chunk.key, None) is not None:
             self._evictable.transfer(self._in_use, chunk.nbytes)
         chunk.holders += holders
         chunk.readers += readers
@@ -359,7 +349,7 @@ class ChunkCache:
         if chunk.holders or chunk.readers:
             return
         if self._is_kept(chunk):
-            self._rank(chunk)
+            self._order.put([chunk.key])
             self._in_use.transfer(self._evictable, chunk.nbytes)
         else:
             self._discard(chunk)
@@ -367,14 +357,6 @@ class ChunkCache:
     def _is_kept(self, chunk: Chunk) -> bool:
         """Once nobody uses it. After closing, nothing would evict it."""
         return chunk.array is not None and chunk.key is not None and not self.is_closed
-
-    def _rank(self, chunk: Chunk) -> None:
-        """Makes it idle, or moves it among those that are. Its former entry stays in the heap, and is passed over."""
-        if len(self._heap) > 4 * len(self._idle) + 64:
-            self._heap = sorted([entry for entry in self._heap if self._idle.get(entry[2]) == entry[1]])
-        uses, serial = self._uses.get(chunk.key), next(self._serial)
-        heapq.heappush(self._heap, (-uses[0] if uses else -math.inf, serial, chunk))
-        self._idle[chunk] = serial
 
     def _free_memory(self, chunk: Chunk) -> None:
         if chunk.array is not None:
@@ -389,16 +371,13 @@ class ChunkCache:
             self._spill.free(chunk.offset)
             chunk.offset = None
 
-    def _drop_idle(self, chunk: Chunk) -> None:
-        del self._idle[chunk]
-        self._chunks.pop(chunk.key, None)
+    def _drop_idle(self, key: Hashable) -> None:
+        del self._idle[key]
+        chunk = self._chunks.pop(key)
         chunk.array, self._map_count = None, self._map_count - chunk.maps
         self._evictable.add(-chunk.nbytes)
 
     def _evict(self) -> bool:
-        while self._heap:
-            _, serial, chunk = heapq.heappop(self._heap)
-            if self._idle.get(chunk) == serial:
-                self._drop_idle(chunk)
-                return True
-        return False
+        if (key := self._order.first()) is not None:
+            self._drop_idle(key)
+        return key is not None

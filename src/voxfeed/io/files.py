@@ -1,7 +1,9 @@
 """A file as it was when first seen. Readers reach bytes only through it."""
 
+import array
 import contextlib
 import io
+import itertools
 import os
 import struct
 from collections.abc import Iterable, Iterator
@@ -13,9 +15,11 @@ from voxfeed import kernels
 from voxfeed.errors import MissingFileError, ReadError
 from voxfeed.io.paths import absolute, is_url
 from voxfeed.memory.sizes import MIB
+from voxfeed.util import compat
 
 LONGEST_READ_AHEAD = 4 * MIB  # of a remote file's stream
 _REQUEST = struct.Struct("=5q")
+_PATHS_AT_ONCE = 64  # each call of Python's would hand the GIL over
 _READING = os.O_RDONLY | getattr(os, "O_BINARY", 0)
 
 
@@ -137,6 +141,43 @@ def read_at_once(path: str, buffer: np.ndarray, witness: File) -> int:
     first = os.fsencode(path) + b"\0"
     request = _REQUEST.pack(kernels.rows.address(buffer), len(buffer), len(first), witness.size, witness.modified_ns)
     return kernels.pread.read_file(request, first + os.fsencode(witness.path))
+
+
+def decode_at_once(codec: str, files: list[tuple[str, np.ndarray]], buffer: np.ndarray, witness: File) -> list[bool]:
+    """Decompresses local files, each into a contiguous array, as `read_at_once` reads one. The arrays are of one size.
+
+    Says of each whether it is filled. None is if the kernels lack the codec.
+    """
+    if not (kernels.pread.AVAILABLE and codec in kernels.decode.CODECS):
+        return [False] * len(files)
+    number, name = kernels.decode.CODECS[codec]
+    if not (function := compat.codec_function(codec, name)):
+        return [False] * len(files)
+    address = kernels.rows.address
+    described = number, function, files[0][1].nbytes, address(buffer), len(buffer), witness.size, witness.modified_ns
+    request = array.array("q", [*described, *[address(out) for _, out in files]])
+    paths = os.fsencode("\0".join([witness.path, *[path for path, _ in files], ""]))
+    is_unchanged = kernels.decode.decode_files(request.buffer_info()[0], paths)
+    return [bool(is_unchanged and not left) for left in request[len(described) :]]
+
+
+def are_absent(paths: Iterable[str]) -> bool:
+    """Whether nothing is at any of these local paths, not even a broken link. Of any other fault, a read will tell."""
+    if not kernels.pread.AVAILABLE:
+        return all(map(_is_absent, paths))
+    remaining = iter(paths)
+    while some := list(itertools.islice(remaining, _PATHS_AT_ONCE)):
+        if not kernels.pread.are_absent(os.fsencode("\0".join([*some, ""]))):
+            return False
+    return True
+
+
+def _is_absent(path: str) -> bool:
+    try:
+        os.lstat(path)
+    except OSError as error:
+        return isinstance(error, FileNotFoundError)
+    return False
 
 
 def any_remote(files: Iterable[File]) -> bool:

@@ -130,6 +130,16 @@ def call(context: Any, operation: Any, row: Any) -> Any:
 
 
 @_intrinsic
+def call_library(context: Any, function: Any, a: Any, b: Any, c: Any, d: Any) -> Any:
+    """Calls the C function at that address, which takes four pointers or integers."""
+
+    def generate(context: Any, builder: Any, signature: Any, given: Any) -> Any:
+        return builder.call(builder.inttoptr(given[0], ir.FunctionType(_WORD, [_WORD] * 4).as_pointer()), given[1:])
+
+    return types.int64(*[types.int64] * 5), generate
+
+
+@_intrinsic
 def claim(context: Any, pointer: Any) -> Any:
     """Turns a word from 0 to 1, atomically. False if it was not 0."""
 

@@ -6,6 +6,7 @@ large folios. Either can be twice as quick as the other, so each array times bot
 """
 
 import ctypes
+import errno
 import functools
 import mmap
 import os
@@ -18,7 +19,7 @@ from numba import types
 
 from voxfeed.kernels.guard import FAULTS, READ_ONLY, guard_state, map_memory, take_post
 from voxfeed.kernels.jit import Operation, subroutine
-from voxfeed.kernels.pointers import address_of, call, copy_items, local_words, shift, words
+from voxfeed.kernels.pointers import address_of, call, copy_items, ints, local_words, octets, shift, words
 from voxfeed.kernels.rows import *
 
 _open: Any = types.ExternalFunction("open", types.intc(types.intp, types.intc))
@@ -27,6 +28,8 @@ _pread: Any = types.ExternalFunction("pread", types.intp(types.intc, types.intp,
 _statx: Any = types.ExternalFunction("statx", types.intc(types.intc, types.intp, types.intc, types.uintc, types.intp))
 _munmap: Any = types.ExternalFunction("munmap", types.intc(types.intp, types.intp))
 _madvise: Any = types.ExternalFunction("madvise", types.intc(types.intp, types.intp, types.intc))
+_errno: Any = types.ExternalFunction("__errno_location", types.intp())
+string_length: Any = types.ExternalFunction("strlen", types.intp(types.intp))
 _clock: Any = types.ExternalFunction("clock_gettime", types.intc(types.intc, types.intp))
 
 _SHARED, _MONOTONIC = getattr(mmap, "MAP_SHARED", 0), getattr(time, "CLOCK_MONOTONIC", 0)
@@ -41,6 +44,7 @@ _OPEN_FLAGS = os.O_RDONLY | getattr(os, "O_CLOEXEC", 0)
 _NO_ACCESS_TIME = getattr(os, "O_NOATIME", 0)  # saves a tenth of each small read; only the owner may ask for it
 # Unlike stat, statx has one layout on every architecture. Fields are counted here in 64-bit words.
 _WANT_MTIME_AND_SIZE = 0x40 | 0x200
+_NO_FOLLOWING, _NO_SUCH_FILE = 0x100, errno.ENOENT
 _STATX_WORDS, _SIZE, _MTIME_SECONDS, _MTIME_NANOSECONDS = 32, 5, 14, 15
 
 
@@ -91,32 +95,50 @@ def _opened(path: int) -> int:
 
 
 @subroutine
-def _is_as_it_was(file: Any) -> bool:
+def is_as_it_was(path: int, size: int, modified_ns: int) -> bool:
+    """Whether the file at that path has this size and time."""
     status = local_words(_STATX_WORDS)
-    if _statx(0, file[0], 0, _WANT_MTIME_AND_SIZE, address_of(status)):
+    if _statx(0, path, 0, _WANT_MTIME_AND_SIZE, address_of(status)):
         return False
     modified = status[_MTIME_SECONDS] * 1_000_000_000 + (status[_MTIME_NANOSECONDS] & 0xFFFFFFFF)
-    return status[_SIZE] == file[1] and modified == file[2]
+    return status[_SIZE] == size and modified == modified_ns
+
+
+@subroutine
+def read_all(path: int, buffer: int, room: int) -> int:
+    """The file's size, or -1 if it cannot be read or is over the room."""
+    descriptor, beyond, done, got = _opened(path), local_words(1), 0, 1
+    if descriptor < 0:
+        return -1
+    while got > 0 and done < room:
+        got = _pread(descriptor, buffer + done, room - done, done)
+        done += max(got, 0)
+    if got > 0:
+        got = _pread(descriptor, address_of(beyond), 1, done)
+    _close(descriptor)
+    return done if got == 0 else -1
 
 
 @Operation
 def read_file(request: Any, paths: Any) -> int:
-    """All of the file at the first of two paths. Returns its size, or -1 if it cannot be read or is over the room.
+    """All of the file at the first of two paths. Returns its size, or -1 if anything is amiss.
 
     The request is an address and the room there; then where the second path starts, and that file's size and time. It
     is checked afterwards, and must be as it was.
     """
-    descriptor, witness, done, got = _opened(address_of(paths)), local_words(3), 0, 1
-    if descriptor < 0:
-        return -1
-    while got > 0 and done < request[1]:
-        got = _pread(descriptor, request[0] + done, request[1] - done, done)
-        done += max(got, 0)
-    if got > 0:
-        got = _pread(descriptor, address_of(witness), 1, done)
-    _close(descriptor)
-    witness[0], witness[1], witness[2] = address_of(paths) + request[2], request[3], request[4]
-    return done if got == 0 and _is_as_it_was(witness) else -1
+    size = read_all(address_of(paths), request[0], request[1])
+    return size if is_as_it_was(address_of(paths) + request[2], request[3], request[4]) else -1
+
+
+@Operation
+def are_absent(paths: Any, _: Any) -> int:
+    """Whether no file or link has any of these paths. Each ends in a zero byte, and an empty one ends them."""
+    path, status = address_of(paths), local_words(_STATX_WORDS)
+    while octets(path)[0]:
+        if not _statx(0, path, _NO_FOLLOWING, 0, address_of(status)) or ints(_errno())[0] != _NO_SUCH_FILE:
+            return 0
+        path += string_length(path) + 1
+    return 1
 
 
 @subroutine
@@ -192,8 +214,9 @@ def _read_window(row: Any, post: Any, wants_maps: bool) -> bool:
                     post[2] = 0
                     _munmap(mapped[0], _MAP_BYTES)
                 _close(descriptor)
+            file = words(raw[FILES] + 24 * number)
             # Checked after the read, so that a write during it is noticed, and by path, in case it is replaced.
-            good, number = good and _is_as_it_was(words(raw[FILES] + 24 * number)), -1
+            good, number = good and is_as_it_was(file[0], file[1], file[2]), -1
         if is_over or not good:
             break
         if number < 0:

@@ -4,6 +4,7 @@ Libraries are imported where they are used, so that importing voxfeed loads none
 """
 
 import contextlib
+import ctypes
 import functools
 import importlib.util
 import random
@@ -196,6 +197,16 @@ def gzip_reader(stream: Any, buffer_bytes: int) -> Any:
     from isal import isal_zlib
 
     return isal_zlib._GzipReader(stream, buffer_bytes)
+
+
+@functools.cache
+def codec_function(codec: str, name: str) -> int:
+    """The address of a function of the C library that imagecodecs has for a codec, or 0 if it is not exported."""
+    try:
+        function = ctypes.CDLL(importlib.import_module(f"imagecodecs._{codec}").__file__)[name]
+    except (ImportError, OSError, AttributeError):
+        return 0
+    return ctypes.cast(function, ctypes.c_void_p).value or 0
 
 
 def read_hdf5_chunk(dataset: Any, corner: tuple[int, ...]) -> tuple[int, bytes]:

@@ -4,6 +4,7 @@ That costs a fraction of planning each, and tells the chunk cache what will be r
 """
 
 import time
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 
 import numpy as np
@@ -56,11 +57,12 @@ class Blocks:
         return [(samples[part].tolist(), patches[part].tolist()) for part in parts]
 
     def _expect(self, volume: Volume, numbers: list[int]) -> None:
-        jobs, uses = Jobs([volume._plan] * len(numbers), range(len(numbers))), set()
+        jobs, uses = Jobs([volume._plan] * len(numbers), range(len(numbers))), defaultdict[int, set](set)
         for read in jobs.reads().tolist():
             source, number = jobs.sources[read[rows.STEP]], numbers[read[rows.PATCH]]
             if source.grain:
                 window = tuple(map(slice, read[rows.START : rows.STOP], read[rows.STOP : rows.OUT]))
-                uses.update([(key, number) for key in source.unit_keys(window)])
-        self._chunks.expect(uses)
+                uses[number].update(source.unit_keys(window))
+        for number, keys in uses.items():
+            self._chunks.expect(keys, number)
         self.reads_chunks = True

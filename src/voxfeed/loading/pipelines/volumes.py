@@ -104,6 +104,7 @@ class VolumePipeline(Pipeline):
         self._plans_alone = are_windows and not waits
         self._seconds_a_sample = math.inf  # that the latest took to plan
         self._blocks = Blocks(self.scheduler.chunks)
+        self._last_claimed = -1  # the batch that was last taken on to be planned
         self._sees_ahead = self._plans_alone and config.has_own_order
         self._samples_ahead = min(config.memory // _BUDGET_A_SAMPLE_AHEAD, _MOST_SAMPLES_AHEAD) * self._sees_ahead
 
@@ -145,7 +146,7 @@ class VolumePipeline(Pipeline):
 
     def _plan_ahead(self, job: _Job, foretold: int) -> None:
         """Plans the next run of batches that no thread has taken on, if it starts at most so many after this one."""
-        if job.is_claimed and not foretold:
+        if job.is_claimed and (not foretold or self._last_claimed >= job.batch_number + foretold):
             return
         run: list[_Job] = []
         with self._counting_users:
@@ -158,7 +159,7 @@ class VolumePipeline(Pipeline):
                 is_ready &= all(group.is_open for group in later.groups.values())
                 if later.is_claimed or not (is_wanted and is_ready):
                     break
-                later.is_claimed = True
+                later.is_claimed, self._last_claimed = True, later.batch_number
                 run.append(later)
         if not run:
             return

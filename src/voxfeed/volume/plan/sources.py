@@ -3,6 +3,7 @@
 import functools
 import itertools
 import math
+import operator
 import struct
 from collections.abc import Callable, Hashable, Iterable
 from typing import Any, Protocol
@@ -58,12 +59,15 @@ class Source:
 
     is_remote = False
     _stored_in_a_row = 0
+    _fill_value: np.ndarray | None = None  # of a sparse store
 
     def __init__(self, reader: Reader, key: Hashable) -> None:
         self.reader, self.key = reader, key
         header = reader.header
         self.shape, self.dtype = tuple(header.shape), np.dtype(header.dtype)
         self.grain = tuple(map(min, header.unit, header.shape)) if header.unit else None
+        if isinstance(reader, SparseReader):
+            self._fill_value = np.array(reader.fill_value, self.dtype)
 
     @property
     def layout(self) -> RawLayout | None:
@@ -91,13 +95,12 @@ class Source:
     def unit_bytes(self) -> int:
         return math.prod(self.grain) * self.dtype.itemsize if self.grain else 0
 
-    def decode(self, unit: Window, out: np.ndarray | None = None) -> np.ndarray:
-        if out is None:
-            shape = size_of(unit)
-            out = fresh_bytes(math.prod(shape) * self.dtype.itemsize).view(self.dtype).reshape(shape)
+    def decode(self, units: list[Window]) -> list[np.ndarray]:
+        dtype = self.dtype
+        outs = [np.ndarray(s, dtype, fresh_bytes(math.prod(s) * dtype.itemsize)) for s in map(size_of, units)]
         with naming_errors(self.reader.name):
-            self.reader.fill(unit, out)
-        return out
+            self.reader._fill_units(units, outs)
+        return outs
 
     @functools.cached_property
     def decode_bytes(self) -> int:
@@ -116,7 +119,7 @@ class Source:
                 self._read_tiles(target.window, self.reader.fill, target, work)
             return
         keys = iter(self.unit_keys(target.window))
-        if (value := self._blank(first := next(keys), target.window, work)) is not None:
+        if work.chunks.lacks(first := next(keys)) and (value := self._blank(target.window)) is not None:
             target.copy([piece(value, target.window)])
         else:
             self._read_units(itertools.chain([first], keys), target, work)
@@ -135,17 +138,17 @@ class Source:
         starts = [range(s.start - s.start % n, s.stop, n) for s, n in zip(window, self.grain, strict=True)]
         return itertools.product([self.key], *starts)
 
-    def _blank(self, first: Hashable, window: Window, work: Workspace) -> np.ndarray | None:
+    def _blank(self, window: Window) -> np.ndarray | None:
         """The value of all its voxels, if none of them is stored. A store that seems full is seldom asked."""
-        if not (isinstance(self.reader, SparseReader) and work.chunks.lacks(first)):
+        if self._fill_value is None:
             return None
         self._stored_in_a_row += 1
         if self._stored_in_a_row > _SEEMS_FULL and self._stored_in_a_row % _ASK_EVERY:
             return None
-        if (value := self.reader.blank_value(window)) is None:
+        if self.reader.blank_value(window) is None:  # type: ignore[attr-defined]
             return None
         self._stored_in_a_row = 0
-        return np.array(value, self.dtype)
+        return self._fill_value
 
     def _read_tiles(
         self, window: Window, fill: Callable[[Window, np.ndarray], None], target: Target, work: Workspace
@@ -168,11 +171,11 @@ class Source:
             while some := list(itertools.islice(remaining, count)):
                 found = chunks.pin_decoded(some)
                 pinned += filter(None, found)
-                pieces = [
-                    (chunk and chunk.piece) or self._piece_of(key, chunk, pinned, target, work)
-                    for key, chunk in zip(some, found, strict=True)
-                ]
-                if any(pieces):
+                pieces = [chunk.piece or self._piece_of(chunk) for chunk in pinned]
+                if len(pinned) < len(some):
+                    missing = [key for key, chunk in zip(some, found, strict=True) if chunk is None]
+                    pieces += self._decoded_pieces(missing, pinned, target, work)
+                if pieces:
                     target.copy(pieces)
                 chunks.unpin(pinned)
         except KeyboardInterrupt:
@@ -181,28 +184,44 @@ class Source:
         finally:
             chunks.unpin(pinned)
 
-    def _piece_of(self, key: Any, chunk: Chunk | None, pinned: list[Chunk], target: Target, work: Workspace) -> bytes:
-        """Of a unit in the cache, which joins `pinned`. Any other is copied at once, and has none."""
+    def _unit_at(self, key: Any) -> Window:
         assert self.grain
-        unit = tuple([slice(at, min(at + n, end)) for at, n, end in zip(key[1:], self.grain, self.shape, strict=True)])
-        if chunk is None:
-            if (value := self._blank(key, unit, work)) is not None:
-                target.copy([piece(value, unit)])
-                return b""
-            if key == work.key_in_hand or (chunk := work.chunks.pin(key, self, unit)) is None:
-                self._read_uncached(key, unit, target, work)
-                return b""
-            pinned.append(chunk)
-        if chunk.array is None:
-            self._read_spilled(chunk, unit, target, work)
-            return b""
-        chunk.piece = piece(chunk.array, unit)
+        return tuple(map(slice, key[1:], map(min, map(operator.add, key[1:], self.grain), self.shape)))
+
+    def _piece_of(self, chunk: Chunk) -> bytes:
+        assert chunk.array is not None
+        chunk.piece = piece(chunk.array, self._unit_at(chunk.key))
         return chunk.piece
+
+    def _decoded_pieces(self, keys: list[Any], pinned: list[Chunk], target: Target, work: Workspace) -> list[bytes]:
+        """Of those that the cache takes, which join `pinned`. Any other is copied at once.
+
+        They are decoded together, since Python runs several times as fast while its code is in the processor's cache.
+        """
+        units, pieces = {}, []
+        for key in keys:
+            unit = self._unit_at(key)
+            if (value := self._blank(unit)) is not None:
+                pieces.append(piece(value, unit))
+            elif key == work.key_in_hand:
+                self._read_uncached(key, unit, target, work)
+            else:
+                units[key] = unit
+        for (key, unit), chunk in zip(units.items(), work.chunks.pin(units, self, pinned), strict=True):
+            if chunk is None:
+                self._read_uncached(key, unit, target, work)
+            elif chunk.array is None:
+                self._read_spilled(chunk, unit, target, work)
+            else:
+                chunk.piece = piece(chunk.array, unit)
+                pieces.append(chunk.piece)
+        return pieces
 
     def _read_uncached(self, key: Hashable, unit: Window, target: Target, work: Workspace) -> None:
         if key != work.key_in_hand and unit == target.window and (out := target.as_stored()) is not None:
             work.empty_hand()
-            self.decode(unit, out)
+            with naming_errors(self.reader.name):
+                self.reader.fill(unit, out)
         else:
             target.copy([piece(work.unit_in_hand(key, self, unit), unit)])
 

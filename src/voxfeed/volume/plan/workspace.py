@@ -29,7 +29,7 @@ class Workspace:
         """A unit that the cache has no room for stays in hand, as scratch, until the next one."""
         if key != self.key_in_hand:
             self.empty_hand()
-            self._in_hand, self.key_in_hand = source.decode(unit), key
+            self._in_hand, self.key_in_hand = source.decode([unit])[0], key
         assert self._in_hand is not None
         return self._in_hand
 
