@@ -131,6 +131,18 @@ class File(NamedTuple):
         raise ReadError(f"{self.path}: the file {change} after it was opened. Restore it, or open it again.")
 
 
+class LatestStream(contextlib.ExitStack):
+    """Keeps one file open, unbuffered, until another is asked for or the block ends."""
+
+    _file: File | None = None
+
+    def of(self, file: File) -> BinaryIO:
+        if file != self._file:
+            self.close()
+            self._stream, self._file = self.enter_context(file.open(buffering=0)), file
+        return self._stream
+
+
 def read_at_once(path: str, buffer: np.ndarray, witness: File) -> int:
     """Reads all of a local file and then checks `witness`, in one call: each of Python's would hand the GIL over.
 

@@ -18,7 +18,7 @@ from voxfeed.formats.codestreams import jpeg_2000_size, jpeg_size
 from voxfeed.formats.reader import naming_errors
 from voxfeed.formats.tiff.series import Level
 from voxfeed.formats.units import chunk_bytes
-from voxfeed.io.files import File
+from voxfeed.io.files import File, LatestStream
 from voxfeed.io.inflate import MOST_DEFLATE_RATIO
 from voxfeed.memory.scratch import borrow, borrowed_bytes, call_allocating, give_back
 from voxfeed.memory.sizes import KIB, MIB
@@ -91,10 +91,11 @@ class CodedPages:
         self._library_bytes = max([_library_bytes(key, segment_bytes, self._stored_bytes) for key in keys])
         self.scratch = borrowed_bytes(self._stored_bytes) + borrowed_bytes(self._plain_bytes) + self._library_bytes
 
-    def read(self, numbers: np.ndarray, window: Window, out: np.ndarray) -> None:
+    def read(self, numbers: np.ndarray, window: Window, out: np.ndarray, latest: LatestStream) -> None:
         for number, target in zip(numbers, out, strict=True):
             page = self._pages[number]
-            with page.file.open(buffering=0) as stream, naming_errors(page.file.path):
+            stream = latest.of(page.file)
+            with naming_errors(page.file.path):
                 call_allocating(self._library_bytes, functools.partial(self._read_page, page, stream, window, target))
 
     def _read_page(self, page: _Page, stream: Any, window: Window, out: np.ndarray) -> None:

@@ -23,7 +23,7 @@ from voxfeed.formats.tiff.calibration import Curve, Line, calibrated, calibratio
 from voxfeed.formats.tiff.directory import PageLike, lone_directory
 from voxfeed.formats.tiff.pages import CodedPages, raw_places
 from voxfeed.formats.tiff.series import SIGNATURES, Choice, Image, Level, chosen_image, is_lone_page
-from voxfeed.io.files import File
+from voxfeed.io.files import File, LatestStream
 from voxfeed.io.raw import RAW_SCRATCH, RawPlanes
 from voxfeed.memory.memo import Memo
 from voxfeed.memory.sizes import KIB, MIB
@@ -81,14 +81,19 @@ class TiffReader(Reader):
         return self.__dict__ | {"_pages": None}
 
     def fill(self, window: Window, out: np.ndarray) -> None:
-        self._axes.fill(window, out, self._read, decoded=bool(self.header.unit))
+        self._fill_units([window], [out])
 
-    def _read(self, stored: Window, out: np.ndarray) -> None:
+    def _fill_units(self, units: list[Window], outs: list[np.ndarray]) -> None:
+        with LatestStream() as stream:
+            for unit, out in zip(units, outs, strict=True):
+                self._axes.fill(unit, out, functools.partial(self._read, stream), decoded=bool(self.header.unit))
+
+    def _read(self, stream: LatestStream, stored: Window, out: np.ndarray) -> None:
         if self._pages is None:
             with _one_remote_parse if self._choice.file.is_remote else contextlib.nullcontext():
                 self._pages = _pages_again(self._choice, self.files)
         numbers, window = self._grid.locate(stored)
-        self._pages.read(numbers, window, out.reshape(len(numbers), *size_of(window)))
+        self._pages.read(numbers, window, out.reshape(len(numbers), *size_of(window)), stream)
 
 
 class _Grid:
@@ -124,7 +129,7 @@ class _RawPages:
         self._planes = RawPlanes(files, offsets, (rows, columns * self._samples), stored)
         self._numbers = np.arange(len(places)).reshape(-1, *outer)
 
-    def read(self, numbers: np.ndarray, window: Window, out: np.ndarray) -> None:
+    def read(self, numbers: np.ndarray, window: Window, out: np.ndarray, _: LatestStream) -> None:
         planes = self._numbers[numbers, window[0], window[1]].ravel()
         pixels = (slice(0, len(planes)), *window[2:4])
         out = out.reshape(*size_of(pixels), -1)
