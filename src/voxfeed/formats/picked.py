@@ -1,10 +1,9 @@
 """A Reader of some of another's channels, which asks it for no others."""
 
-import contextlib
 import dataclasses
 import itertools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -12,7 +11,7 @@ import numpy as np
 from voxfeed.formats.array import ArrayReader
 from voxfeed.formats.channel_meta import Picked, pick_channels
 from voxfeed.formats.planes import PlanesReader
-from voxfeed.formats.reader import BackgroundReader, GridReader, Header, Reader, SparseReader
+from voxfeed.formats.reader import GridReader, Header, Reader, SparseReader
 from voxfeed.io.raw import RawLayout
 from voxfeed.memory.scratch import borrow, borrowed_bytes, give_back
 from voxfeed.util.tags import Tag
@@ -31,8 +30,7 @@ def with_picks(reader: Reader, c: Any, t: Any) -> Reader:
         return PlanesReader(reader.name, _described(reader.header, picked), places, reader.stored)
     if isinstance(reader, ArrayReader):
         return _PickedArray(reader, picked)
-    is_store = isinstance(reader, BackgroundReader) and isinstance(reader, SparseReader)
-    return (_PickedStore if is_store else _Picked)(reader, picked)
+    return (_PickedStore if isinstance(reader, SparseReader) else _Picked)(reader, picked)
 
 
 def unpicked(reader: Reader) -> Reader:
@@ -57,6 +55,8 @@ class _Picked(Reader):
             scratch += borrowed_bytes(math.prod(unit) * header.dtype.itemsize) if unit[0] > 1 else 0
             unit = (max([len(list(run)) for _, run in runs]), *unit[1:])
         self.header = dataclasses.replace(_described(header, picked), unit=unit, scratch=scratch)
+        self._has_its_units = unit is not None and unit[0] == self._together == 1
+        self._units_at_once = whole._units_at_once if self._has_its_units else 1
         if isinstance(whole._direct, RawLayout):
             self._direct = whole._direct.picked(picked.numbers)
 
@@ -79,6 +79,12 @@ class _Picked(Reader):
                     plane[...] = decoded[number - first]
                 give_back(buffer)
                 del buffer, decoded
+
+    def _fill_units(self, units: list[Window], outs: list[np.ndarray]) -> None:
+        if self._has_its_units:
+            self._whole._fill_units([next(self._parts(unit))[0] for unit in units], outs)
+        else:
+            super()._fill_units(units, outs)
 
     def _parts(self, window: Window) -> Iterator[tuple[Window, list[int]]]:
         """The other's windows that hold this one, each with the channels that are wanted of it."""
@@ -106,18 +112,13 @@ class _PickedArray(_Picked, ArrayReader):
         return array[first::step][:count] if is_even and array is not None else None
 
 
-class _PickedStore(_Picked, BackgroundReader, SparseReader):
+class _PickedStore(_Picked, SparseReader):
     _tag = Tag("_PickedStore")
     _whole: Any
 
     def __init__(self, whole: Any, picked: Picked) -> None:
         super().__init__(whole, picked)
         self.fill_value = whole.fill_value
-
-    def begin(self, unit: Window, is_wanted: Callable[[], bool], until: contextlib.ExitStack) -> None:
-        part, numbers = next(self._parts(unit))  # the scratch has room for one
-        if len(set(numbers)) == part[0].stop - part[0].start:
-            self._whole.begin(part, is_wanted, until)
 
     def blank_value(self, window: Window) -> np.generic | None:
         is_blank = all(self._whole.blank_value(part) is not None for part, _ in self._parts(window))

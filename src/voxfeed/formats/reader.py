@@ -2,7 +2,7 @@
 
 import abc
 import contextlib
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -87,6 +87,7 @@ class Reader(abc.ABC):
     files: tuple[File, ...] = ()  # every file that the values depend on
     _held_bytes = 0  # what it keeps in memory beside its header, such as outlines
     has_unlisted_files = False  # there are too many to list, so `files` cannot tell whether the values have changed
+    _units_at_once = 1  # how many `_fill_units` can wait for together, without a thread for each
     _direct: Any = None  # a RawLayout or a (C, Z, Y, X) array of the same values, which the engine then reads itself
 
     @classmethod
@@ -106,17 +107,6 @@ class Reader(abc.ABC):
         """As `fill`, for a reader that can share work among several."""
         for unit, out in zip(units, outs, strict=True):
             self.fill(unit, out)
-
-
-class BackgroundReader(Reader):
-    """A reader whose library fetches in the background, so that requests overlap without a thread for each."""
-
-    @abc.abstractmethod
-    def begin(self, unit: Window, is_wanted: Callable[[], bool], until: contextlib.ExitStack) -> None:
-        """Starts on a unit for whichever thread fills it first. If none has when `until` closes, it is dropped.
-
-        A fill that starts after `is_wanted` has said yes must find this request, so that the unit is fetched once.
-        """
 
 
 class SparseReader(Reader):

@@ -8,10 +8,8 @@ to C. OME's transformations give the spacing and the affine. `meta["units"]` has
 A chunk may be 2 GiB. v2 filters and zipped stores are not read.
 """
 
-import contextlib
 import math
 import operator
-from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -19,7 +17,7 @@ import numpy as np
 from voxfeed.formats import saved_geometry, zarr_ome
 from voxfeed.formats.axes import Axes
 from voxfeed.formats.axis_names import warn_of_channels_last
-from voxfeed.formats.reader import BackgroundReader, GridReader, Header, Options, Reader, Source, SparseReader
+from voxfeed.formats.reader import GridReader, Header, Options, Reader, Source, SparseReader
 from voxfeed.formats.units import chunk_bytes, grouped
 from voxfeed.formats.zarr_chunks import ChunkFiles, layout_of, with_separator
 from voxfeed.formats.zarr_tree import Image, find_image, node_at
@@ -32,7 +30,7 @@ if TYPE_CHECKING:
 _SHARD_INDEX_ENTRY_BYTES = 16
 
 
-class ZarrReader(BackgroundReader, SparseReader, GridReader):
+class ZarrReader(SparseReader, GridReader):
     has_unlisted_files = True
     _tag = Tag("ZarrReader")
 
@@ -60,6 +58,7 @@ class ZarrReader(BackgroundReader, SparseReader, GridReader):
             from voxfeed.formats import zarr_remote
 
             self._array = zarr_remote.RemoteChunks(name, node.location, layout, node.files[0])  # type: ignore[arg-type]
+            self._units_at_once = zarr_remote.UNITS_AT_ONCE
             # Each chunk of a unit may be in flight at once. Its pieces are joined, and later it is decoded.
             chunks = math.ceil(math.prod(unit) / math.prod(map(min, chunk, axes.stored_shape)))
             scratch = 2 * (chunks * decoded + index)
@@ -73,11 +72,6 @@ class ZarrReader(BackgroundReader, SparseReader, GridReader):
         saved = saved_geometry.restore(name, self.header, node.attributes.get(saved_geometry.ZARR_ATTRIBUTE))
         if saved.spacing[axes.planar :] == spacing[axes.planar :]:  # unless the scale has been edited since
             self.header = saved
-
-    def begin(self, unit: Window, is_wanted: Callable[[], bool], until: contextlib.ExitStack) -> None:
-        if not isinstance(self._array, ChunkFiles):
-            for stored in self._axes.stored_windows(unit):
-                self._array.begin(stored, is_wanted, until)
 
     def blank_value(self, window: Window) -> np.generic | None:
         array = self._array

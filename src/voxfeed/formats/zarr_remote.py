@@ -1,12 +1,8 @@
 """The chunks of a Zarr array on a server: fetched in the background, and decoded by the thread that wants them."""
 
 import asyncio
-import concurrent.futures
-import contextlib
-import os
-import threading
 import uuid
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -20,6 +16,7 @@ from voxfeed.memory.memo import Memo
 from voxfeed.memory.sizes import MIB
 from voxfeed.util.windows import Window
 
+UNITS_AT_ONCE = 8
 _MOST_CHECKSUMS = 2**16
 _shards = Memo(8 * MIB)  # their files and indexes
 
@@ -41,29 +38,20 @@ class RemoteChunks:
         self._name, self._location, self._layout, self._file = name, location, layout, file
         self._folder, self._mark = paths.split_mark(paths.join(location, ""))
         self._identity = uuid.uuid4().hex  # a store that is opened again is looked at afresh
-        self._begun: dict[tuple, concurrent.futures.Future] = {}
-        self._beginning = threading.Lock()
         self._checksums: dict[int, int] = {}
 
     def __reduce__(self) -> tuple:
         return RemoteChunks, (self._name, self._location, self._layout, self._file)
 
-    def begin(self, window: Window, is_wanted: Callable[[], bool], until: contextlib.ExitStack) -> None:
-        key = _key_of(window)
-        with self._beginning:
-            if key not in self._begun and is_wanted():
-                until.callback(self._drop, key)
-                self._begun[key] = clients.start(self._name, lambda: self._fetch(window))
-
     def read(self, pieces: list[tuple[Window, np.ndarray]]) -> None:
         """Fills an array, which may be strided, from each window."""
+        fetched = clients.run(self._name, lambda: self._fetch([window for window, _ in pieces]))
         for window, out in pieces:
-            self._read(window, out)
+            self._decode(fetched.pop(0), out)
+            self._require_as_before(window, out)
 
-    def _read(self, window: Window, out: np.ndarray) -> None:
-        key = _key_of(window)
-        request = self._take(key) or clients.start(self._name, lambda: self._fetch(window))
-        for path, route, part, chunk, data in clients.finish(request):
+    def _decode(self, pieces: list[_Piece], out: np.ndarray) -> None:
+        for path, route, part, chunk, data in pieces:
             target = out
             for order, cut in route:
                 target = target.transpose(order)[cut]
@@ -74,40 +62,34 @@ class RemoteChunks:
                 chunk.decode(np.frombuffer(data, np.uint8), part, target)
             except Exception as error:
                 raise unreadable(path, error) from error
-        self._require_as_before(key[1], out)
 
-    def _take(self, key: tuple) -> concurrent.futures.Future | None:
-        with self._beginning:
-            return self._begun.pop(key, None)
-
-    def _drop(self, key: tuple) -> None:
-        if request := self._take(key):
-            request.cancel()
-
-    def _require_as_before(self, key: tuple, values: np.ndarray) -> None:
+    def _require_as_before(self, window: Window, values: np.ndarray) -> None:
         """By its voxels, since replicas give one chunk several ETags."""
         from isal import isal_zlib
 
         if len(self._checksums) >= _MOST_CHECKSUMS:
             self._checksums = {}
         checksum = isal_zlib.crc32(np.ascontiguousarray(values).reshape(-1).view(np.uint8).data)
-        if self._checksums.setdefault(hash(key), checksum) != checksum:
+        if self._checksums.setdefault(hash(tuple([(s.start, s.stop) for s in window])), checksum) != checksum:
             raise ReadError(f"{self._name}: a chunk was changed after it was first read. Restore it, or open it again.")
 
-    async def _fetch(self, window: Window) -> list[_Piece]:
+    async def _fetch(self, windows: list[Window]) -> list[list[_Piece]]:
         """A store that is gone would read as fill values, so its metadata is looked at meanwhile."""
-        layout, axes = self._layout, range(len(window))
         look = clients.shared(self._file, self._file.verify)
-        cells = [
-            self._fetch_cell(layout.prefix + layout.separator.join(map(str, at)), ((axes, cut),), part)
-            for at, part, cut in parts_by_cell(window, layout.cell.shape)
-        ]
         try:
-            return [piece for pieces in await clients.all_of(cells) for piece in pieces]
+            return await clients.all_of(list(map(self._fetch_window, windows)))
         finally:
             if not asyncio.current_task().cancelling():  # type: ignore[union-attr]
                 await look
             look.cancel()
+
+    async def _fetch_window(self, window: Window) -> list[_Piece]:
+        layout, axes = self._layout, range(len(window))
+        cells = [
+            self._fetch_cell(layout.prefix + layout.separator.join(map(str, at)), ((axes, cut),), part)
+            for at, part, cut in parts_by_cell(window, layout.cell.shape)
+        ]
+        return [piece for pieces in await clients.all_of(cells) for piece in pieces]
 
     async def _fetch_cell(self, key: str, route: Route, part: Window) -> list[_Piece]:
         path, cell = f"{self._folder}/{key}{self._mark}", self._layout.cell
@@ -155,11 +137,6 @@ class RemoteChunks:
         else:
             requests = [_fetch_run(file, cell, run) for run in _runs(stored)]
         return absent + [piece for pieces in await clients.all_of(requests) for piece in pieces]
-
-
-def _key_of(window: Window) -> tuple:
-    """A fork copies the requests under way, but not the thread that would finish them."""
-    return os.getpid(), tuple([(s.start, s.stop) for s in window])
 
 
 async def _fetch_index(file: objects.RemoteFile, shard: Shard, start: int, size: int) -> np.ndarray:

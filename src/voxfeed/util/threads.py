@@ -23,10 +23,13 @@ def allowing(count: int) -> Iterator[None]:
         _allowed.reset(token)
 
 
-def overlapped(function: Callable[[T], R], items: Iterable[T]) -> list[R]:
-    """As `list(map(...))`, with the first item's error if several fail. Nested calls share what is allowed."""
+def overlapped(function: Callable[[T], R], items: Iterable[T], each: int = 1) -> list[R]:
+    """As `list(map(...))`, with the first item's error if several fail. Nested calls share what is allowed.
+
+    One item counts for `each` calls.
+    """
     todo = list(items)
-    count = min(_allowed.get(), len(todo))
+    count = min(_allowed.get() // each, len(todo))
     if count < 2:
         return list(map(function, todo))
     share = _allowed.get() // count

@@ -22,26 +22,26 @@ def chunk_requests(web):
     return [path for path in web.paths if "/c/" in path]
 
 
-def test_the_chunks_of_a_window_are_fetched_at_once_and_once(web, monkeypatch):
-    volume = vf.open(f"{web.url}/{samples.zarr_v3(web.folder, VALUES, (64, 64, 64))}")
-    together, array, under_way = web.gather(16, "/c/"), volume._plan.reader._array, []
-    read = array.read
-    monkeypatch.setattr(array, "read", lambda *given: under_way.append(len(array._begun)) or read(*given))
+@pytest.mark.parametrize("is_picked", [False, True])
+def test_the_chunks_of_a_window_are_fetched_at_once_and_once(web, is_picked):
+    stored, chunks = (np.stack([VALUES // 2, VALUES]), (1, 64, 64, 64)) if is_picked else (VALUES, (64, 64, 64))
+    volume = vf.open(f"{web.url}/{samples.zarr_v3(web.folder, stored, chunks)}", c=1 if is_picked else None)
+    together = web.gather(16, "/c/")
     for _ in range(2):
         np.testing.assert_array_equal(volume[0, 1:, 1:128], VALUES[1:, 1:128])
-    assert together.is_set() and under_way == list(range(16, 0, -1)) and len(chunk_requests(web)) == 16
+    assert together.is_set() and len(chunk_requests(web)) == 16
 
 
 @pytest.mark.parametrize("limit", [0, 6_000_000, 100_000_000])
 @pytest.mark.parametrize("fault", [None, 403])
-def test_chunks_begun_ahead_keep_to_the_budget_and_leave_nothing(web, limit, fault):
+def test_requests_under_way_keep_to_the_budget_and_leave_nothing(web, limit, fault):
     plan = vf.open(f"{web.url}/{samples.zarr_v3(web.folder, VALUES, (64, 64, 64))}")._plan
     web.fail_first(1, fault, "/c/0/1/1")
     out, chunks = np.empty(plan.shape, np.float32), ChunkCache(Budget(limit))
     chunks.counts_requests = True
     with pytest.raises(VoxfeedError, match="denied") if fault else contextlib.nullcontext():
         fill(plan, whole(plan.shape), out, Workspace(chunks))
-    assert chunks.budget.peak <= limit and chunks.budget.obtainable == limit and not plan.reader._array._begun
+    assert chunks.budget.peak <= limit and chunks.budget.obtainable == limit
     if fault:
         fill(plan, whole(plan.shape), out, Workspace(chunks))
     else:

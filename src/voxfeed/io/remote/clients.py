@@ -2,7 +2,6 @@
 
 import asyncio
 import atexit
-import concurrent.futures
 import contextlib
 import os
 import urllib.request
@@ -33,16 +32,9 @@ class Answer(NamedTuple):
 
 
 def run(name: str, work: Callable[[], Coroutine[Any, Any, T]]) -> T:
-    return finish(start(name, work))
-
-
-def start(name: str, work: Callable[[], Coroutine[Any, Any, T]]) -> concurrent.futures.Future[T]:
     require("aiohttp" if is_web(name) else "s3fs", name)
     loop = require("fsspec.asyn", name).get_loop()
-    return asyncio.run_coroutine_threadsafe(work(), loop)
-
-
-def finish(future: concurrent.futures.Future[T]) -> T:
+    future = asyncio.run_coroutine_threadsafe(work(), loop)
     try:
         return future.result()
     finally:

@@ -5,17 +5,14 @@ its bytes from the budget while it is under way: most units are found in the cac
 """
 
 import contextlib
-import functools
-from collections import deque
-from collections.abc import Generator, Hashable, Iterator
+from collections.abc import Hashable, Iterator
 
-from voxfeed.formats.reader import BackgroundReader, Reader
-from voxfeed.io.chunks import ChunkCache
+from voxfeed.formats.reader import Reader
 from voxfeed.io.files import LONGEST_READ_AHEAD
 from voxfeed.memory.budget import Budget, Reservation
 from voxfeed.memory.sizes import KIB, MIB
 from voxfeed.util.threads import MOST_AT_ONCE, allowing, overlapped
-from voxfeed.util.windows import Shape, Window, size_of
+from voxfeed.util.windows import Shape, size_of
 from voxfeed.volume.plan.sources import Source, Target
 from voxfeed.volume.plan.workspace import Workspace
 
@@ -43,45 +40,23 @@ class RemoteSource(Source):
             with allowing(self._planes_at_once(size_of(target.window), work.tile_bytes)):
                 super().read(target, work)
             return
-        units = list(self.units(target.window))
-        present, absent = list[Window](), list[Window]()
-        for unit in units:
-            (present if len(units) == 1 or work.chunks.is_decoded(self.unit_key(unit)) else absent).append(unit)
+        keys = list(self.unit_keys(target.window))
+        present, absent = list[Hashable](), list[Hashable]()
+        for key in keys:
+            (present if len(keys) == 1 or work.chunks.is_decoded(key) else absent).append(key)
         with allowing(1):
-            self._read_units(map(self.unit_key, present), target, work)
+            self._read_units(present, target, work)
         if not absent:
             return
-        room = _Room(work, self._buffers + self.decode_bytes)
-        if isinstance(self.reader, BackgroundReader):
-            with contextlib.closing(self._begun_ahead(self.reader, absent, room, work.chunks)) as ready:
-                for unit in ready:
-                    self._read_units([self.unit_key(unit)], target, work)
-            return
+        room, step = _Room(work, self._buffers + self.decode_bytes), self.reader._units_at_once
 
-        def fetch(unit: Window) -> None:
-            with room.for_one() as own, allowing(1):
-                self._read_units([self.unit_key(unit)], target, own)
+        def fetch(run: list[Hashable]) -> None:
+            while run:
+                with room.for_some(len(run)) as (own, count), allowing(1):
+                    self._read_units(run[:count], target, own, count)
+                del run[:count]
 
-        overlapped(fetch, absent)
-
-    def _begun_ahead(
-        self, reader: BackgroundReader, units: list[Window], room: "_Room", chunks: ChunkCache
-    ) -> Generator[Window, None, None]:
-        """Each unit, once it has been begun, and as many of the next as there is room for."""
-        begun: deque[contextlib.ExitStack] = deque()
-        try:
-            for at, unit in enumerate(units):
-                for later in units[at + len(begun) : at + MOST_AT_ONCE]:
-                    until = contextlib.ExitStack()
-                    if begun and not room.take_for_one(until):  # the first is in the window's own scratch
-                        break
-                    begun.append(until)
-                    reader.begin(later, functools.partial(chunks.lacks, self.unit_key(later)), until)
-                with begun.popleft():
-                    yield unit
-        finally:
-            for until in begun:
-                until.close()
+        overlapped(fetch, [absent[at : at + step] for at in range(0, len(absent), step)], step)
 
     def _staging_bytes(self, tile_bytes: int) -> int:
         """Raw tiles are fetched one after another, so they are as large as they may be."""
@@ -101,28 +76,24 @@ class _Room:
         self._budget = work.chunks.budget if work.chunks.counts_requests else Budget(_BUDGET_OUTSIDE_A_LOADER)
 
     @contextlib.contextmanager
-    def for_one(self) -> Iterator[Workspace]:
+    def for_some(self, wanted: int) -> Iterator[tuple[Workspace, int]]:
+        """Waits for room for one request, and adds as many more as leave the cache room for their units."""
         budget, work = self._budget, self._work
-        with contextlib.ExitStack() as until:
+        with Reservation(budget, _USE) as taken, contextlib.ExitStack() as until:
             with budget.changed:
-                budget.changed.wait_for(lambda: self._is_scratch_free or self.take_for_one(until))
+                budget.changed.wait_for(lambda: self._is_scratch_free or self._affordable(budget.obtainable))
                 if in_scratch := self._is_scratch_free:
                     self._is_scratch_free = False
                     until.callback(self._free_scratch)
-            yield work if in_scratch else Workspace(work.chunks, work.tile_bytes)
-
-    def take_for_one(self, until: contextlib.ExitStack) -> bool:
-        """From the budget, if that needs no wait."""
-        with self._budget.lock:
-            if can_take := self._can_take():
-                until.enter_context(Reservation(self._budget, _USE)).resize(self._nbytes)
-        return can_take
+                count = max(1, min(wanted, in_scratch + self._affordable(budget.obtainable // 2)))
+                taken.resize((count - in_scratch) * self._nbytes)
+            yield work if in_scratch else Workspace(work.chunks, work.tile_bytes), count
 
     def _free_scratch(self) -> None:
         with self._budget.changed:
             self._is_scratch_free = True
             self._budget.changed.notify_all()
 
-    def _can_take(self) -> bool:
-        budget = self._budget
-        return self._nbytes <= min(budget.obtainable, budget.limit * _SHARE_FOR_UNITS - budget.by_use[_USE])
+    def _affordable(self, nbytes: int) -> int:
+        left = int(self._budget.limit * _SHARE_FOR_UNITS) - self._budget.by_use[_USE]
+        return max(0, min(nbytes, left) // self._nbytes)

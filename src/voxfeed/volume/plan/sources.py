@@ -124,15 +124,6 @@ class Source:
         else:
             self._read_units(itertools.chain([first], keys), target, work)
 
-    def units(self, window: Window) -> Iterable[Window]:
-        """Those that a window touches."""
-        assert self.grain
-        axes = [
-            [slice(start, min(start + n, length)) for start in range(s.start - s.start % n, s.stop, n)]
-            for s, n, length in zip(window, self.grain, self.shape, strict=True)
-        ]
-        return itertools.product(*axes)
-
     def unit_keys(self, window: Window) -> Iterable[Hashable]:
         assert self.grain
         starts = [range(s.start - s.start % n, s.stop, n) for s, n in zip(window, self.grain, strict=True)]
@@ -163,9 +154,9 @@ class Source:
             target.copy([piece(values, tile)])
         give_back(buffer)
 
-    def _read_units(self, keys: Iterable[Any], target: Target, work: Workspace) -> None:
+    def _read_units(self, keys: Iterable[Any], target: Target, work: Workspace, least: int = 1) -> None:
         """Pins a tile's worth of them at a time, so that one call copies them all."""
-        chunks, remaining, count = work.chunks, iter(keys), max(1, work.tile_bytes // self.unit_bytes)
+        chunks, remaining, count = work.chunks, iter(keys), max(least, work.tile_bytes // self.unit_bytes)
         pinned: list[Chunk] = []
         try:
             while some := list(itertools.islice(remaining, count)):
