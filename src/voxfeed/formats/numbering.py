@@ -10,6 +10,7 @@ from typing import Any
 
 from voxfeed.errors import ReadError
 from voxfeed.io.listing import some_names
+from voxfeed.io.paths import common_path
 
 _DIGITS = re.compile(r"[0-9]+")
 _DECIMALS = re.compile(r"[0-9]+\.[0-9]+")
@@ -31,7 +32,7 @@ def check_numbering(name: str, paths: Sequence[str], allow_uneven: bool) -> None
     """`paths` are in natural order. Names without any number are taken as they come."""
     if len(paths) < 2:
         return
-    root = len(os.path.commonpath(paths))
+    root = len(common_path(paths))
     stems = [_SUFFIX.sub("", path[root:].casefold()) for path in paths]
     numbers = [[int(digits) for digits in _DIGITS.findall(stem)] for stem in stems]
     if not any(numbers):

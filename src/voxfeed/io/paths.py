@@ -6,6 +6,7 @@ A URL here is a name, as `absolute` gives it: any password or query is replaced 
 import os
 import re
 import urllib.parse
+from collections.abc import Sequence
 
 MARK = "#hidden-"
 _URL = re.compile(r"[A-Za-z][A-Za-z0-9+.-]+://")
@@ -29,6 +30,20 @@ def absolute(path: str | os.PathLike[str]) -> str:
 
         return urls.name_of(str(path))
     return os.path.abspath(path)
+
+
+def common_path(paths: Sequence[str]) -> str:
+    """Empty if they are on several of Windows' drives."""
+    return os.path.commonpath(paths) if len(set(map(_drive, paths))) == 1 else ""
+
+
+def relative_path(path: str, folder: str) -> str:
+    """The path itself if it is not on the folder's drive."""
+    return os.path.relpath(path, folder) if _drive(path) == _drive(folder) else path
+
+
+def _drive(path: str) -> str:
+    return os.path.splitdrive(path)[0].lower()
 
 
 def without_secrets(text: str) -> str:

@@ -10,7 +10,7 @@ from voxfeed.datasets.progress import for_each
 from voxfeed.errors import MemoryBudgetError, ReadError, VoxfeedError
 from voxfeed.formats.stack import IMAGE_SUFFIXES
 from voxfeed.io.chunks import ChunkCache
-from voxfeed.io.paths import is_url
+from voxfeed.io.paths import common_path, is_url, relative_path
 from voxfeed.memory.budget import Budget
 from voxfeed.memory.limits import require_memory
 from voxfeed.memory.sizes import GIB, MIB
@@ -42,9 +42,9 @@ _SUFFIXES = {
 def survey(found: Found, options: dict[str, Any]) -> None:
     """Reads headers. Drops the files that are part of another image, or no image at all."""
     items = found.items
-    root = os.path.commonpath([os.path.dirname(item.path) for item in items])
+    root = common_path([os.path.dirname(item.path) for item in items])
     for item in items:
-        item.name = os.path.relpath(item.path, root)
+        item.name = relative_path(item.path, root)
     for_each(lambda at: _open(items[at], options), len(items), "Reading headers")
     opened = [item for item in items if item.volume is not None]
     suffixes = _SUFFIXES | {_kind(item.path) for item in opened} - {""}

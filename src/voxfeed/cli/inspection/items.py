@@ -1,7 +1,6 @@
 """What inspect has found."""
 
 import math
-import os
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -10,6 +9,7 @@ import numpy as np
 
 import voxfeed as vf
 from voxfeed.errors import UsageError
+from voxfeed.io.paths import common_path
 from voxfeed.volume.volume import Volume
 
 Source = str | tuple[str, ...]
@@ -65,7 +65,7 @@ class Found:
 
 
 def path_of(source: Source) -> str:
-    return source if isinstance(source, str) else os.path.commonpath(source)
+    return source if isinstance(source, str) else common_path(source)
 
 
 def files_in(parts: Sequence[Part]) -> list[str]:

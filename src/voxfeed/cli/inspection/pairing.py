@@ -20,6 +20,7 @@ from voxfeed.formats.numbering import name_pattern
 from voxfeed.formats.stack import is_note
 from voxfeed.formats.zarr_tree import is_store
 from voxfeed.io.listing import is_clutter, natural_key
+from voxfeed.io.paths import common_path, relative_path
 
 # case_7_t1 and case_7_0000 go with case_7_seg, but case_7_2 does not.
 _LAST_MODALITY = re.compile(rf"(?:_000\d|(?:^|[-_/\\])(?:{MODALITY}))$")
@@ -60,7 +61,7 @@ def pair(items: list[Item], candidates: list[Item], guessing: bool) -> list[Item
     for label in sorted(candidates, key=lambda label: ("mask" in os.path.basename(label.path).lower(), label.path)):
         if guessing and not label_words(label.path):
             continue
-        for name, key in _readings(words_of(os.path.relpath(label.stem or label.path, label_root))):
+        for name, key in _readings(words_of(relative_path(label.stem or label.path, label_root))):
             fits = [item for item in owners.get(key, ()) if not guessing or _is_label_of(label, item)]
             for item in fits:
                 if not name:
@@ -90,7 +91,7 @@ def _is_label_of(label: Item, item: Item) -> bool:
 
 def _keys(item: Item, root: str) -> Iterator[Words]:
     for path in filter(None, [item.stem, *(part.path for part in item.parts)]):
-        relative = os.path.relpath(path, root)
+        relative = relative_path(path, root)
         yield (words := words_of(relative))
         if modality := _LAST_MODALITY.search(without_suffix(relative).lower()):
             yield words[: -len(words_of(modality.group()))]
@@ -120,7 +121,7 @@ def _largest_family(named: dict[Item, str]) -> dict[Item, str]:
 
 
 def _root(items: list[Item]) -> str:
-    return os.path.commonpath([os.path.dirname(item.path) for item in items]) if items else os.sep
+    return common_path([os.path.dirname(item.path) for item in items]) if items else os.sep
 
 
 def usual_names(every: list[tuple[Part, ...]]) -> list[str]:

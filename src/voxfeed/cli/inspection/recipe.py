@@ -16,7 +16,7 @@ from voxfeed.cli.inspection.naming import suffix_of, words_of
 from voxfeed.datasets.records.patterns import Pattern
 from voxfeed.datasets.wording import printable
 from voxfeed.errors import VoxfeedError
-from voxfeed.io.paths import is_url, split_mark
+from voxfeed.io.paths import common_path, is_url, relative_path, split_mark
 from voxfeed.memory.sizes import MIB
 
 _MOST_LISTED, _MOST_SPELLED_OUT = 20, 4
@@ -51,8 +51,8 @@ def recipe(found: Found, options: dict[str, Any]) -> str:
 
 def _is_mostly_labelled(items: list[Item]) -> bool:
     """A test set is often larger than the training set, and comes without labels."""
-    root = os.path.commonpath([os.path.dirname(item.path) for item in items])
-    counted = [i for i in items if i.label or {"ts", "test"}.isdisjoint(words_of(os.path.relpath(i.path, root)))]
+    root = common_path([os.path.dirname(item.path) for item in items])
+    counted = [i for i in items if i.label or {"ts", "test"}.isdisjoint(words_of(relative_path(i.path, root)))]
     return 2 * sum(item.label is not None for item in counted) >= max(1, len(counted))
 
 
@@ -90,7 +90,7 @@ def _loader_lines(images: list[vf.Volume], labels: list[vf.Volume | None]) -> li
 
 def _short(path: str) -> str:
     """Relative where that is below the current folder, and cannot be taken for a home folder."""
-    relative = os.path.relpath(path)
+    relative = relative_path(path, os.getcwd())
     return path if is_url(path) or relative.startswith(("..", "~")) else relative
 
 
@@ -247,7 +247,7 @@ def _candidates(items: list[Item], given: dict[str, str], has_label: bool) -> It
         return
     if any(len(set(map(len, column))) > 1 for column in rows.values()):
         return
-    root = os.path.commonpath([os.path.dirname(part.path) for part in every])
+    root = common_path([os.path.dirname(part.path) for part in every])
     names: Names = {}
     patterns: Patterns = {key: [] for key in rows}
     for key, column in rows.items():

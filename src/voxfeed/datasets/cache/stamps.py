@@ -74,7 +74,8 @@ def checksums(array: Any) -> list[int]:
 
 def _matches(pattern: str) -> list[str]:
     root = os.path.dirname(pattern)
-    while not os.path.isdir(root):  # brackets in a folder that exists are part of its name
+    # Brackets in a folder that exists are part of its name. On Windows, even the drive may be missing.
+    while not os.path.isdir(root) and root != os.path.dirname(root):
         root = os.path.dirname(root)
     found = glob.glob(os.path.relpath(pattern, root), root_dir=root, recursive=True)
     return sorted(path for match in found if os.path.exists(path := os.path.join(root, match)))
