@@ -4,7 +4,6 @@
 missing. Without it a missing library stays a failure, so that a broken environment cannot pass.
 """
 
-import ctypes
 import os
 import sys
 from importlib import metadata
@@ -29,9 +28,6 @@ FEATURES = {
     "/proc": LINUX,
 }
 _OF_MODULES = {"resource": "resource limits", "termios": "pseudo-terminals"}
-
-if not POSIX and hasattr(ctypes.windll.ntdll, "wine_get_version"):
-    vars(sys.modules["_winapi"]).pop("CopyFile2", None)  # which shutil would call, and Wine lacks
 
 
 def needs(*features):

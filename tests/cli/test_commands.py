@@ -19,7 +19,9 @@ def test_help_imports_nothing_heavy():
     assert all(name in result.stdout for name in ("demo", "inspect", "convert", "doctor", "cache"))
 
 
-@pytest.mark.parametrize("words", [["convert", "a", "b", "\x1b[2J[/x]"], ["inspect", "--\x1b[2J[/x]"], ["\x1b[2J[/x]"]])
+@pytest.mark.parametrize(
+    "words", [["convert", "a", "b", "\x1b[2J[/x]"], ["inspect", "--\x1b[2J[/x]"], ["a\x1b[2J[/x]"]]
+)
 def test_a_refused_argument_stays_text(words):
     result = subprocess.run([sys.executable, "-m", "voxfeed", *words], capture_output=True, text=True)
     assert result.returncode == 2 and "[/x]" in result.stderr and "\x1b[2J" not in result.stderr

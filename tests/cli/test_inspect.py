@@ -15,6 +15,7 @@ from PIL import Image
 
 import voxfeed as vf
 from tests.cli.running import run, run_json
+from tests.platforms import needs
 from voxfeed.cli.inspection.sampling import histogram
 
 
@@ -211,6 +212,7 @@ def test_the_page_shows_a_label_that_the_middle_misses():
 NAMES = ["<img src=x onerror=alert(1)>", "[bold red]x[", "\x1b]0;title\x07\x1b[2J", "a\nb\r", "\udcff\u202e", "q'\"\\"]
 
 
+@needs("any character in a file's name")
 def test_names_stay_text():
     for name in NAMES:
         write(f"d/{name}.npy")
