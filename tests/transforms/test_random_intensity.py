@@ -108,6 +108,17 @@ def test_refusals(attempt, words):
 TWINS = np.random.default_rng(5).normal(3, 2, (1, 9, 14, 16)).astype(np.float32).repeat(3, axis=0)
 
 
+@pytest.mark.parametrize("exponent", [0.01, 0.5, 1, 1.37, 4, 300])
+def test_gamma_is_numpys_power_to_the_last_digits(exponent):
+    places = np.concatenate([np.linspace(0, 1, 5000), np.logspace(-30, 0, 4998), [np.nan, np.inf]]).astype("f4")
+    volume = vf.RandomGamma((exponent, exponent))(vf.open(places.reshape(4, 50, 50)))
+    expected = places.astype(float).reshape(1, 4, 50, 50) ** exponent
+    np.testing.assert_allclose(volume.read(), expected, rtol=0, atol=3e-7 * max(1, exponent / 4))
+    for seed in range(6):
+        move = vf.RandomRotate90() if seed % 2 else vf.RandomFlip()
+        np.testing.assert_array_equal(move(volume, rng=seed).read(), move(vf.open(volume.read()), rng=seed).read())
+
+
 @pytest.mark.parametrize("kind", ["Brightness", "Shift", "Contrast", "Gamma", "Blur", "BiasField", "Erase"])
 def test_per_channel_draws_for_each_channel(kind):
     make = getattr(vf, f"Random{kind}")

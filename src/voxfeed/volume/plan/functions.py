@@ -1,7 +1,8 @@
-"""Steps that NumPy computes, a tile at a time."""
+"""Steps that are called from Python, a tile at a time."""
 
 import abc
 import math
+import struct
 from collections.abc import Collection, Mapping
 
 import numpy as np
@@ -10,6 +11,7 @@ from voxfeed import kernels
 from voxfeed.util.windows import Shape, Window
 
 NEARLY_WHOLE = 0.05
+_GAMMA_REQUEST = struct.Struct("=7q3d")
 
 
 class Function(abc.ABC):
@@ -38,8 +40,6 @@ class Gamma(Function):
     With `inverts`, places count from the upper end.
     """
 
-    scratch_per_voxel = 8
-
     def __init__(self, channels: int, inverts: bool) -> None:
         self._channels, self._direction = channels, -1 if inverts else 1
 
@@ -49,17 +49,9 @@ class Gamma(Function):
             if not ends[1] > ends[0]:
                 continue
             first, last = ends[:: self._direction]
-            values = np.flip(values, tuple(np.flatnonzero(np.less(values.strides, 0))))  # NumPy is slow backwards
-            places = np.subtract(values, np.float32(first))
-            places *= np.float32(1 / (last - first))
-            np.clip(places, 0, 1, out=places)
-            with np.errstate(divide="ignore", under="ignore"):  # NumPy vectorises log and exp, but not power
-                change = np.log(places)
-                change *= np.float32(exponent)
-                np.exp(change, out=change)
-            change -= places
-            change *= np.float32(last - first)
-            values += change
+            values = np.flip(values, tuple(np.flatnonzero(np.less(values.strides, 0))))  # only forward loops vectorise
+            array = kernels.rows.address(values), *values.shape, *values.strides
+            kernels.gamma.gamma(_GAMMA_REQUEST.pack(*array, first, last - first, exponent))
 
 
 class BiasField(Function):
