@@ -152,11 +152,11 @@ def test_many_files_in_unlike_places_still_give_lines_that_run():
 
 def test_the_corpus(corpus):
     report = run_json("inspect", corpus, "--no-check", code=1)
-    shapes = {image["name"]: image["shape"] for image in report["images"]}
+    shapes = {image["name"].replace(os.sep, "/"): image["shape"] for image in report["images"]}
     assert shapes["dicom/ct_jpeg2000_descending"] == [1, 20, 512, 512]
     assert "dicom/liver.dcm" in shapes
     assert ("nifti/minimal.hdr" in shapes) != ("nifti/minimal.img" in shapes)
-    assert "dicom/ct_missing_slice" in [entry["name"] for entry in report["failed"]]
+    assert "dicom/ct_missing_slice" in [entry["name"].replace(os.sep, "/") for entry in report["failed"]]
     loaded(run_json("inspect", corpus / "hdf5/sample_ovule.h5", "--key", "raw"))
     loaded(run_json("inspect", corpus / "dicom/two_series", "--series", "4"))
 
