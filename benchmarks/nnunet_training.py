@@ -14,12 +14,15 @@ from benchmarks.data import Data
 from benchmarks.report import table
 
 TRAINERS = ("nnUNetTrainer", "VoxfeedTrainer", "VoxfeedRawTrainer")
-SEEDS, EPOCHS, STEPS = 3, 5, 40
+SEEDS, EPOCHS, STEPS = 3, 5, 50
 
 
 def write(folder: Path, rng: np.random.Generator) -> None:
-    """With small patches and a narrow network, as nnU-Net's manual says to set them, so that a CPU can train it."""
-    nnunet_tasks.write(folder, rng, 15, (56, 64, 64), (1, 1, 1))
+    """With small patches and a narrow network, as nnU-Net's manual says to set them, so that a CPU can train it.
+
+    A patch covers most of a case. In one without the organ, instance norm makes a briefly trained network see one.
+    """
+    nnunet_tasks.write(folder, rng, 15, (40, 44, 44), (1, 1, 1))
     nnunet_tasks.prepare(folder, "3d_fullres")
     path = folder / "preprocessed" / nnunet_tasks.NAME / "nnUNetPlans.json"
     plans = json.loads(path.read_text())
