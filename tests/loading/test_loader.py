@@ -298,7 +298,7 @@ if sys.argv[1] == "interrupt":
 """
 
 
-@pytest.mark.parametrize("ending", ["exit", "interrupt"])
+@pytest.mark.parametrize("ending", ["exit", pytest.param("interrupt", marks=needs("signals"))])
 def test_exit_and_ctrl_c_are_prompt_and_clean(ending):
     with running("-c", SCRIPT, ending) as child:
         assert child.stdout.readline() == "running\n"
@@ -322,7 +322,7 @@ def stacks(tmp_path):
 
 def test_a_file_truncated_during_a_run_is_named(stacks, tmp_path):
     loader = vf.DataLoader(stacks.patches((2, 8, 8), 50), 5)
-    with pytest.raises(vf.VoxfeedError, match=r"(?s)4/1\.tif.*truncated.*sample 200"):
+    with pytest.raises(vf.VoxfeedError, match=r"(?s)4.1\.tif.*truncated.*sample 200"):
         for step, _ in enumerate(loader):
             if step == 2:
                 os.truncate(tmp_path / "4/1.tif", 1000)
@@ -346,7 +346,7 @@ def test_skipping_keeps_the_step_count_and_is_the_same_for_any_worker_count(stac
 
 def test_ragged_modes(stacks):
     with pytest.raises(
-        vf.VoxfeedError, match=r"\(1, 2, 40, 50\) in sample 0 \(.*/0\).*\(1, 3, 40, 50\) in sample 1 \(.*/1\)"
+        vf.VoxfeedError, match=r"\(1, 2, 40, 50\) in sample 0 \(.*\W0\).*\(1, 3, 40, 50\) in sample 1 \(.*\W1\)"
     ):
         next(iter(vf.DataLoader(stacks, 2)))
     batch, shapes = next(iter(vf.DataLoader(stacks, 2, ragged="pad", pad_value=9, return_shapes=True)))

@@ -8,6 +8,7 @@ import pytest
 from rich.console import Console
 
 import voxfeed as vf
+from tests.platforms import needs
 
 DELAY = 0.15
 STEPS = {
@@ -111,6 +112,7 @@ def test_caches_spills_and_memory(tmp_path):
     assert "8 hits, 4 computed" in str(loader.report())
 
 
+@needs("any character in a file's name")
 def test_skipped_files_are_listed_as_text(tmp_path):
     name = "[red]<b>&:smile:\x1b[2J.npy"
     for number in range(4):
