@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import functools
 import json
 import sys
 from pathlib import Path
@@ -17,12 +18,9 @@ TRAINERS = ("nnUNetTrainer", "VoxfeedTrainer", "VoxfeedRawTrainer")
 SEEDS, EPOCHS, STEPS = 3, 5, 50
 
 
-def write(folder: Path, rng: np.random.Generator) -> None:
-    """With small patches and a narrow network, as nnU-Net's manual says to set them, so that a CPU can train it.
-
-    A patch covers most of a case. In one without the organ, instance norm makes a briefly trained network see one.
-    """
-    nnunet_tasks.write(folder, rng, 15, (40, 44, 44), (1, 1, 1))
+def write(shape: tuple[int, ...], folder: Path, rng: np.random.Generator) -> None:
+    """With small patches and a narrow network, as nnU-Net's manual says to set them, so that a CPU can train it."""
+    nnunet_tasks.write(folder, rng, 15, shape, (1, 1, 1))
     nnunet_tasks.prepare(folder, "3d_fullres")
     path = folder / "preprocessed" / nnunet_tasks.NAME / "nnUNetPlans.json"
     plans = json.loads(path.read_text())
@@ -30,6 +28,11 @@ def write(folder: Path, rng: np.random.Generator) -> None:
     plan["patch_size"], plan["batch_size"], network = [32, 32, 32], 2, plan["architecture"]["arch_kwargs"]
     network["features_per_stage"] = [count // 4 for count in network["features_per_stage"]]
     path.write_text(json.dumps(plans))
+
+
+SAMPLED = Data("nnunet-sampling", functools.partial(write, (56, 64, 64)))
+# Every patch of these holds the organ. In one without, instance norm makes a briefly trained network see one.
+TRAINED = Data("nnunet-training", functools.partial(write, (40, 44, 44)))
 
 
 def batch_statistics(folder: Path, name: str, batches: int) -> dict[str, str]:
@@ -56,11 +59,10 @@ def main() -> None:
     parser.add_argument("--batches", type=int, default=2000, help="how many the statistics are taken over")
     parser.add_argument("--seeds", type=int, default=SEEDS)
     options = parser.parse_args()
-    folder = Data("nnunet-training", write).folder()
     with contextlib.redirect_stdout(sys.stderr):
-        columns = {name: batch_statistics(folder, name, options.batches) for name in TRAINERS}
+        columns = {name: batch_statistics(SAMPLED.folder(), name, options.batches) for name in TRAINERS}
         for name, column in columns.items():
-            column["Dice"] = ", ".join(f"{dice(folder, name, seed):.3f}" for seed in range(options.seeds))
+            column["Dice"] = ", ".join(f"{dice(TRAINED.folder(), name, seed):.3f}" for seed in range(options.seeds))
     rows = [[key, *[column[key] for column in columns.values()]] for key in columns[TRAINERS[0]]]
     print(table([["", *TRAINERS], *rows], markdown=True))
 
