@@ -55,10 +55,11 @@ nnunet: .venv-nnunet/.ready
 	touch $@
 
 # Windows' own Python under Wine, which a script beside the checkout sets up. Wine needs a pipe to print to.
+# Each worker there takes ten seconds to import torch.
 windows: SHELL := bash -o pipefail
 windows:
 	../shared/platforms/windows-python tests/wine.py 2>&1 | cat
-	../shared/platforms/windows-python -m pytest -q --required-only $(ARGS) 2>&1 | cat
+	../shared/platforms/windows-python -m pytest -q --required-only --timeout 900 $(ARGS) 2>&1 | cat
 
 matrix: .venv-oldest/.ready .venv-newest/.ready
 	.venv-oldest/bin/pytest -q -n 2 --required-only $(ARGS)
