@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from voxfeed.kernels.jit import Operation, subroutine
-from voxfeed.kernels.pointers import address_of, call_library, ints, octets, shift
+from voxfeed.kernels.pointers import address_of, call_function, ints, octets, shift
 from voxfeed.kernels.pread import is_as_it_was, read_all, string_length
 
 _BLOSC, _ZSTD = range(2)
@@ -19,10 +19,10 @@ _BLOSC_HEADER = 16
 def _decoded_bytes(request: Any, size: int, out: int) -> int:
     function, data, nbytes = request[_FUNCTION], request[_BUFFER], request[_NBYTES]
     if request[_CODEC] == _ZSTD:
-        return call_library(function, out, nbytes, data, size)
+        return call_function(function, out, nbytes, data, size)
     # Blosc trusts its header, and would read past the end of a truncated chunk.
     is_whole = size >= _BLOSC_HEADER and _BLOSC_HEADER <= ints(data)[3] <= size
-    return int(np.int32(call_library(function, data, out, nbytes, 1))) if is_whole else -1
+    return int(np.int32(call_function(function, data, out, nbytes, 1))) if is_whole else -1
 
 
 @Operation

@@ -130,8 +130,8 @@ def call(context: Any, operation: Any, row: Any) -> Any:
 
 
 @_intrinsic
-def call_library(context: Any, function: Any, a: Any, b: Any, c: Any, d: Any) -> Any:
-    """Calls the C function at that address, which takes four pointers or integers."""
+def call_function(context: Any, function: Any, a: Any, b: Any, c: Any, d: Any) -> Any:
+    """Calls the C function at that address, which takes up to four pointers or integers."""
 
     def generate(context: Any, builder: Any, signature: Any, given: Any) -> Any:
         return builder.call(builder.inttoptr(given[0], ir.FunctionType(_WORD, [_WORD] * 4).as_pointer()), given[1:])

@@ -48,9 +48,9 @@ ACTS, KNOWN, PARAMETERS = range(3)
 SPLINE_REACH = 13  # how many voxels to each side a cubic B-spline draws on
 WAVE_COUNT = 8  # of a bend. Each has a vector and three complex amplitudes, which follow the warp's matrix.
 
-# Operations. The first two are lowered, and those from READ on are run by Python.
-ASK, STAGE, COPY, CONVERT, READ_RAW, PHASES, TRILINEAR, NEAREST, SEPARABLE, SEPARABLE_NEAREST = range(10)
-PAINT, PAINT_BENT, NOISE, BLUR, COARSEN, RESIZE_BY_ORDER, BLEND_LABELS, INTERVALS = range(10, 18)
+# Operations. The first three are lowered, and those from READ on are run by Python.
+ASK, WARP, STAGE, COPY, CONVERT, READ_RAW, PHASES, TRILINEAR, NEAREST, SEPARABLE, SEPARABLE_NEAREST = range(11)
+PAINT, PAINT_BENT, NOISE, BLUR, COARSEN, RESIZE_BY_ORDER, BLEND_LABELS, INTERVALS = range(11, 19)
 READ, CALL, CAST, MEASURE = range(INTERVALS + 1, INTERVALS + 5)
 
 # A row begins as a job: the last step of a plan, and the array to fill, whose address is that of the voxel START.

@@ -4,8 +4,8 @@ from typing import Any
 
 from voxfeed.kernels.fuse import fuse
 from voxfeed.kernels.jit import Operation
-from voxfeed.kernels.lower import lower_staged, lower_step
-from voxfeed.kernels.pointers import address_of, call, copy_items, reals, shift, words
+from voxfeed.kernels.lower import lower_step
+from voxfeed.kernels.pointers import address_of, call, call_function, copy_items, reals, shift, words
 from voxfeed.kernels.rows import *
 
 _VOXELS_BETWEEN_PAUSES = 1 << 25  # so that Ctrl-C and a closed loader are heard
@@ -38,8 +38,10 @@ def run(state: Any, _: Any) -> int:
             status = STACK_FULL
         elif operation == ASK:
             row = lower_step(steps, row)
-        elif operation == STAGE:
-            row = lower_staged(state, row)
+        elif operation <= STAGE and not operations[16 * operation]:
+            state[MISSING], status = 16 * operation, UNCOMPILED
+        elif operation <= STAGE:
+            row = words(call_function(operations[16 * operation], address_of(state), address_of(row), 0, 0))
             status = ARENA_FULL if state[NEEDED] > state[ARENA_BYTES] and not state[IS_DRY] else DONE
         elif state[IS_DRY]:
             step = shift(steps, row[STEP] * STEP_WORDS)

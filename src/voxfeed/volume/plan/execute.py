@@ -34,6 +34,8 @@ def _compiled(entry: int) -> int:
     if operation == rows.READ_RAW:
         kernels.guard.prepare()
     module, name = {
+        rows.WARP: ("lower_warp", "lower_warp"),
+        rows.STAGE: ("lower_staged", "lower_staged"),
         rows.COPY: ("copy", "copy"),
         rows.CONVERT: ("copy", "convert_half" if variant == rows.FLOAT16 else "convert"),
         rows.READ_RAW: ("pread", "read_raw"),
@@ -51,7 +53,8 @@ def _compiled(entry: int) -> int:
         rows.BLUR: ("voxels", "blur"),
         rows.INTERVALS: ("voxels", "intervals"),
     }[operation]
-    dtype = "int64" if operation == rows.READ_RAW else "uint16" if variant == rows.FLOAT16 else _DTYPES[variant].name
+    dtype = "uint16" if variant == rows.FLOAT16 else _DTYPES[variant].name
+    dtype = "int64" if operation in (rows.WARP, rows.STAGE, rows.READ_RAW) else dtype
     found = _operations[entry] = getattr(getattr(kernels, module), name).address(dtype)
     return found
 
@@ -146,8 +149,8 @@ class Jobs:
     def _dry_run(self, tile_bytes: int, log: np.ndarray | None = None) -> "_Run":
         run = _Run(self, None, tile_bytes)
         run.state[rows.IS_DRY : rows.NEXT_JOB] = (1, 0, 0) if log is None else (1, address(log), len(log))
-        while kernels.run.run(run.address, brief=True) == rows.STACK_FULL:
-            run.deepen()
+        while (status := kernels.run.run(run.address, brief=True)) != rows.DONE:
+            run.provide(status)
         self.arena_bytes[tile_bytes] = int(run.state[rows.NEEDED])
         return run
 
@@ -168,8 +171,11 @@ class _Run:
         self.address = address(self.state)
         self._arena: np.ndarray | None = None
 
-    def deepen(self) -> None:
-        """DEEPEST leaves room for all that lowering one row can push."""
+    def provide(self, status: int) -> None:
+        """An operation's code, or a deeper stack. DEEPEST leaves room for all that lowering one row can push."""
+        if status == rows.UNCOMPILED:
+            _compiled(int(self.state[rows.MISSING]))
+            return
         self.state = np.concatenate([self.state, np.empty(32 * rows.ROW_WORDS, np.int64)])
         self.state[rows.DEEPEST] += 32
         self.address = address(self.state)
@@ -203,10 +209,8 @@ class _Run:
 
     def _serve(self, status: int, work: Workspace) -> None:
         state = self.state
-        if status == rows.UNCOMPILED:
-            _compiled(int(state[rows.MISSING]))
-        elif status == rows.STACK_FULL:
-            self.deepen()
+        if status in (rows.UNCOMPILED, rows.STACK_FULL):
+            self.provide(status)
         elif status == rows.ARENA_FULL:  # a dry run stops early in a large window, and the job then starts again
             self._grow_arena(int(state[rows.NEEDED]))
             state[rows.NEXT_JOB], state[rows.DEPTH] = state[rows.NEXT_JOB] - 1, 0
