@@ -12,6 +12,7 @@ import pytest
 
 import voxfeed as vf
 from tests.children import descendants, errors_after_ctrl_c, started
+from tests.platforms import needs
 from tests.soak.length import rounds
 from tests.soak.pipelines import plain_batches, same
 from tests.soak.test_scheduler import Ramp, negated
@@ -134,6 +135,7 @@ def test_a_volume_can_be_read_after_an_interrupt_at_any_call():
     assert budget.used == budget.evictable  # or else bytes are lost to the cache for good
 
 
+@needs("signals")
 def test_real_signals_at_random_moments_lose_no_batch(files, tmp_path):
     rng = random.Random(0)
     with started("interrupted", "catch", files, tmp_path, scratch=tmp_path / "scratch") as child:
@@ -148,6 +150,7 @@ def test_real_signals_at_random_moments_lose_no_batch(files, tmp_path):
 
 
 @pytest.mark.parametrize("seed", range(rounds(1, 6)))
+@needs("signals")
 def test_an_uncaught_interrupt_ends_everything_promptly(files, tmp_path, seed):
     with started("interrupted", "exit", files, tmp_path, scratch=tmp_path / "scratch") as child:
         assert child.stdout.readline() == "running\n", child.stderr.read()
