@@ -1,6 +1,7 @@
 """Lending workers, and what happens when they die, hang or grow."""
 
 import ctypes
+import mmap
 import operator
 import os
 import signal
@@ -131,8 +132,15 @@ def test_peak_bytes_sees_memory_that_was_freed_again(make_pool):
 
 
 def keeper():
+    """Its memory is new to the process. malloc would first use up what a fork has inherited."""
     kept = []
-    return lambda size: kept.append(np.ones(size, np.uint8)) or (size, len(kept))
+
+    def keep(size):
+        kept.append(np.frombuffer(mmap.mmap(-1, size or 1, access=mmap.ACCESS_COPY), np.uint8))
+        kept[-1].fill(1)
+        return size, len(kept)
+
+    return keep
 
 
 def test_a_leaking_worker_is_replaced_with_one_warning_about_the_right_step(make_pool):
