@@ -48,6 +48,7 @@ def test_every_kind_of_pipeline_stays_flat(soaked, record_property):
                 name, (name, 1, 0)
             )
             row[heading] = f"{early / unit:.{digits}f} > {late / unit:.{digits}f}"
+            early = max(early, name == "files")  # the one scratch file is opened at the first spill, whenever that is
             faults += [f"{kind}: {name} rose from {early:,} to {late:,}"] * (late > early + SLACK[name])
         record_property("soak", row)
         faults += [f"{kind}: over its budget"] * (report["peak_bytes"] > report["budget_bytes"])
