@@ -37,12 +37,15 @@ def voxels(number, shape=SHAPE):
 
 
 def delete(path, write):
-    shutil.rmtree(path) if path.is_dir() else path.unlink()
+    """A folder goes at once, and comes at once. Half of one would be a sound, shorter series or a sparse store."""
+    shutil.rmtree(path.rename(path.with_name("old"))) if path.is_dir() else path.unlink()
 
 
 def replace(path, write, shape=SHAPE):
+    new = path.with_name("new") if path.is_dir() else path
     delete(path, write)
-    write(path, voxels(99, shape))
+    write(new, voxels(99, shape))
+    new.rename(path)
 
 
 def replace_by_smaller(path, write):
