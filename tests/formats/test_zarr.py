@@ -281,3 +281,14 @@ def test_v3_attributes_may_hold_nan(tmp_path):
     array = noise((5, 20, 21))
     zarr.create_array(tmp_path / "a.zarr", data=array, attributes={"missing_value": float("nan")})
     np.testing.assert_array_equal(read_all(opened(tmp_path / "a.zarr"))[0], array, strict=True)
+
+
+def test_a_vast_axis_is_read_and_warped_up_to_the_limit(tmp_path):
+    for name, length in (("long", 10**11), ("too long", 2**63)):
+        save(tmp_path / name, VOLUME[0], chunks=(70, 90), zarr_format=2)
+        described = json.loads((tmp_path / name / ".zarray").read_text())
+        (tmp_path / name / ".zarray").write_text(json.dumps(described | {"shape": [length, 90]}))
+    refusal(tmp_path / "too long", "the limit for an axis")
+    (tmp_path / "long/0.0").rename(tmp_path / f"long/{10**9}.0")
+    halved = vf.Resize((None, 45))(vf.open(tmp_path / "long"))[0, 70 * 10**9 : 70 * 10**9 + 70]
+    np.testing.assert_allclose(halved, VOLUME[0].reshape(70, 45, 2).mean(axis=2), rtol=1e-6)

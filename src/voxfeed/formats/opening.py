@@ -38,6 +38,7 @@ from voxfeed.formats.zarr import ZarrReader
 
 ReaderClass = TypeVar("ReaderClass", bound=type[Reader])
 
+_LONGEST_AXIS = 10**15  # the kernels hold positions as doubles
 _SELECTORS = ("series", "key", "level", "axes", "tags")
 # In the order of trial, each with the selectors that it honours.
 _BUILT_IN: dict[Recognise, tuple[str, ...]] = {
@@ -106,6 +107,11 @@ def _open_files(source: Any, options: Options) -> Reader:
         reader = open_stack(found, options, _recognise)
     if reader is None:
         raise unreadable(found)
+    if max(reader.header.shape) > _LONGEST_AXIS:
+        raise ReadError(
+            f"{reader.name}: declares the shape {reader.header.shape}, and the limit for an axis is {_LONGEST_AXIS:,}. "
+            "Its header is damaged. Copy or write it again."
+        )
     if (sound := with_sound_geometry(reader.name, reader.header)) is not reader.header:
         reader.header = sound
     return reader

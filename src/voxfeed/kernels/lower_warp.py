@@ -71,7 +71,7 @@ def lower_warp(state: Any, row: Any) -> int:
     top = step = shift(steps, number * STEP_WORDS)
     staged(row, TRILINEAR, top, number)
     for end in range(6):
-        reals(row)[BOUNDS + end] = 4e9 * (end % 2 - 0.5)
+        reals(row)[BOUNDS + end] = 4e15 * (end % 2 - 0.5)
     lowest = number
     while number >= lowest:
         real, before = reals(row), shift(step, -STEP_WORDS)
