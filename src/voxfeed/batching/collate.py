@@ -200,8 +200,7 @@ class Layout:
 
     def _check_shapes(self, values: Sequence[Any], shapes: list[Shape], field: Field) -> None:
         for k, shape in enumerate(shapes):
-            same_axes = len(shape) == len(shapes[0])
-            if shape == shapes[0] or (same_axes and field.pads):
+            if shape == shapes[0] or ((same_axes := len(shape) == len(shapes[0])) and field.pads):
                 continue
             ways = (
                 'Pass ragged="pad" (pad to the largest), "bucket" (batch similar shapes, then pad) or "list" (a list '
